@@ -1,0 +1,34 @@
+"""Checks of scalar options, so that every error is worded alike."""
+
+import difflib
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+def check_count(name: str, value: object, *, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}; got {value!r}.")
+    return int(value)
+
+
+def check_number(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:
+    """Require a finite ``value`` with low <= value <= high."""
+    if not isinstance(value, Real) or not math.isfinite(value) or not low <= float(value) <= high:
+        span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise ValueError(f"{name} must be a number {span}; got {value!r}.")
+    return float(value)
+
+
+def check_fraction(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise ValueError(f"{name} must lie strictly between 0 and 1; got {value!r}.")
+    return float(value)
+
+
+def check_choice(name: str, value: object, choices: Collection[str | None]) -> None:
+    if isinstance(value, str | None) and value in choices:
+        return
+    close = difflib.get_close_matches(str(value), [str(choice) for choice in choices], n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.{hint}")

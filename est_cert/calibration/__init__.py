@@ -1,0 +1,32 @@
+"""Calibrators: scikit-learn estimators on a classifier's outputs. Nothing here imports Keras.
+
+``scores`` has shape (N, K), or (N,) or (N, 1) for a sigmoid output. It holds probabilities,
+or logits if the calibrator was made with ``from_logits=True``. Fit on held-out rows.
+"""
+
+from est_cert.calibration._accuracy import AccuracyEstimate
+from est_cert.calibration._base import Calibrator
+from est_cert.calibration._histogram import HistogramBinning
+from est_cert.calibration._isotonic import IsotonicCalibration
+from est_cert.calibration._shift_aware import ShiftAwareCalibration
+from est_cert.calibration._surrogate import SurrogateCalibration
+from est_cert.calibration._temperature import TemperatureScaling
+
+CALIBRATORS: dict[str, type[Calibrator]] = {
+    "temperature": TemperatureScaling,
+    "histogram": HistogramBinning,
+    "isotonic": IsotonicCalibration,
+    "surrogate": SurrogateCalibration,
+    "shift_aware": ShiftAwareCalibration,
+}
+
+__all__ = [
+    "CALIBRATORS",
+    "AccuracyEstimate",
+    "Calibrator",
+    "HistogramBinning",
+    "IsotonicCalibration",
+    "ShiftAwareCalibration",
+    "SurrogateCalibration",
+    "TemperatureScaling",
+]

@@ -1,0 +1,76 @@
+"""Top-1 histogram binning."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from est_cert._arguments import check_count
+from est_cert._outputs import Outputs
+from est_cert.calibration._base import Calibrator
+from est_cert.metrics._bins import quantile_bins
+
+_ROWS_PER_BIN = 10
+
+
+@dataclass(frozen=True, eq=False)
+class DoubtHistogram:
+    """Equal-count bins of doubt, which is one minus the confidence."""
+
+    edges: np.ndarray  # (B + 1,), from 0 to 1
+    shares: np.ndarray  # (B,), of the rows
+    accuracy: np.ndarray  # (B,), strictly between 0 and 1
+
+    @classmethod
+    def fit(cls, doubt: np.ndarray, correct: np.ndarray, n_bins: int) -> "DoubtHistogram":
+        n_rows = len(doubt)
+        affordable = max(n_rows // _ROWS_PER_BIN, math.ceil(math.sqrt(n_rows)))
+        index, edges = quantile_bins(doubt, min(check_count("n_bins", n_bins), affordable))
+        counts = np.bincount(index)
+        accuracy = np.bincount(index, correct) / counts
+        # A run of bins with only one outcome gets half an imagined row of the other.
+        run = np.cumsum(np.diff(accuracy, prepend=accuracy[0]) != 0)
+        margin = 0.5 / (np.bincount(run, counts)[run] + 1)
+        return cls(edges, counts / n_rows, np.clip(accuracy, margin, 1 - margin))
+
+    def bin_of(self, doubt: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.edges[1:-1], doubt)
+
+    @property
+    def density(self) -> np.ndarray:
+        return self.shares / np.diff(self.edges)
+
+
+class HistogramBinning(Calibrator):
+    """The confidence is the held-out accuracy of rows with a similar top probability.
+
+    This is "Top1 binning" in "Uncertainty for Deep Image Classifiers on Out-of-Distribution
+    Data". The bins hold equal counts, and ties share a bin.
+
+    Parameters
+    ----------
+    n_bins : int
+        Fewer are used when that would leave under ten rows in each.
+    from_logits : bool
+
+    Examples
+    --------
+    >>> binning = HistogramBinning().fit([[0.9, 0.1]] * 10, [0] * 7 + [1] * 3)
+    >>> binning.predict_proba([[0.9, 0.1]])
+    array([[0.7, 0.3]])
+    """
+
+    def __init__(self, *, n_bins: int = 30, from_logits: bool = False) -> None:
+        self.n_bins = n_bins
+        self.from_logits = from_logits
+
+    def fit(self, scores: ArrayLike, y: ArrayLike) -> Self:
+        """Fit the bins on held-out scores."""
+        outputs, labels = self._read_labelled(scores, y)
+        self.histogram_ = DoubtHistogram.fit(outputs.doubt(), outputs.top == labels, self.n_bins)
+        return self._fitted_on(outputs)
+
+    def _confidence(self, outputs: Outputs) -> np.ndarray:
+        return self.histogram_.accuracy[self.histogram_.bin_of(outputs.doubt())]

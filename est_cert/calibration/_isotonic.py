@@ -1,0 +1,48 @@
+"""Isotonic regression of correctness on the top probability."""
+
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.optimize import isotonic_regression
+
+from est_cert._outputs import Outputs
+from est_cert.calibration._base import Calibrator
+
+
+class IsotonicCalibration(Calibrator):
+    """The confidence is the best-fitting non-decreasing function of the top probability.
+
+    From Zadrozny and Elkan, "Transforming Classifier Scores into Accurate Multiclass Probability
+    Estimates". Fitted on N rows, it stays 0.5 / (N + 1) away from 0 and 1.
+
+    Attributes
+    ----------
+    doubts_, confidences_ : arrays
+        The corners of the piecewise linear map from 1 - top probability to confidence.
+
+    Examples
+    --------
+    >>> isotonic = IsotonicCalibration().fit([0.6, 0.7, 0.8, 0.9], [1, 0, 1, 1])
+    >>> isotonic.predict_confidence([0.65, 0.85])
+    array([0.5, 0.9])
+    """
+
+    def __init__(self, *, from_logits: bool = False) -> None:
+        self.from_logits = from_logits
+
+    def fit(self, scores: ArrayLike, y: ArrayLike) -> Self:
+        """Fit the map on held-out scores."""
+        outputs, labels = self._read_labelled(scores, y)
+        doubts, group, counts = np.unique(outputs.doubt(), return_inverse=True, return_counts=True)
+        accuracy = np.bincount(group, outputs.top == labels) / counts
+        # SciPy's, because scikit-learn's merges the tiny doubts of a saturated network.
+        fit = isotonic_regression(accuracy, weights=counts, increasing=False)
+        corners = np.union1d(fit.blocks[:-1], fit.blocks[1:] - 1)
+        margin = 0.5 / (len(labels) + 1)
+        self.doubts_ = doubts[corners]
+        self.confidences_ = np.clip(fit.x[corners], margin, 1 - margin)
+        return self._fitted_on(outputs)
+
+    def _confidence(self, outputs: Outputs) -> np.ndarray:
+        return np.interp(outputs.doubt(), self.doubts_, self.confidences_)

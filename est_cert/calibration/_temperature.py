@@ -1,0 +1,68 @@
+"""Temperature scaling."""
+
+import warnings
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from est_cert._outputs import Outputs
+from est_cert.calibration._base import Calibrator
+from est_cert.calibration._temperature_solver import solve_temperature
+
+
+class TemperatureScaling(Calibrator):
+    """softmax(logits / T), with the one T that minimises NLL.
+
+    From Guo et al., "On Calibration of Modern Neural Networks".
+
+    Parameters
+    ----------
+    from_logits : bool
+        Prefer logits: a probability that has underflowed to 0 has lost its logit.
+
+    Attributes
+    ----------
+    temperature_ : float
+        From 0.001 to 1,000. Above 1, the model was overconfident.
+
+    Examples
+    --------
+    >>> scaling = TemperatureScaling().fit([0.99] * 100, [1] * 80 + [0] * 20)
+    >>> round(scaling.temperature_, 4), scaling.predict_proba([0.99]).round(4)
+    (3.3147, array([0.8]))
+    """
+
+    def __init__(self, *, from_logits: bool = False) -> None:
+        self.from_logits = from_logits
+
+    def fit(self, scores: ArrayLike, y: ArrayLike) -> Self:
+        """Fit T on held-out scores. A warning says when they can't determine it."""
+        outputs, labels = self._read_labelled(scores, y)
+        self.temperature_ = fit_temperature(outputs, labels)
+        return self._fitted_on(outputs)
+
+    def _confidence(self, outputs: Outputs) -> np.ndarray:
+        return 1 - outputs.doubt(self.temperature_)
+
+    def _proba(self, outputs: Outputs) -> np.ndarray:
+        return outputs.proba(self.temperature_)
+
+
+def fit_temperature(outputs: Outputs, labels: np.ndarray) -> float:
+    if not outputs.are_logits:
+        n_lost = np.count_nonzero(outputs.values[np.arange(len(labels)), labels] == 0)
+        if n_lost:
+            warnings.warn(
+                f"The scores are saturated: {n_lost} rows give their true class a probability of "
+                "exactly 0, which distorts the temperature. Pass logits if you can.",
+                stacklevel=3,
+            )
+    temperature, problem = solve_temperature(outputs.logits, labels)
+    if problem:
+        warnings.warn(
+            f"These data cannot determine the temperature: {problem}. Using T = {temperature:.4g}. "
+            "Fit on more held-out rows, and check their labels.",
+            stacklevel=3,
+        )
+    return temperature

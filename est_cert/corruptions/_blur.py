@@ -1,0 +1,110 @@
+"""Blurs: of the lens, of frosted glass, and of a moving or zooming camera."""
+
+import math
+
+import cv2
+import numpy as np
+from numpy.random import Generator
+
+from est_cert.corruptions._common import each_image, smooth
+
+
+def gaussian_blur(x: np.ndarray, rng: Generator, sd: float) -> np.ndarray:
+    return smooth(x, sd)
+
+
+def defocus_blur(x: np.ndarray, rng: Generator, radius: float, edge_sd: float) -> np.ndarray:
+    edge_size = 3 if radius <= 8 else 5
+    reach = int(radius) + edge_size // 2
+    offsets = np.arange(-reach, reach + 1)
+    disc = (np.add.outer(offsets**2, offsets**2) <= radius**2).astype(np.float32)
+    kernel = cv2.GaussianBlur(
+        disc / disc.sum(), (edge_size, edge_size), edge_sd, borderType=cv2.BORDER_CONSTANT
+    )
+    return each_image(lambda image: cv2.filter2D(image, -1, kernel), x)
+
+
+def glass_blur(x: np.ndarray, rng: Generator, sd: float, reach: float, passes: int) -> np.ndarray:
+    n_images, height, width, channels = x.shape
+    reach = max(1, round(reach))
+    pixels = smooth(x, sd).reshape(-1, channels)
+    scanned = (n_images, height - 2 * reach, width - 2 * reach)
+    for _ in range(passes):
+        down, right = rng.integers(-reach, reach, (2, *scanned), dtype=np.int32)
+        pixels = pixels.take(scan_sources(x.shape[:3], reach, down, right), axis=0)
+    return smooth(pixels.reshape(x.shape), sd)
+
+
+def scan_sources(
+    shape: tuple[int, ...], reach: int, down: np.ndarray, right: np.ndarray
+) -> np.ndarray:
+    """Where each pixel comes from, after a scan that copies a neighbour onto each in turn.
+
+    The scan runs in place from the bottom right, so a neighbour that it has already visited
+    passes on its own copy. Following those chains in bulk equals the pixel-by-pixel loop.
+    """
+    own = np.arange(math.prod(shape))
+    source = own.copy()
+    inner = (slice(None), *(slice(reach + 1, side - reach + 1) for side in shape[1:]))
+    source.reshape(shape)[inner] += down * shape[2] + right
+    chained = source > own
+    chain_end = np.where(chained, source, own)
+    active = np.flatnonzero(chained)
+    while active.size:
+        active = active[chained[chain_end[active]]]
+        chain_end[active] = chain_end[chain_end[active]]
+    return source[chain_end]
+
+
+def motion_blur(x: np.ndarray, rng: Generator, radius: float, sd: float) -> np.ndarray:
+    return streak(x, radius, sd, rng.uniform(-45, 45, len(x)))
+
+
+def streak(x: np.ndarray, radius: float, sd: float, degrees: np.ndarray) -> np.ndarray:
+    """One-sided Gaussian blur along each image's own direction."""
+    taps = np.arange(round(2 * radius) + 1)
+    weights = np.exp(-(taps**2) / (2 * sd**2))
+    visible = weights > 1e-5
+    taps, weights = taps[visible], weights[visible] / weights[visible].sum()
+    angles = np.radians(degrees)[:, None]
+    offsets = np.ceil(np.stack([np.sin(angles), np.cos(angles)], axis=1) * taps - 0.5).astype(int)
+    corners = offsets.min(axis=2)
+    offsets -= corners[..., None]
+    kernels = np.zeros((len(x), *(offsets.max(axis=(0, 2)) + 1)), np.float32)
+    np.add.at(kernels, (np.arange(len(x))[:, None], offsets[:, 0], offsets[:, 1]), weights)
+
+    def blur(image: np.ndarray, kernel: np.ndarray, corner: list[int]) -> np.ndarray:
+        anchor = (-corner[1], -corner[0])
+        return cv2.filter2D(image, -1, kernel, anchor=anchor, borderType=cv2.BORDER_REPLICATE)
+
+    return each_image(blur, x, kernels, corners.tolist())
+
+
+def zoom_blur(x: np.ndarray, rng: Generator, top_factor: float, step: float) -> np.ndarray:
+    n_zooms = round((top_factor - 1) / step)
+    total = 2 * x  # the image itself, and its zoom by 1
+    for count in range(1, n_zooms + 1):
+        total += zoom(x, 1 + count * step)
+    return total / (n_zooms + 2)
+
+
+def zoom(x: np.ndarray, factor: float) -> np.ndarray:
+    """Enlarge the centre bilinearly, keeping the image's size."""
+    height, width = x.shape[1:3]
+    (row_step, top), (column_step, left) = _zoom_axis(height, factor), _zoom_axis(width, factor)
+    to_source = np.array([[column_step, 0, left], [0, row_step, top]])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return each_image(
+        lambda image: cv2.warpAffine(
+            image, to_source, (width, height), flags=flags, borderMode=cv2.BORDER_REPLICATE
+        ),
+        x,
+    )
+
+
+def _zoom_axis(side: int, factor: float) -> tuple[float, float]:
+    """Step and start of the sampling grid: crop, enlarge corner to corner, then trim."""
+    crop = math.ceil(side / factor)
+    enlarged = round(crop * factor)
+    step = (crop - 1) / (enlarged - 1)
+    return step, (side - crop) // 2 + (enlarged - side) // 2 * step

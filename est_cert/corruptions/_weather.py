@@ -1,0 +1,119 @@
+"""Things between the scene and the camera: snow, frost, fog and splashes."""
+
+import math
+from functools import lru_cache
+
+import cv2
+import numpy as np
+from numpy.random import Generator
+
+from est_cert.corruptions._blur import streak, zoom
+from est_cert.corruptions._common import LUMA, colour_for, each_image, smooth, to_bytes
+
+_MUD, _WATER, _ICE = (63, 42, 20), (175, 238, 238), (225, 240, 255)
+_EMBOSS = np.array([[-2, -1, 0], [-1, 1, 1], [0, 1, 2]], np.float32)
+
+
+def _noise_layer(x: np.ndarray, rng: Generator, mean: float, sd: float) -> np.ndarray:
+    return mean + sd * rng.standard_normal((*x.shape[:3], 1), np.float32)
+
+
+def snow(
+    x: np.ndarray,
+    rng: Generator,
+    mean: float,
+    sd: float,
+    flake_size: float,
+    threshold: float,
+    radius: float,
+    blur_sd: float,
+    keep: float,
+) -> np.ndarray:
+    flakes = zoom(_noise_layer(x, rng, mean, sd), max(1.0, flake_size))
+    flakes = np.minimum(flakes, 1) * (flakes >= threshold)
+    flakes = streak(flakes, radius, blur_sd, rng.uniform(-135, -45, len(x)))
+    grey = (x @ LUMA)[..., None] if x.shape[-1] == 3 else x
+    return keep * x + (1 - keep) * np.maximum(x, 1.5 * grey + 0.5) + (flakes + flakes[:, ::-1, ::-1])
+
+
+def frost(x: np.ndarray, rng: Generator, keep: float, strength: float) -> np.ndarray:
+    n_images, height, width, _ = x.shape
+    pane = _frosted_pane(max(height, width))[..., None] * (strength * colour_for(x, _ICE))
+    tops, lefts = (rng.integers(len(pane) - side, size=n_images) for side in (height, width))
+    crops = [pane[top : top + height, left : left + width] for top, left in zip(tops, lefts)]
+    return keep * x + np.stack(crops)
+
+
+@lru_cache(maxsize=4)
+def _frosted_pane(image_side: int) -> np.ndarray:
+    """A fixed texture, three images wide, of feathery ice needles over a patchy haze."""
+    side, rng = 672, np.random.default_rng(0)
+    needles = np.zeros((side, side), np.uint8)
+    for _ in range(420):
+        root, angle = complex(*rng.uniform(0, side, 2)), rng.uniform(0, 2 * np.pi)
+        stem, shade = rng.uniform(25, 110) * np.exp(1j * angle), rng.uniform(90, 255)
+        strokes = [(root, root + stem)]
+        for along in rng.uniform(0, 1, 14):
+            barb = 0.35 * (1 - along) * stem * np.exp(rng.choice([-1j, 1j]) * np.pi / 3)
+            strokes.append((root + along * stem, root + along * stem + barb))
+        for ends in strokes:
+            start, end = ((int(point.real), int(point.imag)) for point in ends)
+            cv2.line(needles, start, end, (shade,), 1, cv2.LINE_AA)
+    crystals = needles.astype(np.float32) / 255
+    glow = cv2.GaussianBlur(crystals, (0, 0), 3)
+    haze = _plasma(1, 1024, 1.5, rng)[0, :side, :side]
+    pane = np.clip(0.15 + 0.55 * haze + 0.35 * crystals + 0.7 * glow, 0, 1)
+    return cv2.resize(pane, (3 * image_side, 3 * image_side), interpolation=cv2.INTER_AREA)
+
+
+def fog(x: np.ndarray, rng: Generator, density: float, decay: float) -> np.ndarray:
+    n_images, height, width, _ = x.shape
+    side = 2 ** math.ceil(math.log2(max(height, width)))
+    clouds = _plasma(n_images, side, decay, rng)[:, :height, :width, None]
+    brightest = x.max(axis=(1, 2, 3), keepdims=True)
+    return (x + density * clouds) * (brightest / (brightest + density))
+
+
+def _plasma(count: int, side: int, decay: float, rng: Generator) -> np.ndarray:
+    """Wrap-around diamond-square maps from 0 to 1; each level doubles the resolution."""
+    grid, amplitude = np.zeros((count, 1, 1), np.float32), 1.0
+    while grid.shape[1] < side:
+        noise = (2 * rng.random((3, *grid.shape), np.float32) - 1) * amplitude
+        down, right = grid + np.roll(grid, -1, 1), grid + np.roll(grid, -1, 2)
+        centres = (down + np.roll(down, -1, 2)) / 4 + noise[0]
+        finer = np.empty((count, 2 * grid.shape[1], 2 * grid.shape[1]), np.float32)
+        finer[:, ::2, ::2] = grid
+        finer[:, 1::2, 1::2] = centres
+        finer[:, ::2, 1::2] = (right + centres + np.roll(centres, 1, 1)) / 4 + noise[1]
+        finer[:, 1::2, ::2] = (down + centres + np.roll(centres, 1, 2)) / 4 + noise[2]
+        grid, amplitude = finer, amplitude / decay**2
+    grid -= grid.min(axis=(1, 2), keepdims=True)
+    return grid / grid.max(axis=(1, 2), keepdims=True)
+
+
+def spatter(
+    x: np.ndarray,
+    rng: Generator,
+    mean: float,
+    sd: float,
+    blur_sd: float,
+    threshold: float,
+    amount: float,
+    is_mud: bool,
+) -> np.ndarray:
+    liquid = smooth(_noise_layer(x, rng, mean, sd), blur_sd)
+    if is_mud:
+        cover = smooth((liquid > threshold).astype(np.float32), amount)
+        cover *= cover >= 0.8
+        return x + cover * (colour_for(x, _MUD) - x)
+    liquid = to_bytes(liquid * (liquid >= threshold))
+    drops = liquid * each_image(_highlights, liquid).astype(np.float32)
+    drops *= amount / np.maximum(drops.max(axis=(1, 2, 3), keepdims=True), 1)
+    return x + drops * colour_for(x, _WATER)
+
+
+def _highlights(liquid: np.ndarray) -> np.ndarray:
+    """Emboss the distance from each drop's rim, so that the drop looks lit from one side."""
+    depth = cv2.distanceTransform(255 - cv2.Canny(liquid, 50, 150), cv2.DIST_L2, 5)
+    relief = cv2.equalizeHist(cv2.blur(np.minimum(depth, 20), (3, 3)).astype(np.uint8))
+    return cv2.blur(cv2.filter2D(relief, cv2.CV_8U, _EMBOSS), (3, 3))

@@ -1,0 +1,75 @@
+"""Monte Carlo dropout."""
+
+import math
+from typing import Any
+
+import keras
+from keras import layers, ops
+
+from est_cert.methods._graph import all_layers, check_model
+from est_cert.methods._inference import Tensor
+from est_cert.methods._layer_sampling import LayerSampler
+
+_DROPOUTS = (layers.Dropout, layers.GaussianDropout, layers.AlphaDropout)
+_SELU_FLOOR = -1.7580993408473766  # where alpha dropout sends a dropped unit
+
+
+class MCDropout(LayerSampler):
+    """The mean prediction over dropout masks.
+
+    From Gal and Ghahramani, "Dropout as a Bayesian Approximation". Only dropout varies: batch
+    norm and augmentation stay in inference mode. Each sample's masks serve all images.
+
+    Parameters
+    ----------
+    model : a Keras model that was trained with dropout
+        Spatial, Gaussian and alpha dropout count, also in nested models and in attention.
+    n_samples : int
+    last_layer_only : bool
+        Sample only the last dropout layer. The layers before it then run once.
+    seed : int or None
+    from_logits : bool
+    batch_size : int
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        *,
+        n_samples: int = 30,
+        last_layer_only: bool = False,
+        seed: int | None = None,
+        from_logits: bool = False,
+        batch_size: int = 64,
+    ) -> None:
+        model = check_model(model)
+        dropouts = [part for part in all_layers(model) if isinstance(part, _DROPOUTS) and part.rate]
+        if not dropouts:
+            raise ValueError(
+                f"The model {model.name!r} has no dropout layer with a rate above 0, so every "
+                "sample would be the same. Train it with dropout."
+            )
+        self.last_layer_only = bool(last_layer_only)
+        sampled = dropouts[-1:] if last_layer_only else dropouts
+        super().__init__(model, sampled, _drop, n_samples, seed, from_logits, batch_size)
+
+    def _saved_fields(self) -> dict[str, Any]:
+        return super()._saved_fields() | {"last_layer_only": self.last_layer_only}
+
+
+def _drop(layer: layers.Layer, x: Tensor, seed: keras.random.SeedGenerator, group: int) -> Tensor:
+    row_shape = tuple(ops.shape(x))[1:]
+    tied_axes = getattr(layer, "noise_shape", None) or (None,) * len(x.shape)
+    mask_shape = (group, 1, *(tied or side for tied, side in zip(tied_axes[1:], row_shape)))
+    rate = layer.rate
+    if isinstance(layer, layers.GaussianDropout):
+        spread = math.sqrt(rate / (1 - rate))
+        noisy = x * ops.cast(keras.random.normal(mask_shape, 1.0, spread, seed=seed), x.dtype)
+    else:
+        kept = ops.cast(keras.random.uniform(mask_shape, seed=seed) >= rate, x.dtype)
+        if isinstance(layer, layers.AlphaDropout):
+            gain = ((1 - rate) * (1 + rate * _SELU_FLOOR**2)) ** -0.5
+            noisy = gain * (x * kept + _SELU_FLOOR * (1 - kept - rate))
+        else:
+            noisy = x * (kept / (1 - rate))
+    return ops.reshape(noisy, (-1, *row_shape))

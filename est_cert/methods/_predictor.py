@@ -1,0 +1,108 @@
+"""What the four predictors share."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from est_cert._arguments import check_count
+from est_cert._blocks import row_blocks
+from est_cert._files import PathLike
+from est_cert._inputs import check_probabilities
+from est_cert._outputs import Outputs
+from est_cert.methods._archive import write_archive
+from est_cert.methods._chunks import MAX_CHUNK_ROWS, Images, read_chunks
+from est_cert.methods._graph import Shape
+from est_cert.metrics import predictive_entropy
+
+
+class Predictor:
+    """Averages the probabilities of ``n_samples`` fixed versions of a network.
+
+    ``x`` is an array, a ``tf.data.Dataset`` or a ``keras.utils.PyDataset``. An image gets the
+    same result in every call, whatever else is in its batch.
+    """
+
+    _rows_at_once = MAX_CHUNK_ROWS
+
+    def __init__(
+        self, image_shape: Shape | None, n_samples: int, from_logits: bool, batch_size: int
+    ) -> None:
+        self.image_shape = image_shape
+        self.n_samples = check_count("n_samples", n_samples)
+        self.from_logits = bool(from_logits)
+        self.batch_size = check_count("batch_size", batch_size)
+
+    def predict(self, x: Images) -> np.ndarray:
+        """The mean probabilities, shape (N, K). Memory doesn't grow with the sample count."""
+        return np.concatenate(self._map(self._mean, x)).astype(np.float32)
+
+    def predict_samples(self, x: Images) -> np.ndarray:
+        """Every sample's probabilities, shape (S, N, K)."""
+        chunks = self._map(lambda images: np.concatenate(list(self._proba(images))), x)
+        return np.concatenate(chunks, axis=1)
+
+    def predict_entropy(self, x: Images) -> np.ndarray:
+        """The entropy of `predict`, shape (N,): all the uncertainty, in nats."""
+        return predictive_entropy(self.predict(x))
+
+    def predict_mutual_information(self, x: Images) -> np.ndarray:
+        """The part of the entropy that comes from the samples disagreeing, shape (N,)."""
+        return np.concatenate(self._map(self._mutual_information, x))
+
+    def save(self, path: PathLike) -> None:
+        """Write one file, which `est_cert.load` reads."""
+        write_archive(path, self)
+
+    def _draws(self, images: np.ndarray) -> Iterator[np.ndarray]:
+        """The network's outputs, in groups of shape (some samples, rows, K)."""
+        raise NotImplementedError
+
+    def _saved_fields(self) -> dict[str, Any]:
+        """The arguments that make an equal predictor."""
+        raise NotImplementedError
+
+    def _map(self, compute: Callable[[np.ndarray], np.ndarray], x: Images) -> list[np.ndarray]:
+        return [
+            compute(images[rows])
+            for images, _ in read_chunks(x)
+            for rows in row_blocks(len(images), 1, self._rows_at_once)
+        ]
+
+    def _proba(self, images: np.ndarray) -> Iterator[np.ndarray]:
+        for group in self._draws(images):
+            name, rows = "the model's output", group.reshape(-1, group.shape[-1])
+            if self.from_logits:
+                outputs = Outputs.read(rows, True, name)
+                rows = outputs.finish(outputs.proba(), np.float32)
+            else:
+                advice = "If it gives logits, set from_logits=True."
+                rows = check_probabilities(unrounded(rows), name, logits_advice=advice)
+            yield rows.reshape(group.shape)
+
+    def _mean(self, images: np.ndarray) -> np.ndarray:
+        total: Any = 0.0
+        for group in self._proba(images):
+            total += group.sum(axis=0, dtype=np.float64)
+        return total / self.n_samples
+
+    def _mutual_information(self, images: np.ndarray) -> np.ndarray:
+        total: Any = 0.0
+        entropy: Any = 0.0
+        for group in self._proba(images):
+            total += group.sum(axis=0, dtype=np.float64)
+            entropy += sum(predictive_entropy(sample) for sample in group)
+        return np.maximum(predictive_entropy(total / self.n_samples) - entropy / self.n_samples, 0)
+
+
+def unrounded(rows: np.ndarray) -> np.ndarray:
+    """Make rows sum to 1 again where a half-precision softmax left them a little off."""
+    sums = np.einsum("nk->n", rows)[:, None]
+    return rows / sums if rows.shape[1] > 1 and 1e-5 < np.abs(sums - 1).max() < 0.02 else rows
+
+
+def resolve_seed(seed: int | None) -> int:
+    """Draw a seed if there is none, so that a predictor stays one fixed function."""
+    if seed is None:
+        return int(np.random.default_rng().integers(2**31 - 1))
+    return check_count("seed", seed, minimum=0)

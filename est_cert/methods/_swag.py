@@ -1,0 +1,118 @@
+"""Collecting a SWAG posterior during ``model.fit``.
+
+From Maddox et al., "A Simple Baseline for Bayesian Uncertainty in Deep Learning".
+"""
+
+from collections import deque
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from est_cert._arguments import check_count, check_number
+from est_cert._blocks import row_blocks
+from est_cert.methods._swag_posterior import SWAGPosterior
+
+
+class SWAG(keras.callbacks.Callback):
+    """Takes a snapshot of the trainable weights after each epoch from ``start_epoch`` on.
+
+    It holds rank + 3 float32 copies of the weights. The learning rate is left to you: see
+    `SWAGSchedule`.
+
+    Parameters
+    ----------
+    start_epoch : int
+        Counts from 0.
+    rank : int
+        How many of the latest deviations from the mean to keep.
+    """
+
+    def __init__(self, *, start_epoch: int, rank: int = 20) -> None:
+        super().__init__()
+        self.start_epoch = check_count("start_epoch", start_epoch, minimum=0)
+        self.rank = check_count("rank", rank, minimum=2)
+        self.n_snapshots = 0
+        self._mean, self._variance = np.zeros(0), np.zeros(0, np.float32)
+        self._deviations: deque[np.ndarray] = deque()
+        self._handed_out = False
+
+    @property
+    def posterior(self) -> SWAGPosterior:
+        """The posterior so far. Further training doesn't change it."""
+        if self.n_snapshots < 2:
+            raise ValueError(
+                f"SWAG needs at least 2 snapshots, and has {self.n_snapshots}. With start_epoch="
+                f"{self.start_epoch}, pass it to model.fit for {self.start_epoch + 2} epochs or more."
+            )
+        self._handed_out = True
+        return SWAGPosterior(self._mean, self._variance, tuple(self._deviations), self.n_snapshots)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if epoch < self.start_epoch:
+            return
+        variables = self.model.trainable_weights
+        snapshot = np.empty(sum(int(np.prod(v.shape)) for v in variables), np.float32)
+        start = 0
+        for variable in variables:
+            values = np.ravel(variable.numpy())
+            snapshot[start : start + values.size] = values
+            start += values.size
+        self._collect(snapshot, epoch)
+
+    def _collect(self, snapshot: np.ndarray, epoch: int) -> None:
+        if not np.isfinite(snapshot).all():
+            raise ValueError(f"The weights are not finite after epoch {epoch}. Lower the learning rate.")
+        if not self.n_snapshots:
+            self._mean, self._variance = np.zeros(len(snapshot)), np.zeros_like(snapshot)
+        elif len(snapshot) != len(self._mean):
+            raise ValueError(
+                f"The model has {len(snapshot):,} trainable weights, but earlier snapshots had "
+                f"{len(self._mean):,}. Use a new SWAG callback."
+            )
+        elif self._handed_out:
+            self._mean, self._variance = self._mean.copy(), self._variance.copy()
+        self._handed_out = False
+        self.n_snapshots += 1
+        # Welford's update: the mean square less the squared mean would cancel in float32.
+        for part in row_blocks(len(snapshot), 1):
+            surprise = snapshot[part] - self._mean[part]
+            self._mean[part] += surprise / self.n_snapshots
+            deviation = snapshot[part] - self._mean[part]
+            self._variance[part] += (surprise * deviation - self._variance[part]) / self.n_snapshots
+            snapshot[part] = deviation
+        self._deviations.append(snapshot)
+        if len(self._deviations) > self.rank:
+            self._deviations.popleft()
+
+
+@keras.saving.register_keras_serializable("est_cert")
+class SWAGSchedule(keras.optimizers.schedules.LearningRateSchedule):
+    """Maddox et al.'s learning rate, for an optimizer. It changes once an epoch.
+
+    It is ``initial_rate`` until half of ``start_epoch``, moves linearly to ``swag_rate`` by 90%
+    of it, and stays there.
+
+    >>> schedule = SWAGSchedule(0.1, 0.02, start_epoch=10, steps_per_epoch=5)
+    >>> [round(float(schedule(5 * epoch)), 3) for epoch in (5, 7, 9)]
+    [0.1, 0.06, 0.02]
+    """
+
+    def __init__(
+        self, initial_rate: float, swag_rate: float, *, start_epoch: int, steps_per_epoch: int
+    ) -> None:
+        self.initial_rate = check_number("initial_rate", initial_rate)
+        self.swag_rate = check_number("swag_rate", swag_rate)
+        self.start_epoch = check_count("start_epoch", start_epoch, minimum=0)
+        self.steps_per_epoch = check_count("steps_per_epoch", steps_per_epoch)
+
+    def __call__(self, step: Any) -> Any:
+        epoch = ops.cast(ops.cast(step, "int32") // self.steps_per_epoch, "float32")
+        progress = epoch / self.start_epoch if self.start_epoch else ops.ones_like(epoch)
+        share = ops.clip((progress - 0.5) / 0.4, 0, 1)
+        return self.initial_rate + share * (self.swag_rate - self.initial_rate)
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("initial_rate", "swag_rate", "start_epoch", "steps_per_epoch")
+        return {name: getattr(self, name) for name in names}

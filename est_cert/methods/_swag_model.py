@@ -1,0 +1,205 @@
+"""Prediction with weights drawn from a SWAG posterior."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from est_cert._arguments import check_number
+from est_cert.methods._chunks import Images, read_chunks
+from est_cert.methods._graph import all_layers, check_model, image_shape_of
+from est_cert.methods._inference import Inference, Tensor, call_for_inference, conform
+from est_cert.methods._predictor import Predictor, resolve_seed
+from est_cert.methods._swag_posterior import SWAGPosterior
+
+_LARGE = 2.0**20
+
+
+class SWAGModel(Predictor):
+    """The mean prediction over weights drawn from a `SWAGPosterior`.
+
+    A sample is kept as its seed and its batch-norm statistics, which are computed once, here.
+
+    Parameters
+    ----------
+    model : the Keras model that the posterior was collected from
+    posterior : SWAGPosterior
+    n_samples : int
+    scale : float
+        Multiplies the covariance. 0 gives SWA: one network, with the mean weights.
+    batch_norm_data : training images, as an array or a data set
+        Needed if the model has trainable batch norm. A few thousand shuffled images suffice.
+    seed : int or None
+    diagonal : bool
+        SWAG-diagonal, which Maddox et al. use with ``scale=1``.
+    from_logits : bool
+    batch_size : int
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        posterior: SWAGPosterior,
+        *,
+        n_samples: int = 30,
+        scale: float = 0.5,
+        batch_norm_data: Images | None = None,
+        seed: int | None = None,
+        diagonal: bool = False,
+        from_logits: bool = False,
+        batch_size: int = 64,
+    ) -> None:
+        self._set_up(model, posterior, n_samples, scale, seed, diagonal, from_logits, batch_size)
+        if not self._norms:
+            return
+        if batch_norm_data is None:
+            raise ValueError(
+                "The model has batch norm, whose statistics don't fit sampled weights. "
+                "Pass training images as batch_norm_data."
+            )
+        self._statistics = self._refreshed_statistics(batch_norm_data)
+
+    def _set_up(
+        self,
+        model: keras.Model,
+        posterior: SWAGPosterior,
+        n_samples: int,
+        scale: float,
+        seed: int | None,
+        diagonal: bool,
+        from_logits: bool,
+        batch_size: int,
+    ) -> None:
+        self.model = check_model(model)
+        if not isinstance(posterior, SWAGPosterior):
+            raise TypeError(
+                "posterior must be a SWAGPosterior, such as a SWAG callback's .posterior; "
+                f"got {type(posterior).__name__}."
+            )
+        weights = self.model.trainable_weights
+        if (n_weights := _size(weights)) != len(posterior.mean):
+            raise ValueError(
+                f"The model has {n_weights:,} trainable weights, but the posterior is over "
+                f"{len(posterior.mean):,}. Is it the same model, with the same layers frozen?"
+            )
+        self.posterior, self.diagonal, self.seed = posterior, bool(diagonal), resolve_seed(seed)
+        self.scale = check_number("scale", scale)
+        shape = image_shape_of(self.model)
+        super().__init__(shape, n_samples if scale else 1, from_logits, batch_size)
+        self._norms = [
+            layer
+            for layer in all_layers(self.model)
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        ]
+        moving = [v for norm in self._norms for v in (norm.moving_mean, norm.moving_variance)]
+        self._weights, self._moving = _StandIns(weights), _StandIns(moving)
+        self._statistics = np.zeros((self.n_samples, 0), np.float32)
+        self._network = Inference([_Substituted(self.model, [self._weights, self._moving])])
+
+    def _load_weights(self, sample: int) -> None:
+        seed = [self.seed, sample]
+        self._weights.assign(self.posterior.sample(self.scale, diagonal=self.diagonal, seed=seed))
+
+    def _draws(self, images: np.ndarray) -> Iterator[np.ndarray]:
+        images = conform(images, self.image_shape)
+        for sample, statistics in enumerate(self._statistics):
+            self._load_weights(sample)
+            self._moving.assign(statistics)
+            yield self._network.run(images, self.batch_size)[None]
+
+    def _refreshed_statistics(self, data: Images) -> np.ndarray:
+        """For each sample, the size-weighted mean of the batch statistics over ``data``.
+
+        Momentum is fixed once a graph is traced. So each batch updates statistics that start
+        from zero, which leaves its own statistics times a gain that is divided out.
+        """
+        stand_ins = [self._weights, self._moving]
+        probe = Inference([_Substituted(self.model, stand_ins, report_updates=True)])
+        trained = np.concatenate([np.ravel(v.numpy()) for v in self._moving.originals])
+        totals, n_rows, gain = np.zeros((self.n_samples, len(trained))), 0, None
+        for images, _ in read_chunks(data):
+            images = conform(images, self.image_shape).astype(np.float32, copy=False)
+            batches = np.array_split(images, -(-len(images) // self.batch_size))
+            if gain is None:
+                gain = self._update_gain(probe, batches[0], trained)
+            self._moving.assign(np.where(gain > 0, 0, trained))
+            for sample in range(self.n_samples):
+                self._load_weights(sample)
+                totals[sample] += sum(len(b) * probe.predict_on_batch(b) for b in batches)
+            n_rows += len(images)
+        assert gain is not None
+        refreshed = totals / n_rows / np.where(gain > 0, gain, 1)
+        return np.where(gain > 0, refreshed, trained).astype(np.float32)
+
+    def _update_gain(self, probe: Inference, batch: np.ndarray, trained: np.ndarray) -> np.ndarray:
+        """The weight that one pass gives a batch's statistics: 0 where held in inference mode."""
+        self._load_weights(0)
+
+        def updated(start: np.ndarray) -> np.ndarray:
+            self._moving.assign(start)
+            return probe.predict_on_batch(batch).astype(np.float64)
+
+        sizes = [2 * _size([norm.moving_mean]) for norm in self._norms]
+        changes = np.split(updated(trained) != trained, np.cumsum(sizes)[:-1])
+        is_live = np.repeat([change.any() for change in changes], sizes)
+        # Measured rather than read from `momentum`, since a shared layer updates more than once.
+        low, high = (updated(np.where(is_live, start, trained)) for start in (0, _LARGE))
+        return np.where(is_live, 1 - (high - low) / _LARGE, 0)
+
+    def _saved_fields(self) -> dict[str, Any]:
+        names = "model posterior n_samples scale seed diagonal from_logits batch_size"
+        fields = {name: getattr(self, name) for name in names.split()}
+        return fields | {"statistics": self._statistics}
+
+    @classmethod
+    def _from_saved_fields(cls, statistics: np.ndarray, **fields: Any) -> "SWAGModel":
+        restored = cls.__new__(cls)
+        restored._set_up(**fields)
+        restored._statistics = statistics
+        return restored
+
+
+def _size(variables: Sequence[keras.Variable]) -> int:
+    return sum(int(np.prod(variable.shape)) for variable in variables)
+
+
+class _StandIns(keras.layers.Layer):
+    """A variable of our own for each of some of the user's."""
+
+    def __init__(self, originals: Sequence[keras.Variable]) -> None:
+        super().__init__()
+        self.originals = list(originals)
+        self.own = [
+            self.add_weight(v.shape, "zeros", v.dtype, trainable=False, autocast=False)
+            for v in originals
+        ]
+        self.built = True
+
+    def assign(self, flat: np.ndarray) -> None:
+        start = 0
+        for variable in self.own:
+            end = start + _size([variable])
+            variable.assign(flat[start:end].reshape(variable.shape).astype(variable.dtype))
+            start = end
+
+
+class _Substituted(keras.layers.Layer):
+    """Calls a model with stand-ins for some variables. The model's own are never written."""
+
+    def __init__(
+        self, model: keras.Model, stand_ins: list[_StandIns], report_updates: bool = False
+    ) -> None:
+        super().__init__(autocast=False, dtype="float32")
+        self.model, self.stand_ins, self.report_updates = model, stand_ins, report_updates
+        self.built = True
+
+    def call(self, x: Tensor) -> Tensor:
+        own = {id(a): b for group in self.stand_ins for a, b in zip(group.originals, group.own)}
+        values = [(v, own.get(id(v), v).value) for v in self.model.variables]
+        with keras.StatelessScope(values) as scope:
+            if not self.report_updates:
+                return call_for_inference(self.model, x)
+            self.model(x, training=True)
+        moving = self.stand_ins[-1].originals
+        return keras.ops.concatenate([keras.ops.ravel(scope.get_current_value(v)) for v in moving])

@@ -1,0 +1,67 @@
+"""The Gaussian over weights that SWAG fits."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from est_cert._arguments import check_number
+from est_cert._blocks import map_blocks, row_blocks
+
+_VARIANCE_FLOOR = 1e-30
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SWAGPosterior:
+    """N(mean, scale (diag(variance) + D D^T / (K - 1))), where D holds K deviations as columns.
+
+    Attributes
+    ----------
+    mean, variance : arrays of shape (P,)
+        Over all snapshots; flat, in the order of ``model.trainable_weights``.
+    deviations : K arrays of shape (P,)
+        The latest snapshots, each less the running mean at its time.
+    n_snapshots : int
+    """
+
+    mean: np.ndarray
+    variance: np.ndarray
+    deviations: Sequence[np.ndarray]
+    n_snapshots: int
+
+    def sample(
+        self, scale: float = 0.5, *, diagonal: bool = False, seed: int | Sequence[int] | None = None
+    ) -> np.ndarray:
+        """One flat float32 draw. ``diagonal`` leaves out the deviations."""
+        spread = math.sqrt(check_number("scale", scale))
+        rng = np.random.default_rng(seed)
+        columns = () if diagonal else self.deviations
+        loadings = (rng.standard_normal(len(columns)) / self._column_norm).tolist()
+        weights = rng.standard_normal(len(self.mean), np.float32)
+
+        def fill(part: slice) -> None:
+            noise = weights[part] * np.sqrt(self.variance[part])
+            for loading, column in zip(loadings, columns):
+                noise += loading * column[part]
+            weights[part] = self.mean[part] + spread * noise
+
+        map_blocks(fill, row_blocks(len(weights), 1))
+        return weights
+
+    def distribution(self, scale: float = 0.5) -> Any:
+        """The same Gaussian, as TensorFlow Probability's low-rank-plus-diagonal normal."""
+        import tensorflow_probability as tfp
+
+        scale = check_number("scale", scale)
+        factor = np.stack(self.deviations, axis=1) * (math.sqrt(scale) / self._column_norm)
+        return tfp.distributions.MultivariateNormalDiagPlusLowRankCovariance(
+            loc=self.mean.astype(np.float32),
+            cov_diag_factor=np.maximum(scale * self.variance, _VARIANCE_FLOOR).astype(np.float32),
+            cov_perturb_factor=factor.astype(np.float32),
+        )
+
+    @property
+    def _column_norm(self) -> float:
+        return math.sqrt(len(self.deviations) - 1)

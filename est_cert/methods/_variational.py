@@ -1,0 +1,56 @@
+"""Prediction with a mean-field variational posterior."""
+
+import keras
+from keras import ops
+
+from est_cert.methods._graph import all_layers, check_model
+from est_cert.methods._inference import Tensor
+from est_cert.methods._layer_sampling import LayerSampler
+from est_cert.networks._variational import FlipoutLayer
+
+
+class VariationalModel(LayerSampler):
+    """The mean prediction over kernels drawn from a trained network's Flipout layers.
+
+    Build the network with a factory's ``variational`` option, or from
+    `est_cert.networks.FlipoutDense` and `FlipoutConv2D`. If only the last layer is variational,
+    the layers before it run once.
+
+    Parameters
+    ----------
+    model : a Keras model with Flipout layers
+    n_samples : int
+    seed : int or None
+    from_logits : bool
+    batch_size : int
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        *,
+        n_samples: int = 30,
+        seed: int | None = None,
+        from_logits: bool = False,
+        batch_size: int = 64,
+    ) -> None:
+        model = check_model(model)
+        sampled = [layer for layer in all_layers(model) if isinstance(layer, FlipoutLayer)]
+        if not sampled:
+            raise ValueError(
+                f"The model {model.name!r} has no variational layer. Build it with "
+                "variational='all' or 'last', or from FlipoutDense and FlipoutConv2D."
+            )
+        super().__init__(model, sampled, _draw, n_samples, seed, from_logits, batch_size)
+
+
+def _draw(layer: FlipoutLayer, x: Tensor, seed: keras.random.SeedGenerator, group: int) -> Tensor:
+    if group == 1:
+        return layer.call_with_sampled_kernel(x, seed)
+    # A dense layer's output is Gaussian too, and far cheaper to draw than its whole kernel.
+    x = ops.cast(x, layer.kernel.dtype)
+    mean = ops.matmul(x, layer.kernel) + ops.cast(layer.bias, x.dtype)
+    spread = ops.sqrt(ops.matmul(ops.square(x), ops.square(layer.stddev)))
+    n_units = mean.shape[-1]
+    draws = mean + spread * keras.random.normal((group, 1, n_units), seed=seed)
+    return ops.cast(layer.activation(ops.reshape(draws, (-1, n_units))), layer.compute_dtype)

@@ -1,0 +1,51 @@
+"""Measures of how far a confidence can be believed. Arrays in, numbers out; NumPy only.
+
+``y_proba`` of shape (N, K) is judged on its top label. Of shape (N,) or (N, 1) it is the
+probability of one event, and ``y_true`` says whether that happened: a sigmoid output with its
+labels, or a confidence with whether the prediction was right.
+
+``y_true`` holds class indices of shape (N,) or (N, 1), booleans, or one-hot rows.
+"""
+
+from est_cert.metrics._abstention import (
+    AbstentionThreshold,
+    RiskCoverageCurve,
+    abstention_threshold,
+    risk_coverage_curve,
+)
+from est_cert.metrics._calibration_error import (
+    adaptive_expected_calibration_error,
+    adaptive_maximum_calibration_error,
+    expected_calibration_error,
+    maximum_calibration_error,
+)
+from est_cert.metrics._detection import foreign_auroc, foreign_false_positive_rate
+from est_cert.metrics._entropy import mutual_information, predictive_entropy
+from est_cert.metrics._reliability import ReliabilityCurve, reliability_curve
+from est_cert.metrics._sampling_noise import Interval, bootstrap_interval, ece_noise_floor
+from est_cert.metrics._scores import brier_score, negative_log_likelihood
+from est_cert.metrics._summary import summarize, summarize_confidence
+
+__all__ = [
+    "AbstentionThreshold",
+    "Interval",
+    "ReliabilityCurve",
+    "RiskCoverageCurve",
+    "abstention_threshold",
+    "adaptive_expected_calibration_error",
+    "adaptive_maximum_calibration_error",
+    "bootstrap_interval",
+    "brier_score",
+    "ece_noise_floor",
+    "expected_calibration_error",
+    "foreign_auroc",
+    "foreign_false_positive_rate",
+    "maximum_calibration_error",
+    "mutual_information",
+    "negative_log_likelihood",
+    "predictive_entropy",
+    "reliability_curve",
+    "risk_coverage_curve",
+    "summarize",
+    "summarize_confidence",
+]

@@ -1,0 +1,94 @@
+"""Answering only when confident: what it gains, and where to draw the line."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from est_cert._arguments import check_fraction
+from est_cert.metrics._events import checked_outcomes
+
+_CANDIDATE_COVERAGES = np.arange(1, 21) / 20
+
+
+@dataclass(frozen=True, eq=False)
+class RiskCoverageCurve:
+    """What happens if only rows with confidence >= threshold are answered.
+
+    Attributes
+    ----------
+    thresholds : array
+        Each distinct confidence, from high to low.
+    coverage, risk : arrays
+        The share of rows answered, and the error rate among those.
+    area : float
+        AURC: the mean risk over all N coverages, with tied rows in random order. Lower is better.
+    """
+
+    thresholds: np.ndarray
+    coverage: np.ndarray
+    risk: np.ndarray
+    area: float
+
+
+@dataclass(frozen=True)
+class AbstentionThreshold:
+    """Answer when confidence >= ``threshold``, which is infinite if none could be certified.
+
+    ``coverage`` and ``error`` are as seen on the given rows, and ``error_bound`` is the
+    certified limit for new rows.
+    """
+
+    threshold: float
+    coverage: float
+    error: float
+    error_bound: float
+
+
+def _tally(correct: ArrayLike, confidence: ArrayLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct confidences from high to low, and the rows and errors at or above each."""
+    right, values = checked_outcomes(correct, confidence)
+    distinct, group = np.unique(-values, return_inverse=True)
+    return -distinct, np.bincount(group).cumsum(), np.bincount(group, ~right).cumsum()
+
+
+def risk_coverage_curve(correct: ArrayLike, confidence: ArrayLike) -> RiskCoverageCurve:
+    """The error rate against the share of rows answered.
+
+    >>> risk_coverage_curve([1, 1, 0, 0], [0.9, 0.8, 0.7, 0.7]).risk
+    array([0. , 0. , 0.5])
+    """
+    thresholds, answered, errors = _tally(correct, confidence)
+    ranks = np.arange(1, answered[-1] + 1)
+    area = np.mean(np.interp(ranks, np.r_[0, answered], np.r_[0, errors]) / ranks)
+    return RiskCoverageCurve(thresholds, answered / answered[-1], errors / answered, float(area))
+
+
+def abstention_threshold(
+    correct: ArrayLike, confidence: ArrayLike, *, max_error: float, level: float = 0.95
+) -> AbstentionThreshold:
+    """The lowest threshold whose error rate is at most ``max_error``, with probability ``level``.
+
+    It tries 20 coverages, each with an exact binomial bound at (1 - level) / 20, after Geifman
+    and El-Yaniv, "Selective Classification for Deep Neural Networks". Pass rows that neither the
+    network nor the calibrator was fitted on. The bound holds for new rows from the same source,
+    and not under shift.
+
+    >>> confidence = np.linspace(0.5, 1, 1000)
+    >>> abstention_threshold(confidence > 0.6, confidence, max_error=0.05).coverage
+    0.8
+    """
+    from scipy.special import betaincinv
+
+    check_fraction("max_error", max_error)
+    miss_chance = (1 - check_fraction("level", level)) / len(_CANDIDATE_COVERAGES)
+    thresholds, answered, errors = _tally(correct, confidence)
+    coverage = answered / answered[-1]
+    for i in np.searchsorted(coverage, _CANDIDATE_COVERAGES)[::-1]:
+        n_right = answered[i] - errors[i]
+        bound = betaincinv(errors[i] + 1, n_right, 1 - miss_chance) if n_right else 1.0
+        if bound <= max_error:
+            figures = (thresholds[i], coverage[i], errors[i] / answered[i], bound)
+            return AbstentionThreshold(*map(float, figures))
+    return AbstentionThreshold(math.inf, 0.0, math.nan, math.nan)

@@ -1,0 +1,82 @@
+"""How much of a metric is chance."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from est_cert._arguments import check_choice, check_count, check_fraction
+from est_cert._inputs import check_probabilities
+from est_cert.metrics._events import checked
+from est_cert.metrics._reliability import BINNINGS
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+
+
+def central_interval(draws: ArrayLike, level: float = 0.95) -> Interval:
+    low, high = np.quantile(np.asarray(draws), [(1 - level) / 2, (1 + level) / 2])
+    return Interval(float(low), float(high))
+
+
+def bootstrap_interval(
+    metric: Callable[[np.ndarray, np.ndarray], float],
+    y_true: ArrayLike,
+    y_proba: ArrayLike,
+    *,
+    level: float = 0.95,
+    n_resamples: int = 1000,
+    seed: int | None = 0,
+) -> Interval:
+    """The percentile bootstrap interval of any ``metric(y_true, y_proba)``.
+
+    Binned errors are biased upwards, and more so in a resample: their interval never reaches
+    0, even for a perfect model. Compare them with `ece_noise_floor`.
+
+    >>> from est_cert.metrics import brier_score
+    >>> low, high = bootstrap_interval(brier_score, [0, 1] * 50, [0.2, 0.6] * 50)
+    >>> low < 0.1 < high
+    True
+    """
+    check_fraction("level", level)
+    labels, proba = checked(y_true, y_proba)
+    rng = np.random.default_rng(seed)
+    resamples = (
+        rng.integers(len(labels), size=len(labels))
+        for _ in range(check_count("n_resamples", n_resamples, minimum=2))
+    )
+    return central_interval([metric(labels[rows], proba[rows]) for rows in resamples], level)
+
+
+def ece_noise_floor(
+    y_proba: ArrayLike,
+    *,
+    n_bins: int = 15,
+    strategy: str = "uniform",
+    quantile: float | None = None,
+    n_simulations: int = 200,
+    seed: int | None = 0,
+) -> float:
+    """The ECE that a perfectly calibrated model with these confidences would score.
+
+    Outcomes are drawn from the confidences themselves. The result is the mean ECE of those
+    draws, or the given ``quantile``: an ECE above the 0.95 quantile is unlikely to be chance.
+
+    >>> round(ece_noise_floor(np.full(100, 0.5), n_simulations=5000), 2)
+    0.04
+    """
+    check_choice("strategy", strategy, BINNINGS)
+    proba = check_probabilities(y_proba, "y_proba")
+    confidence = (proba if proba.ndim == 1 else proba.max(axis=1)).astype(np.float64)
+    index, _ = BINNINGS[strategy](confidence, check_count("n_bins", n_bins))
+    rng = np.random.default_rng(seed)
+    errors = [
+        np.abs(np.bincount(index, (rng.random(len(index)) < confidence) - confidence)).sum()
+        for _ in range(check_count("n_simulations", n_simulations))
+    ]
+    if quantile is None:
+        return float(np.mean(errors)) / len(index)
+    return float(np.quantile(errors, check_fraction("quantile", quantile))) / len(index)

@@ -1,0 +1,25 @@
+"""Opening saved files."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from est_cert._files import PathLike
+from est_cert.calibration import CALIBRATORS
+from est_cert.calibration._histogram import DoubtHistogram
+from est_cert.calibration._shift_evidence import CleanReference
+from est_cert.methods import DeepEnsemble, MCDropout, SWAGModel, SWAGPosterior, VariationalModel
+from est_cert.methods._archive import read_archive
+from est_cert.model._calibrated import CalibratedModel
+
+_PREDICTORS = (DeepEnsemble, MCDropout, SWAGModel, VariationalModel)
+_PARTS = (SWAGPosterior, DoubtHistogram, CleanReference, *CALIBRATORS.values())
+_CLASSES = {kind.__name__: kind for kind in (CalibratedModel, *_PREDICTORS, *_PARTS)}
+
+
+def load(path: PathLike, *, custom_objects: Mapping[str, Any] | None = None) -> Any:
+    """Open what a `CalibratedModel` or a predictor of `est_cert.methods` saved.
+
+    Nothing is unpickled, and Keras's safe mode stays on. ``custom_objects`` names any layers
+    of your own, as in ``keras.saving.load_model``.
+    """
+    return read_archive(path, _CLASSES, custom_objects)

@@ -1,0 +1,122 @@
+"""What the factories share: their arguments, and where dropout and variational layers go."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import keras
+from keras import KerasTensor, layers
+
+from est_cert._arguments import check_choice, check_count, check_number
+from est_cert.networks._seeding import seeded
+from est_cert.networks._variational import FlipoutConv2D, FlipoutDense
+
+
+@dataclass
+class Builder:
+    """Adds weighted layers, each with the dropout and the posterior that were asked for."""
+
+    initializer: str
+    hidden_dropout: float
+    variational: bool
+    train_size: int
+    on_raw_input: bool = True
+
+    def conv(self, x: KerasTensor, filters: int, size: int, **options: Any) -> KerasTensor:
+        return self._add(x, layers.Conv2D, FlipoutConv2D, filters, size, **options)
+
+    def dense(self, x: KerasTensor, units: int, **options: Any) -> KerasTensor:
+        return self._add(x, layers.Dense, FlipoutDense, units, **options)
+
+    def _add(
+        self, x: KerasTensor, plain: type, flipout: type, *sizes: int, **options: Any
+    ) -> KerasTensor:
+        if self.hidden_dropout and not self.on_raw_input:
+            x = layers.Dropout(self.hidden_dropout)(x)
+        self.on_raw_input = False
+        options["kernel_initializer"] = self.initializer
+        if not self.variational:
+            return plain(*sizes, **options)(x)
+        options.pop("kernel_regularizer", None)  # the prior takes its place
+        return flipout(*sizes, train_size=self.train_size, **options)(x)
+
+
+def batch_norm(x: KerasTensor, **options: Any) -> KerasTensor:
+    # Keras's momentum of 0.99 leaves the statistics far behind after a few hundred steps.
+    return layers.BatchNormalization(momentum=0.9, **options)(x)
+
+
+Trunk = Callable[[KerasTensor, Builder], KerasTensor]
+
+
+class Factory(Protocol):
+    __name__: str
+
+    def __call__(
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        *,
+        dropout_rate: float = 0.0,
+        dropout_layers: str = "all",
+        variational: str | None = None,
+        train_size: int | None = None,
+        seed: int | None = None,
+    ) -> keras.Model: ...
+
+
+def network(*, initializer: str, min_side: int = 1) -> Callable[[Trunk], Factory]:
+    """Turn a function from scaled pixels to features into a public network factory."""
+
+    def decorate(trunk: Trunk) -> Factory:
+        def factory(
+            input_shape: Sequence[int],
+            num_classes: int,
+            *,
+            dropout_rate: float = 0.0,
+            dropout_layers: str = "all",
+            variational: str | None = None,
+            train_size: int | None = None,
+            seed: int | None = None,
+        ) -> keras.Model:
+            num_classes = check_count("num_classes", num_classes, minimum=2)
+            check_number("dropout_rate", dropout_rate, 0, 0.999)
+            check_choice("dropout_layers", dropout_layers, ("all", "last"))
+            check_choice("variational", variational, (None, "all", "last"))
+            kl_rows = check_count("train_size", train_size) if variational else 1
+            hidden_dropout = dropout_rate if dropout_layers == "all" else 0.0
+            builder = Builder(initializer, hidden_dropout, variational == "all", kl_rows)
+            with seeded(seed):
+                pixels, x = _scaled_input(input_shape, min_side)
+                x = trunk(x, builder)
+                if dropout_rate:
+                    x = layers.Dropout(dropout_rate)(x)
+                # float32 even under mixed precision: calibration needs exact logits.
+                head = {"activation": "softmax", "dtype": "float32", "name": "probabilities"}
+                if variational:
+                    x = FlipoutDense(num_classes, train_size=kl_rows, **head)(x)
+                else:
+                    x = layers.Dense(num_classes, **head)(x)
+                return keras.Model(pixels, x, name=trunk.__name__)
+
+        # Not functools.wraps, which would show the trunk's signature in help().
+        factory.__name__ = factory.__qualname__ = trunk.__name__
+        factory.__module__ = trunk.__module__
+        factory.__doc__ = f"{trunk.__doc__}\n\nSee `est_cert.networks` for the arguments."
+        return factory
+
+    return decorate
+
+
+def _scaled_input(input_shape: Sequence[int], min_side: int) -> tuple[KerasTensor, KerasTensor]:
+    shape = tuple(check_count("Each entry of input_shape", side) for side in input_shape)
+    if len(shape) not in (2, 3):
+        raise ValueError(f"input_shape must be (height, width[, channels]); got {shape}.")
+    pixels = keras.Input(shape, name="pixels")
+    x = layers.Rescaling(1 / 255)(pixels)
+    if len(shape) == 2:
+        x = layers.Reshape((*shape, 1))(x)
+    missing = [max(0, min_side - side) for side in shape[:2]]
+    if any(missing):
+        x = layers.ZeroPadding2D(tuple((n // 2, n - n // 2) for n in missing))(x)
+    return pixels, x

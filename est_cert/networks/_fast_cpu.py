@@ -1,0 +1,89 @@
+"""The CPU fast path: convolutions on tiny feature maps, computed as matrix products.
+
+TensorFlow's CPU convolution gradients are slow when the map is small and the channels are many,
+which is most of VGG-16 and ResNet-50 on 32 px images.
+"""
+
+from typing import Any
+
+import keras
+from keras import layers, ops
+
+Tensor = Any
+
+_MAX_SIDE = 8
+_MIN_CHANNELS = 64
+
+
+def device_name() -> str:
+    """Where Keras computes: "cpu", "gpu" or "tpu"."""
+    return str(keras.distribution.list_devices()[0]).split(":")[0]
+
+
+def fast_on_cpu(model: keras.Model) -> keras.Model:
+    """A twin of ``model`` that shares its weights, and trains faster on a CPU.
+
+    Compile and fit the twin, with any callbacks, and go on using ``model``. Saving the twin
+    saves ``model``, so files hold stock layers. On a GPU, and for a subclassed model, this
+    returns ``model`` itself.
+    """
+    if device_name() != "cpu" or not _is_graph(model):
+        return model
+    clone = keras.models.clone_model(model, clone_function=_faster, recursive=True)
+    return _Twin(clone.inputs[0], clone.outputs[0], model)
+
+
+def original_of(model: keras.Model) -> keras.Model:
+    return model.get_original() if isinstance(model, _Twin) else model
+
+
+def _is_graph(model: keras.Model) -> bool:
+    is_stock = type(model).call.__module__.startswith("keras.") and not isinstance(model, _Twin)
+    return is_stock and hasattr(model, "outputs") and len(model.inputs) == len(model.outputs) == 1
+
+
+class _Twin(keras.Model):
+    def __init__(self, inputs: Any, outputs: Any, original: keras.Model) -> None:
+        super().__init__(inputs, outputs, name=original.name)
+        self.get_original = lambda: original  # an attribute would be tracked as a sublayer
+        self.save, self.save_weights = original.save, original.save_weights
+        self.load_weights, self.export = original.load_weights, original.export
+
+
+def _faster(layer: Any) -> Any:
+    return _MatrixConv(layer) if type(layer) is layers.Conv2D and _gains(layer) else layer
+
+
+def _gains(conv: layers.Conv2D) -> bool:
+    is_plain = conv.data_format == "channels_last" and conv.groups == 1
+    if not is_plain or conv.dilation_rate != (1, 1) or conv.activity_regularizer:
+        return False
+    _, height, width, channels = conv.input.shape
+    if None in (height, width) or max(height, width) > _MAX_SIDE or channels < _MIN_CHANNELS:
+        return False
+    if conv.kernel_size == (3, 3):
+        return conv.strides == (1, 1) and conv.padding == "same" and channels >= 2 * _MIN_CHANNELS
+    return conv.kernel_size == (1, 1)
+
+
+class _MatrixConv(layers.Layer):
+    def __init__(self, conv: layers.Conv2D) -> None:
+        super().__init__(name=conv.name, dtype=conv.dtype_policy, trainable=conv.trainable)
+        self.conv = conv
+        self.built = True
+
+    def call(self, x: Tensor) -> Tensor:
+        conv, kernel = self.conv, self.conv.kernel
+        height, width = x.shape[1:3]
+        if conv.strides != (1, 1):
+            x = x[:, :: conv.strides[0], :: conv.strides[1]]
+        elif conv.kernel_size == (3, 3) and height == width == 1:
+            kernel = kernel[1, 1]  # the other taps see only padding
+        elif conv.kernel_size == (3, 3):
+            padded = ops.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+            taps = [padded[:, i : i + height, j : j + width] for i in range(3) for j in range(3)]
+            x = ops.concatenate(taps, axis=-1)
+        y = ops.matmul(ops.reshape(x, (-1, x.shape[-1])), ops.reshape(kernel, (-1, conv.filters)))
+        if conv.use_bias:
+            y = y + conv.bias
+        return conv.activation(ops.reshape(y, (-1, *x.shape[1:3], conv.filters)))

@@ -1,0 +1,81 @@
+"""Confidence as the images degrade."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+
+from est_cert._outputs import Outputs
+from est_cert.plots._style import (
+    COLOURS,
+    add_legend,
+    axes_or_new,
+    figure_or_new,
+    finish,
+    series_style,
+)
+
+if TYPE_CHECKING:
+    from est_cert.calibration import SurrogateCalibration
+
+_EDGES = np.linspace(0, 1, 21)
+_PANELS_PER_ROW = 6
+
+
+def confidence_under_shift(
+    accuracy: Sequence[float],
+    confidence: Mapping[str, Sequence[float]],
+    *,
+    severities: Sequence[float] | None = None,
+    ax: Axes | None = None,
+    title: str | None = None,
+) -> Axes:
+    """Accuracy, and each method's mean confidence, by severity (default 0, 1, 2, ...).
+
+    A trustworthy method's line follows the black one.
+    """
+    levels = list(range(len(accuracy)) if severities is None else severities)
+    ax = axes_or_new(ax, 6, 4)
+    handles = ax.plot(levels, accuracy, color="black", linewidth=3)
+    for index, values in enumerate(confidence.values()):
+        handles += ax.plot(levels, values, markersize=4, linewidth=1.3, **series_style(index))
+    ax.set_xticks(levels)
+    finish(ax, "Severity", "Accuracy and mean confidence", title)
+    add_legend(ax, handles, ["True accuracy", *confidence])
+    return ax
+
+
+def confidence_histograms(
+    calibrator: "SurrogateCalibration", scores: ArrayLike, *, figure: Figure | None = None
+) -> Figure:
+    """The top probabilities of each surrogate calibration set, beside those of a test batch.
+
+    This is figure 3 of "Uncertainty for Deep Image Classifiers on Out-of-Distribution Data".
+    Dashed lines are means, and the title of the set that the batch would choose says so.
+    """
+    chosen = calibrator.adapted_to(scores).chosen_set_
+    batch = 1 - Outputs.read(scores, calibrator.from_logits).doubt()
+    batch_shares = np.histogram(batch, _EDGES)[0] / len(batch)
+    n_sets = len(calibrator.sets_)
+    n_rows, n_columns = -(-n_sets // _PANELS_PER_ROW), min(n_sets, _PANELS_PER_ROW)
+    figure = figure_or_new(figure, 2.1 * n_columns + 0.5, 2.4 * n_rows)
+    axes = figure.subplots(n_rows, n_columns, sharey=True, squeeze=False).ravel()
+    sets = zip(calibrator.sets_, calibrator.histograms_, calibrator.mean_confidences_)
+    for ax, (key, histogram, mean) in zip(axes, sets):
+        above = np.interp(1 - _EDGES, histogram.edges, np.r_[0, histogram.shares.cumsum()])
+        handles = [
+            ax.stairs(-np.diff(above), _EDGES, fill=True, color=COLOURS[1], alpha=0.55),
+            ax.stairs(batch_shares, _EDGES, color=COLOURS[0], linewidth=1.5),
+        ]
+        for value, colour in ((mean, COLOURS[1]), (batch.mean(), COLOURS[0])):
+            ax.axvline(value, color=colour, linestyle="--", linewidth=1)
+        name = "clean" if ax is axes[0] else f"+ {key[0]} {key[1]:g}"
+        finish(ax, "Top probability", title=f"{name} (chosen)" if key == chosen else name)
+    for ax in axes[n_sets:]:
+        ax.set_axis_off()
+    axes[0].set_ylabel("Share of rows")
+    add_legend(axes[0], handles, ["Calibration set", "Test batch"], "upper left")
+    return figure

@@ -1,0 +1,90 @@
+"""ECE and Brier for ``model.compile``. They equal the array versions in `est_cert.metrics`."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from est_cert._arguments import check_count
+
+Tensor = Any
+
+
+class _RowMetric(keras.metrics.Metric):
+    def __init__(self, from_logits: bool, name: str, dtype: str | None) -> None:
+        super().__init__(name=name, dtype=dtype or "float32")
+        self.from_logits = from_logits
+        self._direction = "down"  # tells EarlyStopping and ModelCheckpoint that lower is better
+        self.total_weight = self.add_variable((), "zeros", name="total_weight")
+
+    def _read(self, y_true: Tensor, y_pred: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Targets and probabilities, both of shape (N, K), and the rows' weights, now counted."""
+        proba, targets = ops.cast(y_pred, self.dtype), ops.cast(y_true, self.dtype)
+        n_columns = proba.shape[1] if len(proba.shape) == 2 else 1
+        proba = ops.reshape(proba, (-1, n_columns))
+        if self.from_logits:
+            proba = ops.sigmoid(proba) if n_columns == 1 else ops.softmax(proba)
+        if n_columns > 1 and tuple(targets.shape[1:]) != (n_columns,):
+            targets = ops.one_hot(ops.cast(ops.ravel(targets), "int32"), n_columns, dtype=self.dtype)
+        weights = ops.ones_like(proba[:, 0])
+        if weight is not None:
+            weights *= ops.ravel(ops.cast(weight, self.dtype))
+        self.total_weight.assign_add(ops.sum(weights))
+        return ops.reshape(targets, (-1, n_columns)), proba, weights
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"from_logits": self.from_logits}
+
+
+@keras.saving.register_keras_serializable("est_cert")
+class BrierScore(_RowMetric):
+    """`est_cert.metrics.brier_score`, as a Keras metric. Labels are integers or one-hot."""
+
+    def __init__(
+        self, *, from_logits: bool = False, name: str = "brier", dtype: str | None = None
+    ) -> None:
+        super().__init__(from_logits, name, dtype)
+        self.total = self.add_variable((), "zeros", name="total")
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+        targets, proba, weights = self._read(y_true, y_pred, sample_weight)
+        self.total.assign_add(ops.sum(weights * ops.sum(ops.square(proba - targets), axis=1)))
+
+    def result(self) -> Tensor:
+        return ops.divide_no_nan(self.total, self.total_weight)
+
+
+@keras.saving.register_keras_serializable("est_cert")
+class ExpectedCalibrationError(_RowMetric):
+    """`est_cert.metrics.expected_calibration_error` with uniform bins, as a Keras metric."""
+
+    def __init__(
+        self,
+        *,
+        n_bins: int = 15,
+        from_logits: bool = False,
+        name: str = "ece",
+        dtype: str | None = None,
+    ) -> None:
+        super().__init__(from_logits, name, dtype)
+        self.n_bins = check_count("n_bins", n_bins)
+        self.gaps = self.add_variable((self.n_bins,), "zeros", name="gaps")
+        # Rounded down, so that comparing in float32 gives the same bins as in float64.
+        exact = np.arange(1, n_bins) / n_bins
+        rounded = exact.astype(self.dtype)
+        self._edges = np.where(rounded > exact, np.nextafter(rounded, -rounded), rounded)
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+        targets, proba, weights = self._read(y_true, y_pred, sample_weight)
+        confidence = ops.max(proba, axis=1, keepdims=True)
+        happened = ops.take_along_axis(targets, ops.argmax(proba, axis=1)[:, None], axis=1)
+        bins = ops.sum(ops.cast(confidence > self._edges, "int32"), axis=1)
+        gaps = weights[:, None] * (happened - confidence)
+        self.gaps.assign_add(ops.sum(gaps * ops.one_hot(bins, self.n_bins, dtype=self.dtype), axis=0))
+
+    def result(self) -> Tensor:
+        return ops.divide_no_nan(ops.sum(ops.abs(self.gaps)), self.total_weight)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"n_bins": self.n_bins}
