@@ -92,7 +92,9 @@ def _explain(proba: np.ndarray, name: str, tolerance: float, advice: str) -> NoR
         )
     sums = np.einsum("nk->n", proba)
     row = _first_row(np.abs(sums - 1) > tolerance)
-    raise ValueError(f"Each row of {name} must sum to 1, but row {row} sums to {sums[row]:.6g}. {advice}")
+    raise ValueError(
+        f"Each row of {name} must sum to 1, but row {row} sums to {sums[row]:.6g}. {advice}"
+    )
 
 
 def check_labels(values: ArrayLike, scores_shape: tuple[int, ...], name: str) -> np.ndarray:

@@ -41,7 +41,9 @@ def progress_bar(label: str, total: int | None, *, shown: bool = True) -> Iterat
         nonlocal last_line
         bar.update(task, advance=steps, note=note)
         state = bar.tasks[0]
-        if not is_live and (state.finished or time.monotonic() > last_line + _SECONDS_BETWEEN_LINES):
+        if not is_live and (
+            state.finished or time.monotonic() > last_line + _SECONDS_BETWEEN_LINES
+        ):
             done = f"{state.percentage:.0f}%" if total else f"{state.completed:,.0f}"
             say(f"{label}: {done} {note}".rstrip())
             last_line = time.monotonic()

@@ -123,7 +123,9 @@ class ShiftCalibrator(Calibrator):
         for key, scores in shifted.items():
             is_pair = isinstance(key, tuple) and len(key) == 2
             if not (is_pair and isinstance(key[0], str) and isinstance(key[1], Real)):
-                raise ValueError(f"Keys of shifted must be (corruption name, severity); got {key!r}.")
+                raise ValueError(
+                    f"Keys of shifted must be (corruption name, severity); got {key!r}."
+                )
             outputs = Outputs.read(scores, self.from_logits, f"shifted[{key!r}]")
             if outputs.values.shape != clean.values.shape:
                 raise ValueError(

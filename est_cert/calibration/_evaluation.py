@@ -14,7 +14,9 @@ def calibrated_outputs(calibrator: Calibrator, scores: ArrayLike, dtype: type) -
     return outputs.finish(calibrator._proba(outputs), dtype)
 
 
-def evaluate_calibrator(calibrator: Calibrator, scores: ArrayLike, y: ArrayLike) -> dict[str, float]:
+def evaluate_calibrator(
+    calibrator: Calibrator, scores: ArrayLike, y: ArrayLike
+) -> dict[str, float]:
     """`summarize`, with the calibration errors taken from ``predict_confidence``."""
     outputs, labels = calibrator._read_labelled(scores, y)
     proba, confidence = calibrator.predict_proba(scores), calibrator.predict_confidence(scores)

@@ -1,2 +1,133 @@
-from est_cert.calibration._base import ShiftCalibrator
-class ShiftAwareCalibration(ShiftCalibrator): ...
+"""Calibration that reads an unlabelled batch to see how the network is failing on it."""
+
+import copy
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from est_cert._arguments import check_choice
+from est_cert._inputs import as_numbers
+from est_cert._outputs import Outputs
+from est_cert.calibration._accuracy import AccuracyEstimate, sampling_estimate
+from est_cert.calibration._base import Shifted, ShiftCalibrator
+from est_cert.calibration._class_matching import prior_weights, read_batch, top_probability
+from est_cert.calibration._shift_evidence import CleanReference
+from est_cert.calibration._shift_experts import (
+    REGIMES,
+    Adaptation,
+    fit_experts,
+    interval_factor,
+    simulate,
+)
+from est_cert.calibration._temperature import fit_temperature
+
+
+class ShiftAwareCalibration(ShiftCalibrator):
+    """Temperature scaling that `adapted_to` corrects for the shift in an unlabelled batch.
+
+    Adapting first tests whether the images have changed, in a way that ignores the class mix.
+    If they have, it takes confidence from the classes into which errors have piled, as far as a
+    changed mix can't explain the pile. docs/shift.md gives the method and its limits.
+
+    Parameters
+    ----------
+    class_mix : "unknown", "stable", or an array of shape (K,)
+        The classes' frequencies in new batches: not known; as in the fit; or as given. Knowing
+        them gives the full gain, and stating them wrongly does much harm.
+    from_logits : bool
+
+    Attributes
+    ----------
+    temperature_ : float
+    shift_score_ : float, or None until adapted
+        The z-score for a change in the images. Below 2.5 the batch counts as clean.
+    regime_weights_ : dict, or None until adapted
+        The say given to "clean", "stable", "skewed" and "few_classes".
+    """
+
+    def __init__(
+        self, *, class_mix: str | ArrayLike = "unknown", from_logits: bool = False
+    ) -> None:
+        self.class_mix = class_mix
+        self.from_logits = from_logits
+
+    def fit(self, scores: ArrayLike, y: ArrayLike, *, shifted: Shifted) -> Self:
+        """Fit on held-out scores, and on the scores of the same images once corrupted.
+
+        ``shifted`` maps (corruption name, severity) to those scores, row for row. Several
+        families of corruption, each from mild to severe, work best.
+        """
+        clean, labels = self._read_labelled(scores, y)
+        self.frequencies_ = self._stated_frequencies(clean.n_classes)
+        corrupted = self._read_shifted(shifted, clean)
+        self.temperature_ = fit_temperature(clean, labels)
+        self.reference_ = CleanReference.fit(clean.logits, labels, self.temperature_)
+        trials = simulate(corrupted, labels, self.reference_)
+        self.experts_ = fit_experts(trials, len(labels))
+        self.interval_factor_ = interval_factor(trials, len(labels), self._mix_is_known)
+        self.adaptation_: Adaptation | None = None
+        self.shift_score_: float | None = None
+        self.regime_weights_: dict[str, float] | None = None
+        return self._fitted_on(clean)
+
+    def adapted_to(self, scores: ArrayLike) -> Self:
+        """A new calibrator for this unlabelled batch. A hundred rows already help."""
+        outputs = self._read_new(scores)
+        reading = read_batch(
+            self.reference_.describe(outputs.logits), self.reference_, self.frequencies_
+        )
+        adapted = copy.copy(self)
+        adapted.adaptation_ = self.experts_.adapt(reading, self._mix_is_known)
+        adapted.shift_score_ = reading.shift_score
+        adapted.regime_weights_ = dict(
+            zip(("clean", *REGIMES), adapted.adaptation_.shares.tolist())
+        )
+        return adapted
+
+    def estimate_accuracy(self, scores: ArrayLike) -> AccuracyEstimate:
+        """The mean confidence after adapting to these rows, with a 95% interval.
+
+        The interval allows for the errors that the method made, during the fit, on families of
+        corruption that it had not seen.
+        """
+        adaptation = self.adapted_to(scores).adaptation_
+        assert adaptation is not None
+        opinions = self._opinions(self._read_new(scores), adaptation)
+        model_error = self.interval_factor_ * adaptation.error_scale(opinions)
+        return sampling_estimate(opinions @ adaptation.shares, self.n_rows_, model_error)
+
+    @property
+    def _mix_is_known(self) -> bool:
+        return not (isinstance(self.class_mix, str) and self.class_mix == "unknown")
+
+    def _stated_frequencies(self, n_classes: int) -> np.ndarray | None:
+        if isinstance(self.class_mix, str):
+            check_choice("class_mix", self.class_mix, ("unknown", "stable"))
+            return None
+        given = as_numbers(self.class_mix, "class_mix").astype(np.float64)
+        if given.shape != (n_classes,) or not (given >= 0).all() or not 0 < given.sum() < np.inf:
+            raise ValueError(
+                f"class_mix must hold {n_classes} non-negative frequencies, one for each class; "
+                f"got {self.class_mix!r}."
+            )
+        return given / given.sum()
+
+    def _row_temperature(self) -> float:
+        return self.temperature_
+
+    def _confidence(self, outputs: Outputs) -> np.ndarray:
+        if self.adaptation_ is None:
+            return 1 - outputs.doubt(self.temperature_)
+        return self._opinions(outputs, self.adaptation_) @ self.adaptation_.shares
+
+    def _opinions(self, outputs: Outputs, adaptation: Adaptation) -> np.ndarray:
+        proba = outputs.proba(self.temperature_)
+        plain, matched = (
+            top_probability(proba, outputs.top, weights)
+            for weights in (
+                prior_weights(self.reference_, self.frequencies_),
+                adaptation.matching_weights,
+            )
+        )
+        return adaptation.opinions(outputs.top, plain, matched)

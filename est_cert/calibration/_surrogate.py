@@ -74,7 +74,9 @@ class SurrogateCalibration(ShiftCalibrator):
         check_choice("per_set", self.per_set, ("bins", "temperature"))
         clean, labels = self._read_labelled(scores, y)
         if self.top_k is not None and check_count("top_k", self.top_k) >= clean.n_classes:
-            raise ValueError(f"top_k must be below the {clean.n_classes} classes; got {self.top_k}.")
+            raise ValueError(
+                f"top_k must be below the {clean.n_classes} classes; got {self.top_k}."
+            )
         corrupted = self._read_shifted(shifted, clean)
         parts = [clean, *corrupted.values()]
         doubts = _pooled([part.doubt() for part in parts])
@@ -89,7 +91,9 @@ class SurrogateCalibration(ShiftCalibrator):
         if self.per_set == "temperature":
             for part in parts:
                 logits = _pooled([clean.logits, part.logits])[part is not clean]
-                self.temperatures_.append(solve_temperature(logits, np.resize(labels, len(logits)))[0])
+                self.temperatures_.append(
+                    solve_temperature(logits, np.resize(labels, len(logits)))[0]
+                )
         self.top_k_histograms_: list[DoubtHistogram] = []
         if self.top_k is not None:
             top_k_doubts, classes = zip(*(_top_k(part, self.top_k) for part in parts))

@@ -144,7 +144,11 @@ def _apply(
     def run_on_unit_scale(level: float) -> np.ndarray:
         if level == 0:
             return unit
-        return run(to_bytes(unit), level) / np.float32(255) if corruption.on_bytes else run(unit, level)
+        return (
+            run(to_bytes(unit), level) / np.float32(255)
+            if corruption.on_bytes
+            else run(unit, level)
+        )
 
     is_bytes = block.dtype == np.uint8 and limits == _BYTE_RANGE
     fraction = 0.0 if corruption.continuous else severity % 1

@@ -33,7 +33,9 @@ def snow(
     flakes = np.minimum(flakes, 1) * (flakes >= threshold)
     flakes = streak(flakes, radius, blur_sd, rng.uniform(-135, -45, len(x)))
     grey = (x @ LUMA)[..., None] if x.shape[-1] == 3 else x
-    return keep * x + (1 - keep) * np.maximum(x, 1.5 * grey + 0.5) + (flakes + flakes[:, ::-1, ::-1])
+    return (
+        keep * x + (1 - keep) * np.maximum(x, 1.5 * grey + 0.5) + (flakes + flakes[:, ::-1, ::-1])
+    )
 
 
 def frost(x: np.ndarray, rng: Generator, keep: float, strength: float) -> np.ndarray:

@@ -14,7 +14,9 @@ Arrays = dict[str, np.ndarray]
 
 # MNIST's own site no longer serves its files; this is the Common Visual Data Foundation's mirror.
 _MNIST_URL = "https://storage.googleapis.com/cvdf-datasets/mnist/"
-_FASHION_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
+_FASHION_URL = (
+    "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
+)
 _CIFAR_URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 _SVHN_URL = "http://ufldl.stanford.edu/housenumbers/test_32x32.mat"
 _IDX_FILES = {

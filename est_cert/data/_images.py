@@ -51,7 +51,9 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.names)
 
-    def read(self, shape: ImageShape | None = None, rows: Sequence[int] | np.ndarray | None = None) -> np.ndarray:
+    def read(
+        self, shape: ImageShape | None = None, rows: Sequence[int] | np.ndarray | None = None
+    ) -> np.ndarray:
         """uint8 pixels of shape (rows, height, width, channels), converted and resized to fit."""
         shape = shape or self.own_shape
         wanted = np.arange(len(self)) if rows is None else np.asarray(rows)
@@ -92,7 +94,9 @@ def open_images(
     if source.suffix.lower() == ".npz":
         return _from_npz(source, labelled, names)
     if labelled:
-        raise ValueError(f"{source} is neither an .npz file nor a folder with one subfolder a class.")
+        raise ValueError(
+            f"{source} is neither an .npz file nor a folder with one subfolder a class."
+        )
     return _from_files([source], source.parent, None, None, [])
 
 
@@ -133,8 +137,14 @@ def _from_folder(root: Path, labelled: bool, class_names: list[str] | None) -> I
     own_folders = [_composed(file.relative_to(root).parts[0]) for file in files]
     if unknown := sorted(set(own_folders) - index_of.keys()):
         raise ValueError(f"The folder {root / unknown[0]} is not among the given class names.")
-    if repeated := sorted({name for name in own_folders if class_names.count(name) > 1} if len(index_of) < len(class_names) else ()):
-        raise ValueError(f"The class name {repeated[0]!r} is given twice, so its folder is ambiguous.")
+    if repeated := sorted(
+        {name for name in own_folders if class_names.count(name) > 1}
+        if len(index_of) < len(class_names)
+        else ()
+    ):
+        raise ValueError(
+            f"The class name {repeated[0]!r} is given twice, so its folder is ambiguous."
+        )
     labels = np.array([index_of[name] for name in own_folders])
     return _from_files(files, root, labels, class_names, notes)
 
@@ -161,7 +171,9 @@ def _from_files(
 def _from_npz(path: Path, labelled: bool, class_names: list[str] | None) -> ImageSet:
     arrays = {key.lower(): array for key, array in read_npz(path).items()}
     x_key = next((x for x, _ in _ARRAY_NAMES if x in arrays), None)
-    y_key = next((y for y in (dict(_ARRAY_NAMES).get(x_key or ""), "y", "labels") if y in arrays), None)
+    y_key = next(
+        (y for y in (dict(_ARRAY_NAMES).get(x_key or ""), "y", "labels") if y in arrays), None
+    )
     if x_key is None and len(arrays) == 1:
         (x_key,) = arrays
     if x_key is None or (labelled and y_key is None):
@@ -209,7 +221,9 @@ def _npz_labels(
         texts = [_composed(text) for text in y.astype(str).ravel()]
         class_names = class_names or sorted(set(texts))
         if unknown := sorted(set(texts) - set(class_names)):
-            raise ValueError(f"The label {unknown[0]!r} in {path} is not among the given class names.")
+            raise ValueError(
+                f"The label {unknown[0]!r} in {path} is not among the given class names."
+            )
         y = np.array([class_names.index(text) for text in texts])
     is_one_hot = y.ndim == 2 and y.shape[1] > 1
     n_classes = y.shape[1] if is_one_hot else np.iinfo(np.int32).max  # the model knows, later

@@ -40,7 +40,9 @@ def load_dataset(name: str) -> tuple[Labelled, Labelled]:
     parts = [_joined(files, split) for split in ("train", "test")]
     some = next((part for part in parts if part is not None), None)
     if some is None:
-        raise ValueError(f"The files of {name} hold neither x_train and y_train, nor x_test and y_test.")
+        raise ValueError(
+            f"The files of {name} hold neither x_train and y_train, nor x_test and y_test."
+        )
     train, test = (some.take(slice(0)) if part is None else part for part in parts)
     n_images = len(train.y) + len(test.y)
     if n_images < _FULL_SIZES.get(name, 0):

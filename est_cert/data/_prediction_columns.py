@@ -91,7 +91,9 @@ def to_columns(rows: list[Row], source: str, notes: list[str]) -> tuple[list[Col
     names = first if has_header else [f"#{i + 1}" for i in range(width)]
     lines = [row.line for row in body]
     columns = [Column(names[i], [r.cells[i] for r in body], lines, source) for i in range(width)]
-    return [column for column in columns if column.name.strip("#0123456789") or any(column.cells)], has_header
+    return [
+        column for column in columns if column.name.strip("#0123456789") or any(column.cells)
+    ], has_header
 
 
 def _filled_width(row: Row) -> int:

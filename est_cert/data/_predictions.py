@@ -76,7 +76,9 @@ def read_predictions(
         raise ValueError(f"{path}: {error}") from error
 
 
-def _from_scores(y: np.ndarray, scores: np.ndarray, from_logits: bool, notes: list[str]) -> Predictions:
+def _from_scores(
+    y: np.ndarray, scores: np.ndarray, from_logits: bool, notes: list[str]
+) -> Predictions:
     if from_logits:
         outputs = Outputs.read(scores, True, "the score array")
         scores = outputs.finish(outputs.proba())
@@ -92,9 +94,15 @@ def _from_outcomes(correct: np.ndarray, confidence: np.ndarray, notes: list[str]
 
 def _from_arrays(arrays: dict[str, np.ndarray], from_logits: bool) -> Predictions:
     def find(role: str | tuple[str, ...]) -> str | None:
-        keys = [k for k in arrays if (role_of(k) == role if isinstance(role, str) else plain_name(k) in role)]
+        keys = [
+            k
+            for k in arrays
+            if (role_of(k) == role if isinstance(role, str) else plain_name(k) in role)
+        ]
         if len(keys) > 1:
-            raise ValueError(f"The arrays {' and '.join(map(repr, keys))} could mean the same. Keep one.")
+            raise ValueError(
+                f"The arrays {' and '.join(map(repr, keys))} could mean the same. Keep one."
+            )
         return keys[0] if keys else None
 
     label, logits, scores = find("label"), find(_LOGIT_KEYS), find(_SCORE_KEYS)
@@ -107,7 +115,9 @@ def _from_arrays(arrays: dict[str, np.ndarray], from_logits: bool) -> Prediction
     if confidence and label and predicted:
         truth, guess = (np.ravel(arrays[key]) for key in (label, predicted))
         if len(truth) != len(guess):
-            raise ValueError(f"{label!r} has {len(truth)} values, but {predicted!r} has {len(guess)}.")
+            raise ValueError(
+                f"{label!r} has {len(truth)} values, but {predicted!r} has {len(guess)}."
+            )
         return _from_outcomes(_agreement(truth, guess), arrays[confidence], [])
     raise ValueError(
         "Expected the arrays 'labels' with 'probs' or 'logits', or 'true_label', 'pred_label' and "
@@ -117,12 +127,16 @@ def _from_arrays(arrays: dict[str, np.ndarray], from_logits: bool) -> Prediction
 
 def _from_matrix(array: np.ndarray, from_logits: bool) -> Predictions:
     if array.ndim != 2 or array.shape[1] < 2 or not array.size or array.dtype.kind not in "iuf":
-        raise ValueError(f"An array of shape {array.shape} holds no labels. Pass them with --labels.")
+        raise ValueError(
+            f"An array of shape {array.shape} holds no labels. Pass them with --labels."
+        )
     is_whole = (array % 1 == 0).all(axis=0)
     if array.shape[1] == 3 and is_whole.tolist() == [True, True, False]:
         return _from_outcomes(array[:, 0] == array[:, 1], array[:, 2], [])
     if is_whole[0] == is_whole[-1]:
-        raise ValueError("Neither the first nor the last column is clearly the labels. Pass --labels.")
+        raise ValueError(
+            "Neither the first nor the last column is clearly the labels. Pass --labels."
+        )
     labels, scores = (array[:, 0], array[:, 1:]) if is_whole[0] else (array[:, -1], array[:, :-1])
     note = f"Read the {'first' if is_whole[0] else 'last'} column as the labels."
     return _from_scores(labels, scores, from_logits, [note])
@@ -149,7 +163,9 @@ def _from_rows(rows: list[Row], source: str, from_logits: bool) -> Predictions:
         if role == "index" or (is_unnamed and not position) or (not role and column.counts_rows()):
             notes.append(f"Ignored the index column {column.name!r}.")
         elif role in roles:
-            raise ValueError(f"The columns {roles[role].name!r} and {column.name!r} could both be the {role}.")
+            raise ValueError(
+                f"The columns {roles[role].name!r} and {column.name!r} could both be the {role}."
+            )
         elif role:
             roles[role] = column
         else:
@@ -158,7 +174,9 @@ def _from_rows(rows: list[Row], source: str, from_logits: bool) -> Predictions:
         rest = _guess_roles(roles, rest, notes)
     if "predicted" in roles and "confidence" not in roles and len(rest) == 1:
         if plain_name(rest[0].name) not in ("probability", "prob", "score"):
-            raise ValueError(f"Is the column {rest[0].name!r} the confidence? If so, name it 'confidence'.")
+            raise ValueError(
+                f"Is the column {rest[0].name!r} the confidence? If so, name it 'confidence'."
+            )
         _require_top_label(roles["predicted"], rest[0])
         roles["confidence"] = rest.pop()
 
@@ -188,7 +206,9 @@ def _guess_roles(roles: dict[str, Column], rest: list[Column], notes: list[str])
         notes.append("Read the columns as true label, predicted label and confidence.")
         return []
     if len(classes) != 1:
-        raise ValueError("Can't tell which column holds the true label. Give it the header 'label'.")
+        raise ValueError(
+            "Can't tell which column holds the true label. Give it the header 'label'."
+        )
     roles["label"] = classes[0]
     notes.append(f"Read the column {classes[0].name!r} as the labels.")
     return [column for column in rest if column is not classes[0]]
@@ -262,7 +282,9 @@ def _class_indices(column: Column, names: list[str], n_columns: int) -> np.ndarr
             "and their positions, which start at 0. Number the score columns from 0."
         )
     by_number = present <= set(positions) or not present & set(names) or n_columns == 1
-    index_of = {name: i for i, name in enumerate(positions if by_number and not fits_names else names)}
+    index_of = {
+        name: i for i, name in enumerate(positions if by_number and not fits_names else names)
+    }
     for label, line in zip(labels, column.lines):
         if label not in index_of:
             raise ValueError(

@@ -56,7 +56,9 @@ def load_splits(
         test_size = n_test if n_train and n_test else total // 4
     if calibration_size is None:
         calibration_size = min(total // 5, _MAX_DEFAULT_CALIBRATION)
-    held_out = check_count("test_size", test_size) + check_count("calibration_size", calibration_size)
+    held_out = check_count("test_size", test_size) + check_count(
+        "calibration_size", calibration_size
+    )
     if train_size is None:
         train_size = max(1, total - held_out)
     if check_count("train_size", train_size) + held_out > total:

@@ -53,7 +53,9 @@ def _encode(value: Any, archive: zipfile.ZipFile, scratch: Path) -> Any:
             archive.write(Path(folder, "model.keras"), f"{entry}.keras")
         return {"keras": f"{entry}.keras"}
     if not type(value).__module__.startswith("est_cert."):
-        raise ValueError(f"A {type(value).__name__} can't be saved: only est_cert's own classes can.")
+        raise ValueError(
+            f"A {type(value).__name__} can't be saved: only est_cert's own classes can."
+        )
     fields = vars(value) if dataclasses.is_dataclass(value) else value._saved_fields()
     return {"class": type(value).__name__, "fields": {k: encode(v) for k, v in fields.items()}}
 
@@ -96,4 +98,6 @@ def read_archive(
                 )
             return decode(manifest["content"])
         except (KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError) as error:
-            raise ValueError(f"{path} is damaged: its manifest is not valid ({error!r}).") from error
+            raise ValueError(
+                f"{path} is damaged: its manifest is not valid ({error!r})."
+            ) from error

@@ -93,4 +93,6 @@ def _joined(pieces: list[Chunk]) -> Chunk:
     if len(pieces) == 1:
         return pieces[0]
     labels = [piece[1] for piece in pieces if piece[1] is not None]
-    return np.concatenate([piece[0] for piece in pieces]), np.concatenate(labels) if labels else None
+    return np.concatenate([piece[0] for piece in pieces]), np.concatenate(
+        labels
+    ) if labels else None

@@ -22,7 +22,9 @@ def check_model(model: object, name: str = "model") -> keras.Model:
                 f"{len(model.outputs)}. Make a keras.Model from the image to the class scores."
             )
         if len(shape := model.outputs[0].shape) > 2:
-            raise ValueError(f"{name} must give one row of scores for each image; it gives {shape}.")
+            raise ValueError(
+                f"{name} must give one row of scores for each image; it gives {shape}."
+            )
     return original_of(model)
 
 

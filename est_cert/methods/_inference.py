@@ -58,7 +58,11 @@ def conform(images: np.ndarray, expected: Shape | None) -> np.ndarray:
     """Add or drop a grey image's channel axis to suit the model, or say what doesn't fit."""
     if expected is None:
         return images
-    for candidate in (images, images[..., None], images[..., 0] if images.shape[-1] == 1 else images):
+    for candidate in (
+        images,
+        images[..., None],
+        images[..., 0] if images.shape[-1] == 1 else images,
+    ):
         shape = candidate.shape[1:]
         if len(shape) == len(expected) and all(e in (None, s) for e, s in zip(expected, shape)):
             return candidate

@@ -51,7 +51,9 @@ class LayerSampler(Predictor):
         for index, done in enumerate(range(0, self.n_samples, self._group)):
             # Rewinding before each batch gives every image the same version of the network.
             state = np.array([self.seed, index * _DRAWS_PER_GROUP]) % (2**31 - 1)
-            rewind = partial(self._generator.state.assign, state.astype(self._generator.state.dtype))
+            rewind = partial(
+                self._generator.state.assign, state.astype(self._generator.state.dtype)
+            )
             outputs = self._network.run(images, self.batch_size, rewind)
             yield outputs.reshape(self._group, len(images), -1)[: self.n_samples - done]
 

@@ -63,7 +63,9 @@ class SWAG(keras.callbacks.Callback):
 
     def _collect(self, snapshot: np.ndarray, epoch: int) -> None:
         if not np.isfinite(snapshot).all():
-            raise ValueError(f"The weights are not finite after epoch {epoch}. Lower the learning rate.")
+            raise ValueError(
+                f"The weights are not finite after epoch {epoch}. Lower the learning rate."
+            )
         if not self.n_snapshots:
             self._mean, self._variance = np.zeros(len(snapshot)), np.zeros_like(snapshot)
         elif len(snapshot) != len(self._mean):

@@ -168,7 +168,7 @@ class _StandIns(keras.layers.Layer):
     """A variable of our own for each of some of the user's."""
 
     def __init__(self, originals: Sequence[keras.Variable]) -> None:
-        super().__init__()
+        super().__init__(name="stand_ins")
         self.originals = list(originals)
         self.own = [
             self.add_weight(v.shape, "zeros", v.dtype, trainable=False, autocast=False)
@@ -190,7 +190,7 @@ class _Substituted(keras.layers.Layer):
     def __init__(
         self, model: keras.Model, stand_ins: list[_StandIns], report_updates: bool = False
     ) -> None:
-        super().__init__(autocast=False, dtype="float32")
+        super().__init__(autocast=False, dtype="float32", name="substituted")
         self.model, self.stand_ins, self.report_updates = model, stand_ins, report_updates
         self.built = True
 

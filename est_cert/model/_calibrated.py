@@ -43,7 +43,7 @@ class CalibratedModel:
     preprocess : Keras layer
         Turns pixels into what the model expects. It runs after any corruption, and is saved.
     corruption : name, function, or a list of them
-        What "surrogate" (default contrast) and "shift_aware" (default ten, from all families)
+        What "surrogate" (default contrast) and "shift_aware" (default nine, from all families)
         learn from. See `est_cert.corruptions.corrupt`.
     severities : list of numbers, or "even"
         "even" picks five between which accuracy falls in even steps.
@@ -89,7 +89,9 @@ class CalibratedModel:
 
     def fit(self, x: Images, y: Any = None, *, progress: bool = False) -> Self:
         """Fit the calibrator on images that the network was not trained on."""
-        unfitted = CALIBRATORS[self.method]() if isinstance(self.method, str) else clone(self.method)
+        unfitted = (
+            CALIBRATORS[self.method]() if isinstance(self.method, str) else clone(self.method)
+        )
         calibrator = unfitted.set_params(from_logits=self._scorer.gives_logits)
         shifts = self._shifts(calibrator, x, y)
         scored = self._score(x, y, shifts, progress)

@@ -10,7 +10,7 @@ from keras import KerasTensor, layers, ops
 
 from est_cert._arguments import check_choice
 from est_cert._files import PathLike, atomic_path
-from est_cert._formats import EXPORT_SUFFIXES
+from est_cert._choices import EXPORT_SUFFIXES
 from est_cert.calibration import Calibrator
 from est_cert.methods import DeepEnsemble
 from est_cert.methods._graph import all_layers
@@ -95,7 +95,9 @@ def export_model(model: keras.Model, path: PathLike, format: str) -> None:
             (target / "saved_model.pb").exists() or not any(target.iterdir())
         )
         if not is_replaceable:
-            raise FileExistsError(f"{target} exists and is not a SavedModel, so it is not replaced.")
+            raise FileExistsError(
+                f"{target} exists and is not a SavedModel, so it is not replaced."
+            )
     with atomic_path(target, folder=is_folder) as draft:
         if format == "keras":
             require_safe_to_load(model)

@@ -15,7 +15,8 @@ from est_cert.corruptions._corrupt import NameOrFunction
 from est_cert.model._scorer import Scored, Shifts
 
 SURROGATE_CORRUPTION, SURROGATE_SEVERITIES = "contrast", (1, 2, 3, 4, 5)
-# Two from each family, so that the fit sees many ways for a network to fail.
+# From every family, so that the fit sees many ways for a network to fail. Rotation is left out:
+# it turns some classes into others, and so teaches a pessimism that other shifts don't earn.
 SHIFT_AWARE_CORRUPTIONS = (
     "gaussian_noise",
     "impulse_noise",
@@ -26,7 +27,6 @@ SHIFT_AWARE_CORRUPTIONS = (
     "jpeg_compression",
     "pixelate",
     "elastic_transform",
-    "rotation",
 )
 SHIFT_AWARE_SEVERITIES = (1, 3, 5)
 PROBE_SEVERITIES = tuple(np.arange(1, 11) / 2)
@@ -57,7 +57,9 @@ def resolve_corruptions(
             check_choice("corruption", entry, NAMES)
     names = [name_of(entry) for entry in chosen]
     if not names or len(set(names)) < len(names):
-        raise ValueError(f"corruption must have at least one entry, and distinct names; got {names}.")
+        raise ValueError(
+            f"corruption must have at least one entry, and distinct names; got {names}."
+        )
     return chosen
 
 
@@ -86,7 +88,9 @@ def _accuracies(scored: Scored, from_logits: bool) -> tuple[float, dict[Any, flo
     return float(np.mean(clean.top == labels)), shifted, clean.n_classes
 
 
-def evenly_harmful(corruptions: Sequence[NameOrFunction], probe: Scored, from_logits: bool) -> Shifts:
+def evenly_harmful(
+    corruptions: Sequence[NameOrFunction], probe: Scored, from_logits: bool
+) -> Shifts:
     """Five severities of each corruption, between which accuracy falls in even steps."""
     clean, shifted, _ = _accuracies(probe, from_logits)
     shifts: dict[Any, NameOrFunction] = {}

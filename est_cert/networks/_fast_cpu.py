@@ -1,7 +1,8 @@
-"""The CPU fast path: convolutions on tiny feature maps, computed as matrix products.
+"""The CPU fast path for training.
 
 TensorFlow's CPU convolution gradients are slow when the map is small and the channels are many,
-which is most of VGG-16 and ResNet-50 on 32 px images.
+which is most of VGG-16 and ResNet-50 on 32 px images. Those become matrix products. Batch norm,
+which Keras spells out in a dozen passes over its input, becomes TensorFlow's fused kernel.
 """
 
 from typing import Any
@@ -13,6 +14,8 @@ Tensor = Any
 
 _MAX_SIDE = 8
 _MIN_CHANNELS = 64
+_MIN_FUSED_EPSILON = 1.001e-5
+_FUSED_DTYPES = ("float32", "bfloat16")
 
 
 def device_name() -> str:
@@ -51,7 +54,19 @@ class _Twin(keras.Model):
 
 
 def _faster(layer: Any) -> Any:
-    return _MatrixConv(layer) if type(layer) is layers.Conv2D and _gains(layer) else layer
+    if type(layer) is layers.Conv2D and _gains(layer):
+        return _MatrixConv(layer)
+    if type(layer) is layers.BatchNormalization and _can_fuse(layer):
+        return _FusedBatchNorm(layer)
+    return layer
+
+
+def _can_fuse(norm: layers.BatchNormalization) -> bool:
+    is_plain = norm.center and norm.scale and not (norm.activity_regularizer or norm.synchronized)
+    is_map = len(norm.input.shape) == 4 and norm.axis in (-1, 3)
+    is_supported = norm.epsilon >= _MIN_FUSED_EPSILON and norm.compute_dtype in _FUSED_DTYPES
+    is_tensorflow = keras.backend.backend() == "tensorflow"
+    return is_tensorflow and is_plain and is_map and is_supported and not getattr(norm, "renorm", 0)
 
 
 def _gains(conv: layers.Conv2D) -> bool:
@@ -87,3 +102,25 @@ class _MatrixConv(layers.Layer):
         if conv.use_bias:
             y = y + conv.bias
         return conv.activation(ops.reshape(y, (-1, *x.shape[1:3], conv.filters)))
+
+
+class _FusedBatchNorm(layers.Layer):
+    def __init__(self, norm: layers.BatchNormalization) -> None:
+        super().__init__(name=norm.name, dtype=norm.dtype_policy, trainable=norm.trainable)
+        self.norm = norm
+        self.built = True
+
+    def call(self, x: Tensor, training: bool | None = None) -> Tensor:
+        import tensorflow as tf
+
+        norm = self.norm
+        if not (training and norm.trainable):
+            return norm(x, training=False)
+        y, mean, unbiased = tf.compat.v1.nn.fused_batch_norm(
+            x, norm.gamma.value, norm.beta.value, epsilon=norm.epsilon
+        )
+        # Keras tracks the biased variance.
+        variance = unbiased * (1 - 1 / ops.cast(ops.prod(tf.shape(x)[:3]), "float32"))
+        for moving, value in ((norm.moving_mean, mean), (norm.moving_variance, variance)):
+            moving.assign(moving * norm.momentum + value * (1 - norm.momentum))
+        return y

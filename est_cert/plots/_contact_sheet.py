@@ -26,7 +26,9 @@ def contact_sheet(
     batch = np.asarray(image)[None]
     low, high = check_value_range(batch, value_range)
     strips = [
-        np.hstack([corrupt(batch, name, s, value_range=(low, high), seed=seed)[0] for s in severities])
+        np.hstack(
+            [corrupt(batch, name, s, value_range=(low, high), seed=seed)[0] for s in severities]
+        )
         for name in names
     ]
     n_rows, n_columns = -(-len(names) // _NAMES_PER_ROW), min(len(names), _NAMES_PER_ROW)

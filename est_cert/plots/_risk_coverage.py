@@ -23,7 +23,9 @@ def risk_coverage_plot(
     handles = []
     for index, curve in enumerate(named.values()):
         shown = curve.coverage >= _MIN_COVERAGE
-        handles += ax.plot(curve.coverage[shown], curve.risk[shown], markevery=[-1], **series_style(index))
+        handles += ax.plot(
+            curve.coverage[shown], curve.risk[shown], markevery=[-1], **series_style(index)
+        )
     ax.set(xlim=(0, 1.02), ylim=(0, None))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_formatter(PercentFormatter(1))

@@ -39,7 +39,9 @@ def finish(ax: Axes, xlabel: str = "", ylabel: str = "", title: str | None = Non
     ax.set_axisbelow(True)
 
 
-def add_legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], where: str = "best") -> None:
+def add_legend(
+    ax: Axes, handles: Sequence[Any], labels: Sequence[str], where: str = "best"
+) -> None:
     legend = ax.legend(handles, labels, loc=where, frameon=False, fontsize="small")  # type: ignore[call-overload]
     for text in legend.get_texts():
         text.set_parse_math(False)

@@ -165,7 +165,9 @@ class MemberTrainer:
             stride = -(-len(images) // _FALLBACK_VALIDATION_ROWS)
             images, labels = images[::stride], labels[::stride]
         scores = Inference([model]).run(as_numbers(images, "validation_data"), 64)
-        outputs = Outputs.read(scores, self.from_logits or scores.shape[1] > 1, "The model's output")
+        outputs = Outputs.read(
+            scores, self.from_logits or scores.shape[1] > 1, "The model's output"
+        )
         accuracy = np.mean(outputs.top == check_labels(labels, outputs.values.shape, "The labels"))
         chance = 1 / outputs.n_classes
         default = chance + (1 - chance) / 9

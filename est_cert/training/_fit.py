@@ -94,7 +94,7 @@ def _stop_if_diverged(epoch: int, logs: dict[str, float]) -> None:
 
 class _Trainer(keras.Model):
     def __init__(self, network: keras.Model, adversarial_epsilon: float) -> None:
-        super().__init__(autocast=False)
+        super().__init__(autocast=False, name="trainer")
         self.network = network
         self.epsilon = adversarial_epsilon
         self.built = True

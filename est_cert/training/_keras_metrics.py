@@ -18,7 +18,9 @@ class _RowMetric(keras.metrics.Metric):
         self._direction = "down"  # tells EarlyStopping and ModelCheckpoint that lower is better
         self.total_weight = self.add_variable((), "zeros", name="total_weight")
 
-    def _read(self, y_true: Tensor, y_pred: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _read(
+        self, y_true: Tensor, y_pred: Tensor, weight: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Targets and probabilities, both of shape (N, K), and the rows' weights, now counted."""
         proba, targets = ops.cast(y_pred, self.dtype), ops.cast(y_true, self.dtype)
         n_columns = proba.shape[1] if len(proba.shape) == 2 else 1
@@ -26,7 +28,9 @@ class _RowMetric(keras.metrics.Metric):
         if self.from_logits:
             proba = ops.sigmoid(proba) if n_columns == 1 else ops.softmax(proba)
         if n_columns > 1 and tuple(targets.shape[1:]) != (n_columns,):
-            targets = ops.one_hot(ops.cast(ops.ravel(targets), "int32"), n_columns, dtype=self.dtype)
+            targets = ops.one_hot(
+                ops.cast(ops.ravel(targets), "int32"), n_columns, dtype=self.dtype
+            )
         weights = ops.ones_like(proba[:, 0])
         if weight is not None:
             weights *= ops.ravel(ops.cast(weight, self.dtype))
@@ -81,7 +85,9 @@ class ExpectedCalibrationError(_RowMetric):
         happened = ops.take_along_axis(targets, ops.argmax(proba, axis=1)[:, None], axis=1)
         bins = ops.sum(ops.cast(confidence > self._edges, "int32"), axis=1)
         gaps = weights[:, None] * (happened - confidence)
-        self.gaps.assign_add(ops.sum(gaps * ops.one_hot(bins, self.n_bins, dtype=self.dtype), axis=0))
+        self.gaps.assign_add(
+            ops.sum(gaps * ops.one_hot(bins, self.n_bins, dtype=self.dtype), axis=0)
+        )
 
     def result(self) -> Tensor:
         return ops.divide_no_nan(ops.sum(ops.abs(self.gaps)), self.total_weight)

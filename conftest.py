@@ -1,0 +1,30 @@
+"""Set-up shared by the tests and the docstring examples."""
+
+import os
+import socket
+from pathlib import Path
+
+import pytest
+
+from est_cert._process import configure_process
+
+configure_process()
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    folder = os.environ.get("EST_CERT_DATA")
+    if not folder or not Path(folder, "predictions").is_dir():
+        pytest.skip("needs the real data sets and published predictions in EST_CERT_DATA")
+    return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def no_network(monkeypatch):
+    resolve = socket.getaddrinfo
+
+    def resolve_loopback_only(host, *arguments, **options):
+        assert host in ("127.0.0.1", "localhost", None), f"a test tried to reach {host}"
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve_loopback_only)

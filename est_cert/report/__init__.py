@@ -1,0 +1,6 @@
+"""What a job leaves in its folder: results.json, report.html, CSV tables and pictures."""
+
+from est_cert.report._parts import Picture, Section, Table, Thumbnail
+from est_cert.report._report import Report
+
+__all__ = ["Picture", "Report", "Section", "Table", "Thumbnail"]

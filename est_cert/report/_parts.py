@@ -1,0 +1,106 @@
+"""The pieces of a report. All their strings are plain text, and are escaped where written."""
+
+import csv
+import io
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+from est_cert._files import PathLike, atomic_path
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def format_cell(value: Any) -> str:
+    if value is None or (isinstance(value, Real) and math.isnan(value)):
+        return "-"
+    if isinstance(value, Integral):
+        return f"{int(value):,}"
+    return f"{float(value):.4f}" if isinstance(value, Real) else str(value)
+
+
+def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """UTF-8 with the mark that Excel needs. Text that would run as a formula gets an apostrophe."""
+
+    def as_text(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA_START.match(cell) else cell
+
+    with (
+        atomic_path(path) as draft,
+        draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as stream,
+    ):
+        writer = csv.writer(stream)
+        writer.writerow(map(as_text, header))
+        for row in rows:
+            cells = [as_text(cell) for cell in row]
+            # Where the list separator is a semicolon, a bare one would start a new cell.
+            has_separator = any(
+                isinstance(cell, str) and re.search("[;\t]", cell) for cell in cells
+            )
+            quoting = csv.QUOTE_NONNUMERIC if has_separator else csv.QUOTE_MINIMAL
+            csv.writer(stream, quoting=quoting).writerow(cells)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # its file's name, without the ending
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    n_label_columns: int = 1
+
+    def __str__(self) -> str:
+        lines = [
+            [_CONTROL_CHARACTERS.sub("?", format_cell(cell)) for cell in row]
+            for row in (self.header, *self.rows)
+        ]
+        widths = [max(map(len, column)) for column in zip(*lines)]
+        body = [
+            "  ".join(
+                cell.ljust(width) if index < self.n_label_columns else cell.rjust(width)
+                for index, (cell, width) in enumerate(zip(line, widths))
+            ).rstrip()
+            for line in lines
+        ]
+        return "\n".join([self.caption, *body])
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    caption: str
+    png: bytes = field(repr=False)
+
+    @classmethod
+    def draw(
+        cls, name: str, caption: str, size: tuple[float, float], paint: Callable[["Figure"], Any]
+    ) -> "Picture":
+        """Paint on a figure that pyplot never sees, so that no backend is involved."""
+        from matplotlib.figure import Figure
+
+        figure, png = Figure(figsize=size, layout="constrained"), io.BytesIO()
+        paint(figure)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from font")
+            figure.savefig(png, format="png", dpi=120)
+        return cls(name, caption, png.getvalue())
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    png: bytes = field(repr=False)
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    parts: Sequence[str | Table | Picture | Sequence[Thumbnail]]

@@ -1,0 +1,123 @@
+"""The tasks that both studies share: train this network; predict these images with it."""
+
+import dataclasses
+import tempfile
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from est_cert._outputs import Outputs, log_of, softmax
+from est_cert.data import Labelled, read_published_corruption
+from est_cert.methods import DeepEnsemble, Predictor
+from est_cert.model._scorer import Scorer
+from est_cert.model._shift_plan import shifts_of
+from est_cert.studies._methods import MethodSettings, train_method
+from est_cert.studies._tasks import Arrays, Data, Task, as_array
+from est_cert.studies._user_model import load_user_model, preprocessing_for
+from est_cert.training import Recipe
+
+CLEAN = "clean"
+
+
+def labelled_data(part: Labelled) -> Data:
+    return Data(part._asdict())
+
+
+def training_task(
+    label: str, settings: MethodSettings, data: Data, validation: Data, num_classes: int
+) -> Task:
+    plain = dataclasses.asdict(settings) | {"num_classes": num_classes}
+    return Task(f"train {label}", train_network, plain, {"train": data, "validation": validation})
+
+
+def member_tasks(
+    label: str, settings: MethodSettings, data: Data, validation: Data, num_classes: int
+) -> list[Task]:
+    """Each is an ensemble of one, so that weak members are retrained. The first is the baseline."""
+    single = dataclasses.replace(settings, method="ensemble", n_members=1, n_samples=1)
+    return [
+        training_task(
+            f"{label} member {index + 1}",
+            dataclasses.replace(single, seed=1000 * settings.seed + index),
+            data,
+            validation,
+            num_classes,
+        )
+        for index in range(settings.n_members)
+    ]
+
+
+def train_network(
+    inputs: dict[str, Arrays], recipe: dict[str, Any], num_classes: int, **settings: Any
+) -> Arrays:
+    started = time.perf_counter()
+    data, validation = Labelled(**inputs["train"]), Labelled(**inputs["validation"])
+    trained = train_method(
+        MethodSettings(recipe=Recipe(**recipe), **settings), data, validation, num_classes
+    )
+    seconds = time.perf_counter() - started
+    model = trained.models[0] if isinstance(trained, DeepEnsemble) else trained
+    return model_arrays(model) | {"seconds": np.array(seconds)}
+
+
+def model_arrays(model: keras.Model | Predictor) -> Arrays:
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(path := Path(folder, "model.keras"))
+        return {"file": as_array(path.read_bytes())}
+
+
+@lru_cache(maxsize=1)  # a network's tasks mostly follow each other, and tracing it takes seconds
+def _scorer(
+    file: bytes, from_logits: bool, pixel_scale: str, image_shape: tuple[int, ...]
+) -> Scorer:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.keras")).write_bytes(file)
+        model = load_user_model(path)
+    return Scorer(model, from_logits, preprocessing_for(model, pixel_scale, image_shape))
+
+
+def predict_images(
+    inputs: dict[str, Arrays],
+    corruption: str = CLEAN,
+    severities: Sequence[int] = (),
+    seed: Sequence[int] = (0,),
+    from_logits: bool = False,
+    pixel_scale: str = "0-255",
+    published: Sequence[str] | None = None,
+) -> Arrays:
+    """Logits of shape (severities, N, K). ``published`` is a folder, and a digest of its listing."""
+    x, y = inputs["images"]["x"], inputs["images"]["y"]
+    scorer = _scorer(inputs["model"]["file"].tobytes(), from_logits, pixel_scale, x.shape[1:])
+    started = time.perf_counter()
+    if corruption == CLEAN:
+        scores = [scorer.scores(x)]
+    elif published is None:
+        scores = list(scorer.score_shifted(x, shifts_of([corruption], severities), seed).values())
+    else:
+        scores = []
+        for severity in severities:
+            found = read_published_corruption(
+                published[0], corruption, severity, rows=inputs["rows"]["rows"]
+            )
+            if not np.array_equal(found.y, y):
+                raise ValueError(f"The labels in {published[0]} are not those of the clean images.")
+            scores.append(scorer.scores(found.x))
+    logits = [Outputs.read(part, scorer.gives_logits).logits for part in scores]
+    return {
+        "logits": np.array(logits, np.float32),
+        "seconds": np.array(time.perf_counter() - started),
+    }
+
+
+def pooled_logits(members: Sequence[np.ndarray]) -> np.ndarray:
+    """The logits of the members' mean probabilities."""
+    if len(members) == 1:
+        return members[0]
+    return log_of(sum(softmax(member) for member in members) / np.float64(len(members))).astype(
+        np.float32
+    )

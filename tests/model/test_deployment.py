@@ -1,0 +1,125 @@
+"""Every export, in its real runtime, against predict and predict_confidence."""
+
+import subprocess
+import sys
+from functools import cache
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from est_cert import CalibratedModel
+from est_cert.calibration import SurrogateCalibration
+from est_cert.corruptions import corrupt
+from est_cert.methods import DeepEnsemble, MCDropout
+from tests.support import digits, small_cnn, trained_cnn
+
+CALIBRATION = digits().calibration
+SHIFTED = corrupt(digits().test.x, "rotation", 2)
+X = np.concatenate([digits().test.x[:20], SHIFTED[:20]]).astype("float32")
+CASES = ["temperature", "histogram", "isotonic", "surrogate", "adapted shift_aware", "ensemble"]
+MORE_CASES = ["adapted surrogate", "shift_aware", "set temperatures", "sigmoid", "preprocess"]
+
+
+@cache
+def fitted(case):
+    if case == "ensemble":
+        return CalibratedModel(DeepEnsemble([trained_cnn(0), trained_cnn(1)])).fit(*CALIBRATION)
+    if case == "sigmoid":
+        model = CalibratedModel(small_cnn(activation="sigmoid", n_outputs=1), method="isotonic")
+        return model.fit(CALIBRATION.x, CALIBRATION.y > 4)
+    if case == "preprocess":
+        steps = keras.Sequential([layers.RandomFlip(), layers.Rescaling(0.5)])
+        return CalibratedModel(trained_cnn(), preprocess=steps).fit(*CALIBRATION)
+    if case.startswith("adapted"):
+        return fitted(case.split()[1]).adapted_to(SHIFTED)
+    method = SurrogateCalibration(per_set="temperature") if case == "set temperatures" else case
+    options = {} if case in CASES[:3] else {"corruption": "rotation"}
+    return CalibratedModel(trained_cnn(), method=method, **options).fit(*CALIBRATION)
+
+
+def assert_matches(calibrated, proba, confidence):
+    np.testing.assert_allclose(proba, calibrated.predict(X), atol=1e-4)
+    np.testing.assert_allclose(confidence, calibrated.predict_confidence(X), atol=1e-4)
+
+
+def run_saved_model(path):
+    import tensorflow as tf
+
+    return tf.saved_model.load(str(path)).serve(X)
+
+
+def run_litert(path):
+    from ai_edge_litert.interpreter import Interpreter
+
+    runner = Interpreter(str(path)).get_signature_runner()
+    outputs = runner(**{next(iter(runner.get_input_details())): X})
+    return sorted(outputs.values(), key=lambda output: -output.ndim)
+
+
+def run_onnx(path):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path)
+    return session.run(None, {session.get_inputs()[0].name: X})
+
+
+RUNTIMES = {
+    "saved_model": ("model", run_saved_model),
+    "litert": ("model.tflite", run_litert),
+    "onnx": ("model.onnx", run_onnx),
+}
+
+
+@pytest.mark.parametrize("format", RUNTIMES)
+@pytest.mark.parametrize("case", CASES)
+def test_export(case, format, tmp_path):
+    name, run = RUNTIMES[format]
+    fitted(case).export(tmp_path / name, format=format, with_confidence=True)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert_matches(fitted(case), *run(tmp_path / name))
+
+
+def test_keras_files_load_where_est_cert_cannot_be_imported(tmp_path):
+    for case in CASES + MORE_CASES:
+        fitted(case).export(tmp_path / f"{case}.keras", with_confidence=True)
+    np.save(tmp_path / "x.npy", X)
+    script = """
+import pathlib, sys
+sys.modules["est_cert"] = None
+import keras, numpy as np
+for path in pathlib.Path().glob("*.keras"):
+    np.savez(path.stem, *keras.saving.load_model(path)(np.load("x.npy")))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    for case in CASES + MORE_CASES:
+        assert_matches(fitted(case), *np.load(tmp_path / f"{case}.npz").values())
+
+
+@pytest.mark.portable
+def test_the_temperature_is_a_layer_on_the_logits():
+    calibrated = fitted("temperature")
+    model = calibrated.to_keras()
+    assert model.get_layer("temperature").scale == 1 / calibrated.calibrator_.temperature_
+    np.testing.assert_allclose(model.predict(X, verbose=0), calibrated.predict(X), atol=1e-6)
+
+
+def test_a_saved_model_replaces_only_another_and_keeps_augmentation_off(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="not a SavedModel"):
+        fitted("preprocess").export(tmp_path, format="saved_model")
+    for case in ("temperature", "preprocess"):
+        fitted(case).export(tmp_path / "model", format="saved_model")
+    expected = fitted("preprocess").predict(X)
+    np.testing.assert_allclose(run_saved_model(tmp_path / "model"), expected, atol=1e-5)
+
+
+def test_what_cannot_be_exported_says_why(tmp_path):
+    sampled = CalibratedModel(MCDropout(trained_cnn(), n_samples=2)).fit(*CALIBRATION)
+    with pytest.raises(ValueError, match="MCDropout can't be exported: it draws"):
+        sampled.to_keras()
+    with pytest.raises(ValueError, match="not a stock Keras layer"):
+        CalibratedModel(trained_cnn(variational=True)).fit(*CALIBRATION).to_keras()
+    with pytest.raises(ValueError, match=r"must end in \.tflite"):
+        fitted("temperature").export(tmp_path / "model.bin", format="litert")

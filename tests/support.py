@@ -1,0 +1,82 @@
+"""Small models and data that many tests use."""
+
+from functools import cache
+
+import numpy as np
+from scipy.special import softmax
+
+from est_cert.data import load_splits
+
+
+def overconfident(n_rows=2000, n_classes=5, temperature=2.0, seed=0):
+    """Logits and labels whose best temperature is known, since the labels are drawn with it."""
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(0, 2 * temperature, (n_rows, n_classes))
+    cumulative = softmax(logits / temperature, axis=1).cumsum(axis=1)
+    return logits, (rng.random((n_rows, 1)) > cumulative[:, :-1]).sum(axis=1)
+
+
+class SimulatedNetwork:
+    """Calibrated when clean. Shift weakens the signal and raises a few classes' logits."""
+
+    def __init__(self, n_classes, signal=2.5, seed=0):
+        self.n_classes, self.signal = n_classes, signal
+        self.rng = np.random.default_rng(seed)
+
+    def labels(self, n_rows, classes=None):
+        return self.rng.choice(self.n_classes if classes is None else classes, n_rows)
+
+    def logits(self, y, strength=0.0):
+        noise = self.rng.normal(size=(len(y), self.n_classes))
+        bias = self.rng.normal(size=self.n_classes)
+        bias = (bias - bias.mean()) / bias.std()
+        truth = np.eye(self.n_classes)[y] * self.signal * (1 - 0.6 * strength)
+        return self.signal * (truth + noise + strength * bias)
+
+    def shifted(self, y):
+        return {(name, s): self.logits(y, s / 5) for name in "abc" for s in (1, 3, 5)}
+
+
+@cache
+def digits():
+    return load_splits("digits")
+
+
+def small_cnn(seed=0, activation="softmax", n_outputs=10, variational=False):
+    """For 8x8 digits, with everything that behaves differently in training."""
+    import keras
+    from keras import layers
+
+    from est_cert.networks import FlipoutConv2D, FlipoutDense
+    from est_cert.networks._seeding import seeded
+
+    with seeded(seed):
+        conv, dense, options = layers.Conv2D, layers.Dense, {}
+        if variational:
+            conv, dense, options = FlipoutConv2D, FlipoutDense, {"train_size": 1000}
+        return keras.Sequential(
+            [
+                keras.Input((8, 8, 1)),
+                layers.Rescaling(1 / 255),
+                layers.GaussianNoise(0.05),
+                conv(8, 3, activation="relu", **options),
+                layers.BatchNormalization(momentum=0.8),
+                layers.Dropout(0.1),
+                layers.Flatten(),
+                layers.Dropout(0.2),
+                dense(n_outputs, activation=activation, **options),
+            ]
+        )
+
+
+@cache
+def trained_cnn(seed=0, variational=False):
+    from est_cert.training import Recipe, train
+
+    model = small_cnn(seed, variational=variational)
+    return train(model, *digits().train, recipe=Recipe(epochs=2), seed=seed)
+
+
+def state_of(model):
+    """Every variable's bytes, including moving statistics and seed states."""
+    return [variable.numpy().tobytes() for variable in model.variables]
