@@ -1,8 +1,11 @@
 """Process-wide settings. Only the command line and study workers may apply them."""
 
 import ctypes
+import logging
 import os
 import platform
+import sys
+import tempfile
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
@@ -13,6 +16,8 @@ def configure_process() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("MPLBACKEND", "Agg")
+    # TensorFlow takes the tracing of several networks, once each, for one that is traced too often.
+    logging.getLogger("tensorflow").addFilter(_is_not_about_retracing)
     if platform.libc_ver()[0] == "glibc":
         # By default glibc returns every large tensor's memory to the system, and each training
         # step then pays to fault those pages in again.
@@ -20,3 +25,26 @@ def configure_process() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_TOP_PAD, 2**28)
+
+
+def _is_not_about_retracing(record: logging.LogRecord) -> bool:
+    return "retracing" not in record.getMessage()
+
+
+def import_keras_quietly() -> None:
+    """TensorFlow prints notices as it loads, which no setting turns off. Show them on failure."""
+    with tempfile.TemporaryFile() as notices:
+        sys.stderr.flush()
+        standard_error = os.dup(2)
+        os.dup2(notices.fileno(), 2)
+        try:
+            import keras
+
+            keras.ops.add(keras.ops.zeros(1), 1)  # the first op loads more libraries
+        except BaseException:
+            notices.seek(0)
+            os.write(standard_error, notices.read())
+            raise
+        finally:
+            os.dup2(standard_error, 2)
+            os.close(standard_error)

@@ -13,6 +13,11 @@ class Advance(Protocol):
     def __call__(self, steps: int = 1, note: str = "") -> None: ...
 
 
+def one_line(message: object) -> str:
+    """Without line ends, or the control characters with which a file's name could move a cursor."""
+    return "".join(c if c.isprintable() else "?" for c in " ".join(str(message).split()))
+
+
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 

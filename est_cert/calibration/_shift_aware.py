@@ -10,7 +10,7 @@ from est_cert._arguments import check_choice
 from est_cert._inputs import as_numbers
 from est_cert._outputs import Outputs
 from est_cert.calibration._accuracy import AccuracyEstimate, sampling_estimate
-from est_cert.calibration._base import Shifted, ShiftCalibrator
+from est_cert.calibration._base import ShiftCalibrator, Shifted
 from est_cert.calibration._class_matching import prior_weights, read_batch, top_probability
 from est_cert.calibration._shift_evidence import CleanReference
 from est_cert.calibration._shift_experts import (

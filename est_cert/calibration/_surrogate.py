@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from est_cert._arguments import check_choice, check_count
 from est_cert._outputs import DOUBT_FLOOR, Outputs
-from est_cert.calibration._base import Shifted, ShiftCalibrator, ShiftKey
+from est_cert.calibration._base import ShiftCalibrator, Shifted, ShiftKey
 from est_cert.calibration._histogram import DoubtHistogram
 from est_cert.calibration._temperature_solver import solve_temperature
 

@@ -1,5 +1,6 @@
 """Users' images, from a folder or an .npz file, read on demand."""
 
+import os
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from est_cert._archives import read_npz
@@ -69,6 +71,11 @@ class ImageSet:
                 pixels[position], self._changes[row] = fit_image(image, shape)
         return pixels
 
+    def check(self, shape: ImageShape, rows: Sequence[int] | np.ndarray) -> None:
+        """Decode these images and drop them, so that a broken one stops a job early."""
+        for row in rows:
+            self.read(shape, [row])
+
     @property
     def notes(self) -> list[str]:
         """What was skipped, and what was done to the images read so far."""
@@ -78,21 +85,28 @@ class ImageSet:
 
 
 def open_images(
-    path: PathLike, *, labelled: bool = True, class_names: Sequence[str] | None = None
+    path: PathLike | tuple[ArrayLike, ArrayLike],
+    *,
+    labelled: bool = True,
+    class_names: Sequence[str] | None = None,
 ) -> ImageSet:
-    """Find the images in a folder, an .npz file or one image file.
+    """Find the images in a folder, an .npz file, one image file, or a pair of arrays (x, y).
 
     Labelled images lie in one subfolder for each class. The classes are numbered in the
     subfolders' alphabetical order, as Keras does, or in the order of ``class_names``.
     """
-    source = Path(path)
     names = None if class_names is None else [_composed(name) for name in class_names]
+    if isinstance(path, tuple):
+        return _from_arrays(dict(zip("xy", map(np.asarray, path))), "the data", labelled, names)
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"The data must be a path, or a pair (x, y); got {type(path).__name__}.")
+    source = Path(path)
     if not source.exists():
         raise FileNotFoundError(f"{source} does not exist.")
     if source.is_dir():
         return _from_folder(source, labelled, names)
     if source.suffix.lower() == ".npz":
-        return _from_npz(source, labelled, names)
+        return _from_arrays(read_npz(source), str(source), labelled, names)
     if labelled:
         raise ValueError(
             f"{source} is neither an .npz file nor a folder with one subfolder a class."
@@ -168,8 +182,10 @@ def _from_files(
     return ImageSet(names, labels, class_names, shapes[0], False, files, notes)
 
 
-def _from_npz(path: Path, labelled: bool, class_names: list[str] | None) -> ImageSet:
-    arrays = {key.lower(): array for key, array in read_npz(path).items()}
+def _from_arrays(
+    named: dict[str, np.ndarray], path: str, labelled: bool, class_names: list[str] | None
+) -> ImageSet:
+    arrays = {key.lower(): array for key, array in named.items()}
     x_key = next((x for x, _ in _ARRAY_NAMES if x in arrays), None)
     y_key = next(
         (y for y in (dict(_ARRAY_NAMES).get(x_key or ""), "y", "labels") if y in arrays), None
@@ -181,7 +197,7 @@ def _from_npz(path: Path, labelled: bool, class_names: list[str] | None) -> Imag
             f"{path} must hold the arrays x and y (or images and labels, or x_test and y_test); "
             f"it holds {', '.join(arrays) or 'none'}."
         )
-    notes = [f"Read the array {x_key!r} of {path.name}."]
+    notes = [f"Read the array {x_key!r} of {path}."] if len(arrays) > 2 else []
     pixels, is_unit_scale = _as_bytes(arrays[x_key], f"{path}, array {x_key!r}", notes)
     labels = None
     if labelled and y_key:
@@ -210,12 +226,12 @@ def _as_bytes(x: np.ndarray, where: str, notes: list[str]) -> tuple[np.ndarray, 
             f"{where} runs from {darkest:.4g} to {brightest:.4g}. Save raw pixels, from 0 to 255 or "
             "0 to 1, and give the model's own scale with --pixel-scale."
         )
-    notes.append(f"Read its {x.dtype} values as pixels from 0 to {white}, and rounded to 8 bits.")
+    notes.append(f"Read the {x.dtype} values as pixels from 0 to {white}, and rounded to 8 bits.")
     return np.rint(x.astype(np.float32) * (255 / white)).astype(np.uint8), white == 1
 
 
 def _npz_labels(
-    y: np.ndarray, n_images: int, class_names: list[str] | None, path: Path
+    y: np.ndarray, n_images: int, class_names: list[str] | None, path: str
 ) -> tuple[np.ndarray, list[str] | None]:
     if y.dtype.kind in "US":
         texts = [_composed(text) for text in y.astype(str).ravel()]

@@ -12,12 +12,17 @@ _MAX_DEFAULT_CALIBRATION = 5000
 
 @dataclass(frozen=True)
 class Splits:
-    """Three disjoint parts of one data set, each a pair ``(x, y)``."""
+    """Three disjoint parts of one data set, each a pair ``(x, y)``.
+
+    ``held_out_rows`` gives each calibration image's row in the data set's own test part, and
+    then each test image's. It is negative for an image from the training part.
+    """
 
     train: Labelled
     calibration: Labelled
     test: Labelled
     num_classes: int
+    held_out_rows: np.ndarray
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -74,4 +79,5 @@ def load_splits(
         calibration=everything.take(order[-held_out:-test_size]),
         test=everything.take(order[-test_size:]),
         num_classes=int(everything.y.max()) + 1,
+        held_out_rows=order[-held_out:] - n_train,
     )

@@ -24,6 +24,8 @@ from est_cert.model import _shift_plan as plan
 from est_cert.model._deployment import deployable_model, export_model
 from est_cert.model._scorer import Scored, Scorer, Shifts
 
+_FITTED = ("calibrator", "image_shape", "pixel_range")
+
 
 class CalibratedModel:
     """Makes a trained classifier's confidence believable. It never trains or alters the network.
@@ -56,7 +58,7 @@ class CalibratedModel:
     Attributes
     ----------
     calibrator_ : the fitted calibrator, such as a `TemperatureScaling` with its ``temperature_``
-    image_shape_ : the shape of one image of the fit
+    image_shape_, pixel_range_ : the shape of one image of the fit, and its extreme values
     """
 
     def __init__(
@@ -100,22 +102,29 @@ class CalibratedModel:
             plan.warn_if_harmless(scored, calibrator.from_logits)
         options = {"shifted": scored.shifted} if shifts else {}
         self.calibrator_ = calibrator.fit(scored.clean, scored.labels, **options)
-        self.image_shape_ = scored.image_shape
+        self.image_shape_, self.pixel_range_ = scored.image_shape, scored.pixel_range
         return self
 
     def predict(self, x: Images) -> np.ndarray:
         """Calibrated probabilities, in the shape that Keras's ``predict`` gives."""
-        return calibrated_outputs(self._fitted(), self._scorer.scores(x), np.float32)
+        return calibrated_outputs(self._fitted(), self.scores(x), np.float32)
 
     def predict_confidence(self, x: Images) -> np.ndarray:
         """The chance that each predicted class is right: shape (N,). It can be below 1/K."""
-        return self._fitted().predict_confidence(self._scorer.scores(x))
+        return self._fitted().predict_confidence(self.scores(x))
 
     def predict_top_k_confidence(self, x: Images) -> np.ndarray:
         """The chance that the true class is in the top k, with ``SurrogateCalibration(top_k=k)``."""
         if not isinstance(calibrator := self._fitted(), SurrogateCalibration):
             raise ValueError("Top-k confidence needs method=SurrogateCalibration(top_k=...).")
-        return calibrator.predict_top_k_confidence(self._scorer.scores(x))
+        return calibrator.predict_top_k_confidence(self.scores(x))
+
+    def scores(self, x: Images) -> np.ndarray:
+        """What ``calibrator_`` takes: logits where the network has them, or else probabilities.
+
+        With them, one pass of the network can answer many questions to the calibrator.
+        """
+        return self._scorer.scores(x)
 
     def adapted_to(self, x: Images) -> Self:
         """A new model, calibrated for this unlabelled batch. This one stays as it is."""
@@ -125,7 +134,7 @@ class CalibratedModel:
                 "'shift_aware' or 'surrogate'."
             )
         adapted = copy.copy(self)
-        adapted.calibrator_ = calibrator.adapted_to(self._scorer.scores(x))
+        adapted.calibrator_ = calibrator.adapted_to(self.scores(x))
         return adapted
 
     def evaluate(self, x: Images, y: Any = None) -> dict[str, float]:
@@ -141,7 +150,7 @@ class CalibratedModel:
 
         Only with the method "shift_aware" does the interval allow for shift.
         """
-        return self._fitted().estimate_accuracy(self._scorer.scores(x))
+        return self._fitted().estimate_accuracy(self.scores(x))
 
     def save(self, path: PathLike) -> None:
         """Write one file, which `est_cert.load` reads. An old file survives a failed write."""
@@ -212,12 +221,11 @@ class CalibratedModel:
             fields["corruption"] = [plan.name_of(entry) for entry in listed]
         if self.severities is not None:
             fields["severities"] = np.asarray(self.severities).tolist()
-        return fields | {"calibrator": self.calibrator_, "image_shape": self.image_shape_}
+        return fields | {name: getattr(self, f"{name}_") for name in _FITTED}
 
     @classmethod
-    def _from_saved_fields(
-        cls, calibrator: Calibrator, image_shape: tuple[int, ...], **fields: Any
-    ) -> Self:
+    def _from_saved_fields(cls, **fields: Any) -> Self:
+        fitted = {f"{name}_": fields.pop(name) for name in _FITTED}
         restored = cls(**fields)
-        restored.calibrator_, restored.image_shape_ = calibrator, image_shape
+        vars(restored).update(fitted)
         return restored

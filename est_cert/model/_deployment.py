@@ -9,8 +9,8 @@ import keras
 from keras import KerasTensor, layers, ops
 
 from est_cert._arguments import check_choice
-from est_cert._files import PathLike, atomic_path
 from est_cert._choices import EXPORT_SUFFIXES
+from est_cert._files import PathLike, atomic_path
 from est_cert.calibration import Calibrator
 from est_cert.methods import DeepEnsemble
 from est_cert.methods._graph import all_layers

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import keras
@@ -31,6 +32,7 @@ class Scored:
     labels: np.ndarray
     shifted: dict[ShiftKey, np.ndarray]
     image_shape: tuple[int, ...]
+    pixel_range: tuple[float, float]
 
 
 class Scorer:
@@ -102,15 +104,39 @@ class Scorer:
         shifts = shifts or {}
         outputs: list[list[np.ndarray]] = [[] for _ in range(len(shifts) + 1)]
         labels: list[Any] = []
+        darkest, brightest = np.inf, -np.inf
         for images, chunk_labels in read_chunks(x, y, labelled=True):
-            versions = _versions(images, shifts, value_range, [*seed, len(labels)])
+            versions = chain(
+                [images], _corrupted(images, shifts, value_range, [*seed, len(labels)])
+            )
             for collected, version in zip(outputs, versions):
                 collected.append(self._of_chunk(version))
                 if advance:
                     advance(len(images))
             labels.append(chunk_labels)
+            darkest, brightest = (
+                min(darkest, float(images.min())),
+                max(brightest, float(images.max())),
+            )
         clean, *corrupted = (np.concatenate(parts) for parts in outputs)
-        return Scored(clean, np.concatenate(labels), dict(zip(shifts, corrupted)), images.shape[1:])
+        shifted = dict(zip(shifts, corrupted))
+        return Scored(
+            clean, np.concatenate(labels), shifted, images.shape[1:], (darkest, brightest)
+        )
+
+    def score_shifted(
+        self, x: Images, shifts: Shifts, seed: Sequence[int]
+    ) -> dict[ShiftKey, np.ndarray]:
+        """The outputs on corrupted uint8 images alone."""
+        self.refresh()
+        chunks = [
+            [
+                self._of_chunk(version)
+                for version in _corrupted(images, shifts, None, [*seed, index])
+            ]
+            for index, (images, _) in enumerate(read_chunks(x))
+        ]
+        return {key: np.concatenate(parts) for key, parts in zip(shifts, zip(*chunks))}
 
     def _of_chunk(self, images: np.ndarray) -> np.ndarray:
         if isinstance(self.model, Predictor):
@@ -130,10 +156,9 @@ class Scorer:
         return scores
 
 
-def _versions(
+def _corrupted(
     images: np.ndarray, shifts: Shifts, value_range: ValueRange | None, seed: list[int]
 ) -> Iterator[np.ndarray]:
-    yield images
     for (name, severity), corruption in shifts.items():
         # Seeded by name, so that a set doesn't depend on which others are made beside it.
         own_seed = [*seed, round(100 * severity), *name.encode()]

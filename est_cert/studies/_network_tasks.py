@@ -18,7 +18,7 @@ from est_cert.model._scorer import Scorer
 from est_cert.model._shift_plan import shifts_of
 from est_cert.studies._methods import MethodSettings, train_method
 from est_cert.studies._tasks import Arrays, Data, Task, as_array
-from est_cert.studies._user_model import load_user_model, preprocessing_for
+from est_cert.studies._user_model import input_shape_of, load_user_model, preprocessing_for
 from est_cert.training import Recipe
 
 CLEAN = "clean"
@@ -68,7 +68,7 @@ def train_network(
 def model_arrays(model: keras.Model | Predictor) -> Arrays:
     with tempfile.TemporaryDirectory() as folder:
         model.save(path := Path(folder, "model.keras"))
-        return {"file": as_array(path.read_bytes())}
+        return {"saved": as_array(path.read_bytes())}
 
 
 @lru_cache(maxsize=1)  # a network's tasks mostly follow each other, and tracing it takes seconds
@@ -78,7 +78,9 @@ def _scorer(
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.keras")).write_bytes(file)
         model = load_user_model(path)
-    return Scorer(model, from_logits, preprocessing_for(model, pixel_scale, image_shape))
+    return Scorer(
+        model, from_logits, preprocessing_for(input_shape_of(model), pixel_scale, image_shape)
+    )
 
 
 def predict_images(
@@ -90,9 +92,9 @@ def predict_images(
     pixel_scale: str = "0-255",
     published: Sequence[str] | None = None,
 ) -> Arrays:
-    """Logits of shape (severities, N, K). ``published`` is a folder, and a digest of its listing."""
+    """Logits of shape (severities, N, K). ``published`` is a folder, and a digest of it."""
     x, y = inputs["images"]["x"], inputs["images"]["y"]
-    scorer = _scorer(inputs["model"]["file"].tobytes(), from_logits, pixel_scale, x.shape[1:])
+    scorer = _scorer(inputs["model"]["saved"].tobytes(), from_logits, pixel_scale, x.shape[1:])
     started = time.perf_counter()
     if corruption == CLEAN:
         scores = [scorer.scores(x)]

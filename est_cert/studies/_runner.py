@@ -34,6 +34,11 @@ class Runner:
     def result(self, source: Task | Data) -> Arrays:
         return source.arrays if isinstance(source, Data) else read_npz(self._path(source))
 
+    def field(self, task: Task, name: str) -> np.ndarray:
+        """One array of a result, without reading the others."""
+        with np.load(self._path(task)) as arrays:
+            return arrays[name]
+
     def run(self, wanted: Iterable[Task]) -> None:
         waiting: dict[str, Task] = {}
         for task in wanted:

@@ -12,7 +12,7 @@ import numpy as np
 from keras import layers
 
 from est_cert._archives import open_zip
-from est_cert._arguments import check_choice
+from est_cert._arguments import check_choice, check_count
 from est_cert._choices import PIXEL_SCALES
 from est_cert._files import PathLike, existing_file
 from est_cert._outputs import Outputs
@@ -26,12 +26,15 @@ from est_cert.methods._keras_files import load_keras_model
 from est_cert.model import CalibratedModel, load
 from est_cert.model._scorer import Scorer
 from est_cert.networks._seeding import seeded
+from est_cert.studies._image_stream import ImageStream
 
 _IMAGENET_MEAN, _IMAGENET_DEVIATION = (
     np.array([0.485, 0.456, 0.406]),
     np.array([0.229, 0.224, 0.225]),
 )
 _CAFFE_MEAN_BGR = np.array([103.939, 116.779, 123.68])
+
+_PROBED_IMAGES = 128
 
 Classifier = keras.Model | Predictor
 
@@ -50,14 +53,14 @@ def load_user_model(path: PathLike) -> Classifier:
     return check_model(load_keras_model(path), str(path))
 
 
-def _input_shape(model: Classifier) -> Shape | None:
+def input_shape_of(model: Classifier) -> Shape | None:
     return model.image_shape if isinstance(model, Predictor) else image_shape_of(model)
 
 
 def preprocessing_for(
-    model: Classifier, pixel_scale: str, shape: Sequence[int]
+    expected: Shape | None, pixel_scale: str, shape: Sequence[int]
 ) -> keras.Model | None:
-    """Stock layers from raw pixels of this shape to what the model takes."""
+    """Stock layers from raw pixels of this shape to the scale and shape that a model expects."""
     check_choice("pixel_scale", pixel_scale, PIXEL_SCALES)
     if pixel_scale in ("imagenet", "caffe") and shape[2] != 3:
         raise ValueError(
@@ -78,7 +81,6 @@ def preprocessing_for(
             steps = [layers.Conv2D(3, 1, trainable=False, name="to_centred_bgr")]
             steps[0].build((None, *shape))
             steps[0].set_weights([np.eye(3)[None, None, ::-1], -_CAFFE_MEAN_BGR])
-        expected = _input_shape(model)
         if expected is not None and len(expected) < 3 and (steps or len(expected) == 1):
             steps.append(layers.Reshape((-1,) if len(expected) == 1 else tuple(shape[:2])))
         return keras.Sequential([keras.Input(tuple(shape)), *steps]) if steps else None
@@ -144,7 +146,7 @@ class UserJob:
         images = open_images(data, class_names=read_class_names(class_names))
         network = load_user_model(model) if isinstance(model, str | Path) else model
         network = network if isinstance(network, Predictor) else check_model(network)
-        shape = shape_to_read(_input_shape(network), images, image_size)
+        shape = shape_to_read(expected := input_shape_of(network), images, image_size)
         scale = pixel_scale or ("0-1" if images.is_unit_scale else "0-255")
         if pixel_scale is None and scale == "0-255" and not _scales_its_input(network):
             warnings.warn(
@@ -152,7 +154,7 @@ class UserJob:
                 "to 255. If it was trained on another scale, set --pixel-scale.",
                 stacklevel=3,
             )
-        scorer = Scorer(network, from_logits, preprocessing_for(network, scale, shape))
+        scorer = Scorer(network, from_logits, preprocessing_for(expected, scale, shape))
         n_classes = max(2, scorer.scores(images.read(shape, [0])).shape[1])
         assert images.labels is not None
         source = "The data" if isinstance(data, tuple) else data
@@ -170,8 +172,39 @@ class UserJob:
             network, images, images.labels, images.class_names, n_classes, shape, scale, scorer
         )
 
-    def warn_if_near_chance(self, scores: np.ndarray, labels: np.ndarray) -> str | None:
-        accuracy = np.mean(Outputs.read(scores, self.scorer.gives_logits).top == labels)
+    def split(
+        self, calibration_size: int | None, test_size: int | None, seed: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Random rows for calibration and for testing; by default half of the images each."""
+        total = len(self.images)
+        if calibration_size is None:
+            calibration_size = total // 2 if test_size is None else max(1, total - test_size)
+        if test_size is None:
+            test_size = max(1, total - calibration_size)
+        needed = check_count("The calibration size", calibration_size) + check_count(
+            "The test size", test_size
+        )
+        if needed > total:
+            raise ValueError(
+                f"There are {total:,} images, too few for {calibration_size:,} calibration and "
+                f"{test_size:,} test."
+            )
+        rows = np.random.default_rng(seed).permutation(total)
+        return rows[:calibration_size], rows[-test_size:]
+
+    def class_name(self, label: int) -> str:
+        return self.class_names[label] if self.class_names else str(label)
+
+    def stream(self, rows: np.ndarray) -> ImageStream:
+        return ImageStream(self.images, self.shape, rows)
+
+    def check_pixels(self, *parts: np.ndarray) -> str | None:
+        """Before the long work: decode these rows, and warn if the first are mostly misread."""
+        rows = np.concatenate(parts)
+        self.images.check(self.shape, rows)
+        some = rows[:_PROBED_IMAGES]
+        top = Outputs.read(self.scorer.scores(self.stream(some)), self.scorer.gives_logits).top
+        accuracy = np.mean(top == self.labels[some])
         chance = 1 / self.n_classes
         if accuracy > chance + 0.1 * (1 - chance):
             return None

@@ -1,0 +1,149 @@
+"""Can this model's confidence be trusted?"""
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from est_cert._arguments import check_choice, check_count, check_fraction, check_number
+from est_cert._files import PathLike, writable_folder
+from est_cert._progress import Advance, progress_bar, say
+from est_cert.corruptions import NAMES
+from est_cert.model._scorer import Scored, Shifts
+from est_cert.model._shift_plan import (
+    SHIFT_AWARE_CORRUPTIONS,
+    SHIFT_AWARE_SEVERITIES,
+    SURROGATE_CORRUPTION,
+    SURROGATE_SEVERITIES,
+    shifts_of,
+)
+from est_cert.report import Report
+from est_cert.studies._audit._measure import Audit
+from est_cert.studies._audit._report import audit_report
+from est_cert.studies._user_model import Classifier, UserJob
+
+DEFAULT_CORRUPTIONS = ("shot_noise", "defocus_blur", "motion_blur", "fog", "brightness")
+_MIN_IMAGES = 40
+_TIMED_IMAGES = 16
+
+
+def audit(
+    model: PathLike | Classifier,
+    data: PathLike | tuple[Any, Any],
+    *,
+    out: PathLike | None = None,
+    corruptions: Sequence[str] = DEFAULT_CORRUPTIONS,
+    severities: Sequence[int] = (1, 3, 5),
+    max_images: int = 4000,
+    max_minutes: float | None = None,
+    pixel_scale: str | None = None,
+    from_logits: bool = False,
+    class_names: PathLike | Sequence[str] | None = None,
+    image_size: Sequence[int] | None = None,
+    max_errors: Sequence[float] = (0.01, 0.05, 0.1, 0.2),
+    seed: int = 0,
+    progress: bool = True,
+) -> Report:
+    """Fit every calibrator on half of the images, and test on the rest, clean and corrupted.
+
+    Parameters
+    ----------
+    model : a Keras model, a predictor of `est_cert.methods`, or the path of either
+    data : a folder with a subfolder for each class, an .npz file, or raw pixels as ``(x, y)``
+        Images that the model was not trained on.
+    out : folder, or None to write nothing
+    corruptions, severities
+        What to test on. No calibrator is fitted on these corruptions. With none, only clean
+        images are used, which is about 20 times faster.
+    max_images, max_minutes
+        Bounds on the work. A random part of the images is used to stay within them.
+    pixel_scale : "0-255", "0-1", "signed", "imagenet" or "caffe"
+        What the model expects. The default is the images' own scale.
+    class_names : list, or a file with one on each line
+        In the model's order. The default is the subfolders' alphabetical order.
+    image_size : (height, width), for a model that takes any size
+    max_errors : the error rates for which to seek abstention thresholds
+    """
+    if out is not None:
+        writable_folder(out)
+    fitted, tested = _plan_shifts(corruptions, severities)
+    check_count("max_images", max_images, minimum=_MIN_IMAGES)
+    for rate in max_errors:
+        check_fraction("Each error rate", rate)
+    if max_minutes is not None:
+        check_number("max_minutes", max_minutes)
+    job = UserJob.open(
+        model,
+        data,
+        pixel_scale=pixel_scale,
+        from_logits=from_logits,
+        class_names=class_names,
+        image_size=image_size,
+    )
+    if len(job.images) < _MIN_IMAGES:
+        raise ValueError(
+            f"An audit needs at least {_MIN_IMAGES} images; there are {len(job.images)}."
+        )
+    n_passes = 1 + (len(fitted) + len(tested)) / 2
+    minutes_per_image = n_passes * _seconds_per_pass(job) / 60
+    n_images = min(len(job.images), max_images)
+    if max_minutes is not None:
+        n_images = min(n_images, max(_MIN_IMAGES, int(max_minutes / minutes_per_image)))
+    calibration_rows, test_rows = job.split(n_images // 2, n_images - n_images // 2, seed)
+    if progress:
+        say(
+            f"Auditing {n_images:,} of {len(job.images):,} images will take about "
+            f"{max(1, round(n_images * minutes_per_image))} min. To bound that, use --max-minutes, "
+            "--max-images or --clean-only."
+        )
+    warning = job.check_pixels(calibration_rows, test_rows)
+    with progress_bar("Auditing", round(n_images * n_passes), shown=progress) as advance:
+        held_out = _score(job, calibration_rows, fitted, [seed, 0], advance)
+        test = _score(job, test_rows, tested, [seed, 1], advance)
+
+    settings = {
+        "model": model if isinstance(model, str | os.PathLike) else type(model).__name__,
+        "pixel_scale": job.pixel_scale,
+        "from_logits": from_logits,
+        "image_shape": job.shape,
+        "fitted_on": list(fitted),
+        "tested_on": list(tested),
+        "seed": seed,
+    }
+    measured = Audit(held_out, test, job.scorer.gives_logits, max_errors)
+    report = audit_report(measured, job, test_rows, settings, warning)
+    if out is not None:
+        report.write(out)
+    return report
+
+
+def _plan_shifts(corruptions: Sequence[str], severities: Sequence[int]) -> tuple[Shifts, Shifts]:
+    names = [corruptions] if isinstance(corruptions, str) else list(corruptions)
+    for name in names:
+        check_choice("Each corruption", name, NAMES)
+    for severity in severities:
+        check_number("Each severity", severity, 1, 5)
+    tested = shifts_of(names, sorted(severities))
+    if not tested:
+        return {}, {}
+    if SURROGATE_CORRUPTION in names:
+        raise ValueError(f"{SURROGATE_CORRUPTION} is the surrogate, so it can't be tested on.")
+    unseen = [name for name in SHIFT_AWARE_CORRUPTIONS if name not in names]
+    surrogate = shifts_of([SURROGATE_CORRUPTION], SURROGATE_SEVERITIES)
+    return {**surrogate, **shifts_of(unseen, SHIFT_AWARE_SEVERITIES)}, tested
+
+
+def _seconds_per_pass(job: UserJob) -> float:
+    x = job.images.read(job.shape, np.arange(_TIMED_IMAGES))
+    job.scorer.scores(x)  # the first call traces the graph
+    started = time.perf_counter()
+    job.scorer.score_shifted(x, shifts_of(["gaussian_noise", "glass_blur"], [3]), [0])
+    return (time.perf_counter() - started) / (2 * len(x))
+
+
+def _score(
+    job: UserJob, rows: np.ndarray, shifts: Shifts, seed: list[int], advance: Advance
+) -> Scored:
+    return job.scorer.score_labelled(job.stream(rows), None, shifts, seed=seed, advance=advance)

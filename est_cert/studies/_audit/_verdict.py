@@ -1,0 +1,92 @@
+"""An audit's conclusions, in plain words."""
+
+from dataclasses import dataclass
+
+from est_cert.studies._audit._measure import CLEAN, Audit
+from est_cert.studies._recalibrations import RECALIBRATION_NAMES
+from est_cert.studies._study import Record, mean_of
+
+_NEGLIGIBLE_ECE = 0.02  # a real gap below two points rarely changes a decision
+_BLIND_ECE = 0.05  # where noise alone can reach this, finding no gap shows little
+_HOW_TO_USE = {
+    "single_image": "--calibration surrogate",
+    "multi_image": "--calibration surrogate, then predict with --adapt",
+    "shift_aware": "--calibration shift_aware, then predict with --adapt",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    sentences: list[str]
+    recommended: str
+    clean_leaders: list[str]
+    shifted_leaders: list[str]
+
+
+def reach_verdict(audit: Audit, clean: dict[str, Record], shifted: list[Record]) -> Verdict:
+    clean_leaders = audit.leaders([CLEAN])
+    shifted_leaders = audit.leaders(audit.shifted) if audit.shifted else []
+    # Among equals the simplest wins, and a gain under shift must not cost on clean images.
+    candidates = [name for name in shifted_leaders if name in clean_leaders]
+    recommended = (candidates or shifted_leaders or clean_leaders)[0]
+    sentences = [_on_clean_images(clean["none"], len(audit.labels))]
+    if shifted:
+        sentences.append(_under_shift(shifted))
+    comparisons = [_comparison("On clean images", clean_leaders)]
+    comparisons += [_comparison("Under shift", shifted_leaders)] if shifted else []
+    sentences += [" ".join(comparisons), _advice(recommended, clean, shifted)]
+    return Verdict(sentences, recommended, clean_leaders, shifted_leaders)
+
+
+def _on_clean_images(own: Record, n_images: int) -> str:
+    facts = (
+        f"it claims {own['confidence']:.1%} on average, and is right {own['accuracy']:.1%} of the "
+        f"time (ECE {own['ece']:.3f}; noise alone gives {own['ece_noise_floor']:.3f})."
+    )
+    if own["ece"] > max(own["ece_noise_limit"], _NEGLIGIBLE_ECE):
+        return f"Don't take this model's confidence as it is. It is {_fault(own)}: {facts}"
+    if own["ece_noise_limit"] > _BLIND_ECE:
+        return f"{n_images} test images are too few to judge this model's confidence: {facts}"
+    return f"On images like these, this model's confidence can be trusted: {facts}"
+
+
+def _fault(figures: Record) -> str:
+    gap = figures["confidence"] - figures["accuracy"]
+    if abs(gap) < figures["ece"] / 2:
+        return "too sure of some images and too unsure of others"
+    return "overconfident" if gap > 0 else "underconfident"
+
+
+def _under_shift(shifted: list[Record]) -> str:
+    accuracy, confidence, ece, floor = (
+        mean_of(shifted, figure, recalibration="none")
+        for figure in ("accuracy", "confidence", "ece", "ece_noise_floor")
+    )
+    return (
+        f"On corrupted images it claims {confidence:.1%}, and is right {accuracy:.1%} of the time "
+        f"(mean ECE {ece:.3f}; noise alone gives {floor:.3f})."
+    )
+
+
+def _comparison(where: str, leaders: list[str]) -> str:
+    names = [RECALIBRATION_NAMES[name].lower() for name in leaders]
+    if len(names) == 1:
+        return f"{where}, {names[0]} is best by more than noise."
+    listed = f"{', '.join(names[:-1])} and {names[-1]}"
+    return f"{where} there is no winner: {listed} are within noise of each other."
+
+
+def _advice(method: str, clean: dict[str, Record], shifted: list[Record]) -> str:
+    if method == "none":
+        return "Recommended: leave the model as it is. No calibrator does measurably better here."
+    effect = (
+        f"ECE goes from {clean['none']['ece']:.3f} to {clean[method]['ece']:.3f} on clean images"
+    )
+    if shifted:
+        before, after = (mean_of(shifted, "ece", recalibration=name) for name in ("none", method))
+        effect += f", and from {before:.3f} to {after:.3f} under shift"
+    flags = _HOW_TO_USE.get(method, f"--calibration {method}")
+    return (
+        f"Recommended: {RECALIBRATION_NAMES[method].lower()}, the simplest of the best. {effect}. "
+        f"Use est-cert calibrate {flags}."
+    )

@@ -1,0 +1,94 @@
+"""The experiments of the certainty study, at each preset's size."""
+
+from dataclasses import dataclass, replace
+
+from est_cert._arguments import check_choice, check_count
+from est_cert._choices import CERTAINTY_METHODS
+from est_cert.studies._methods import MethodSettings
+from est_cert.training import Recipe
+
+_SWAG_RATE = 0.005  # the report says only that the rate falls; this halves it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    """One network at one size. The defaults are the report's."""
+
+    name: str
+    title: str
+    network: str
+    train_size: int
+    dataset: str = "mnist"
+    calibration_size: int = 2000
+    test_size: int = 40_000
+    methods: tuple[str, ...] = CERTAINTY_METHODS
+    epochs: int = 10
+    swag_epochs: int = 120
+    n_members: int = 10
+    n_samples: int = 30
+    n_seeds: int = 1
+    mixed_precision: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("The number of seeds", self.n_seeds)
+        check_count("SWAG's epochs", self.swag_epochs, minimum=5)
+        for method in self.methods:
+            check_choice("Each method", method, CERTAINTY_METHODS)
+
+    def training_of(self, method: str, seed: int) -> MethodSettings:
+        settings = MethodSettings(
+            network=self.network,
+            method=method if method in ("swag", "dropout") else "baseline",
+            recipe=Recipe(epochs=self.epochs),
+            n_members=self.n_members if method == "ensemble" else 1,
+            n_samples=self.n_samples,
+            mixed_precision=self.mixed_precision,
+            seed=seed,
+        )
+        if method != "swag":
+            return settings
+        return replace(settings, recipe=Recipe(epochs=self.swag_epochs), swag_rate=_SWAG_RATE)
+
+
+_LENET = Line(name="lenet5", title="LeNet-5", network="lenet5", train_size=900, n_seeds=3)
+_DEEP = [
+    Line(name="vgg16", title="VGG-16", network="vgg16", train_size=5000),
+    Line(name="resnet50", title="ResNet-50", network="resnet50", train_size=6000),
+]
+
+
+def _reduced(line: Line) -> Line:
+    """Small enough to run every method on a CPU, and with a baseline of its own to judge them."""
+    return replace(
+        line,
+        name=f"{line.name}_reduced",
+        title=f"{line.title}, reduced",
+        train_size=1000,
+        test_size=2000,
+        epochs=6,
+        swag_epochs=10,
+        n_members=3,
+        n_samples=5,
+    )
+
+
+PRESETS = {
+    "quick": [
+        replace(
+            _LENET,
+            dataset="digits",
+            calibration_size=300,
+            test_size=500,
+            swag_epochs=16,
+            n_members=3,
+            n_samples=5,
+            n_seeds=1,
+        )
+    ],
+    "cpu": [
+        _LENET,
+        *(replace(line, test_size=10_000, methods=("baseline", "temperature")) for line in _DEEP),
+        *map(_reduced, _DEEP),
+    ],
+    "paper": [_LENET, *_DEEP],
+}

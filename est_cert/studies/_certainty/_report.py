@@ -1,0 +1,103 @@
+"""The certainty study's page."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from est_cert.report import Report, Section, Table
+from est_cert.studies._certainty._lines import Line
+from est_cert.studies._certainty._plan import N_BINS, Outcome
+from est_cert.studies._certainty._published import FIGURES, PUBLISHED
+from est_cert.studies._diagrams import reliability_picture
+from est_cert.studies._study import METHOD_NAMES, Record, distinct, mean_of, select
+
+_COLUMNS = {
+    "accuracy": ("Accuracy", ".3f"),
+    "nll": ("NLL", ".3f"),
+    "brier": ("Brier", ".3f"),
+    "ece": ("ECE", ".4f"),
+    "aece": ("AECE", ".4f"),
+    "amce": ("AMCE", ".3f"),
+    "ece_noise_floor": ("ECE noise floor", ".4f"),
+    "overconfidence": ("Confidence - accuracy", ".4f"),
+    "training_seconds": ("Training (s)", ".0f"),
+    "prediction_seconds": ("Prediction (s)", ".0f"),
+}
+
+
+def certainty_report(
+    lines: Sequence[Line], outcomes: Sequence[Outcome], results: dict[str, Any], problems: list[str]
+) -> Report:
+    records = results["figures"]
+    sections = []
+    for line in lines:
+        own = [outcome for outcome in outcomes if outcome.figures["line"] == line.name]
+        if not own:
+            continue
+        first_seed = {
+            METHOD_NAMES[one.figures["method"]]: (one.labels, one.proba)
+            for one in own
+            if one.figures["seed"] == own[0].figures["seed"]
+        }
+        caption = "Reliability for the first seed, with uniform and with adaptive bins"
+        picture = reliability_picture(f"{line.name}_reliability", caption, first_seed, N_BINS)
+        figures = select(records, line=line.name)
+        parts = [_describe(line, figures), _line_table(line, figures), picture]
+        sections.append(Section(line.title, parts))  # type: ignore[arg-type]
+    methods = distinct(records, "method")
+    overview = Table(
+        "overview",
+        f"ECE with {N_BINS} uniform bins, as a mean over the seeds",
+        ["Network", *(METHOD_NAMES[method] for method in methods)],
+        [
+            [line.title, *(mean_of(records, "ece", line=line.name, method=m) for m in methods)]
+            for line in lines
+        ],
+    )
+    opening = f"Calibration on unshifted images, at the size of the preset '{results['preset']}'."
+    return Report("The certainty study", [opening, *problems, overview], sections, results)
+
+
+def _describe(line: Line, figures: list[Record]) -> str:
+    sentences = [
+        f"{line.dataset}: {line.train_size:,} train, {line.calibration_size:,} calibration and "
+        f"{line.test_size:,} test images. {line.epochs} epochs, and {line.n_seeds} seed(s)."
+    ]
+    if scaled := select(figures, method="temperature"):
+        sentences.append(f"The temperature is {_with_spread(scaled, 'temperature', '.2f')}.")
+    if ensembles := select(figures, method="ensemble"):
+        best = _with_spread(ensembles, "best_member_nll", ".3f")
+        sentences.append(f"The best of the {line.n_members} ensemble members has an NLL of {best}.")
+    if select(figures, method="swag"):
+        sentences.append(f"SWAG trains for {line.swag_epochs} epochs, and averages the last half.")
+    if {"swag", "dropout"} & set(line.methods):
+        sentences.append(f"A prediction averages {line.n_samples} samples.")
+    return " ".join(sentences)
+
+
+def _line_table(line: Line, figures: list[Record]) -> Table:
+    rows = []
+    for method in distinct(figures, "method"):
+        own = select(figures, method=method)
+        rows.append(
+            [METHOD_NAMES[method], *(_with_spread(own, key, f) for key, (_, f) in _COLUMNS.items())]
+        )
+        if line.dataset == "mnist" and (line.network, method) in PUBLISHED:
+            theirs = dict(zip(FIGURES, PUBLISHED[line.network, method]))
+            rows.append(
+                [f"{METHOD_NAMES[method]} (report)", *(str(theirs.get(k, "-")) for k in _COLUMNS)]
+            )
+    return Table(
+        line.name,
+        "The report's tables 2 to 6; ± is the standard deviation over seeds. The report's own rows "
+        "are at its full size, on a GPU, with ensemble times per member.",
+        ["Method", *(name for name, _ in _COLUMNS.values())],
+        rows,
+    )
+
+
+def _with_spread(records: list[Record], figure: str, style: str) -> str:
+    values = [row[figure] for row in records]
+    mean = format(np.mean(values), style).replace("-", "\N{MINUS SIGN}")
+    return f"{mean} ± {np.std(values, ddof=1):{style}}" if len(values) > 1 else mean

@@ -1,0 +1,97 @@
+"""The whole idea in under a minute, on images that need no download."""
+
+from matplotlib.figure import Figure
+
+from est_cert._files import PathLike, writable_folder
+from est_cert.corruptions import FAMILIES, corrupt, family_of
+from est_cert.data import load_splits
+from est_cert.metrics import ece_noise_floor, summarize_confidence
+from est_cert.model import CalibratedModel
+from est_cert.model._shift_plan import SHIFT_AWARE_CORRUPTIONS
+from est_cert.networks import lenet5
+from est_cert.plots import confidence_under_shift
+from est_cert.report import Picture, Report, Section, Table
+from est_cert.studies._diagrams import reliability_picture
+from est_cert.studies._recalibrations import RECALIBRATION_NAMES
+from est_cert.studies._study import distinct, mean_of
+from est_cert.training import Recipe, train
+
+_UNSEEN = "glass_blur"
+_LEVELS = range(6)
+
+
+def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
+    """Train LeNet-5 on scikit-learn's digits, calibrate it, and test it as the images degrade."""
+    folder, splits = writable_folder(out), load_splits("digits", seed=seed)
+    network = lenet5(splits.train.x.shape[1:], splits.num_classes, seed=seed)
+    train(network, *splits.train, recipe=Recipe(epochs=30), seed=seed, progress=progress)
+
+    others = [name for name in SHIFT_AWARE_CORRUPTIONS if name not in FAMILIES[family_of(_UNSEEN)]]
+    scaled, surrogate, shift_aware = (
+        CalibratedModel(network, method=method, corruption=corruption).fit(*splits.calibration)
+        for method, corruption in (
+            ("temperature", None),
+            ("surrogate", "rotation"),
+            ("shift_aware", others),
+        )
+    )
+    shift_aware.save(folder / "model.estcert")
+
+    records, clean_events = [], {}
+    for severity in _LEVELS:
+        x = corrupt(splits.test.x, _UNSEEN, severity, seed=seed)
+        proba = network.predict(x, batch_size=len(x), verbose=0)
+        correct = proba.argmax(axis=1) == splits.test.y
+        confidences = {
+            "none": proba.max(axis=1),
+            "temperature": scaled.predict_confidence(x),
+            "single_image": surrogate.predict_confidence(x),
+            "multi_image": surrogate.adapted_to(x).predict_confidence(x),
+            "shift_aware": shift_aware.adapted_to(x).predict_confidence(x),
+        }
+        for name, confidence in confidences.items():
+            about = {"severity": severity, "recalibration": name, "confidence": confidence.mean()}
+            floor = {"ece_noise_floor": ece_noise_floor(confidence)}
+            records.append(about | summarize_confidence(correct, confidence) | floor)
+            if not severity and name in ("none", "temperature"):
+                clean_events[RECALIBRATION_NAMES[name]] = (correct, confidence)
+
+    def series(figure: str, name: str) -> list[float]:
+        return [mean_of(records, figure, recalibration=name, severity=level) for level in _LEVELS]
+
+    names = {name: RECALIBRATION_NAMES[name] for name in distinct(records, "recalibration")}
+
+    def paint(figure: Figure) -> None:
+        confidence = {label: series("confidence", name) for name, label in names.items()}
+        confidence_under_shift(series("accuracy", "none"), confidence, ax=figure.subplots())
+
+    table = Table(
+        "ece",
+        "ECE, the gap between confidence and accuracy (lower is better)",
+        ["Severity", "Accuracy", *names.values(), "Noise floor"],
+        [
+            [
+                str(level or "clean"),
+                f"{series('accuracy', 'none')[level]:.1%}",
+                *(series("ece", name)[level] for name in names),
+                series("ece_noise_floor", "shift_aware")[level],
+            ]
+            for level in _LEVELS
+        ],
+    )
+    opening = (
+        f"LeNet-5 on {len(splits.test.y)} handwritten digits under {_UNSEEN}, a kind of corruption "
+        "that no calibrator has seen."
+    )
+    caption = "A trustworthy confidence follows the black line."
+    sections = [
+        Section("Under shift", [Picture.draw("shift", caption, (6.4, 4), paint)]),
+        Section(
+            "On clean images", [reliability_picture("reliability", "Reliability", clean_events)]
+        ),
+    ]
+    settings = {"dataset": "digits", "network": "lenet5", "corruption": _UNSEEN, "seed": seed}
+    results = {"job": "demo", "settings": settings, "sizes": splits.sizes, "figures": records}
+    report = Report("The est_cert demo", [opening, table], sections, results)
+    report.write(folder)
+    return report

@@ -1,0 +1,79 @@
+"""The tasks of one case: predict each set with each network, then analyse each method."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from est_cert.model._shift_plan import SHIFT_AWARE_CORRUPTIONS, SHIFT_AWARE_SEVERITIES
+from est_cert.studies._network_tasks import CLEAN, predict_images
+from est_cert.studies._shift._cases import Case
+from est_cert.studies._shift._comparison import compare_recalibrations
+from est_cert.studies._shift._logits import SEVERITIES
+from est_cert.studies._shift._sources import Sources, describe_published
+from est_cert.studies._shift._stress import stress_test
+from est_cert.studies._tasks import Arrays, Data, Task
+
+STRESS = "stress"
+
+_Set = tuple[str, str, Sequence[int]]  # which images, their corruption, and its severities
+
+
+def plan_case(case: Case, sources: Sources, published: Path | None) -> dict[str, Task]:
+    """The analysis of each method, and under `STRESS` the test on awkward batches."""
+    plan = _Plan(case, sources, published)
+    tasks = {}
+    if case.compare:
+        foreign = [name for name in case.foreign if name in sources.images]
+        for method in case.methods:
+            tasks[method] = plan.analysis(
+                compare_recalibrations,
+                method,
+                foreign,
+                foreign=foreign,
+                scale_first=method == "temperature",
+            )
+    if case.stress:
+        natural = [name for name in sources.images if name == case.natural_shift]
+        tasks[STRESS] = plan.analysis(stress_test, "vanilla", natural, natural=natural)
+    return tasks
+
+
+class _Plan:
+    def __init__(self, case: Case, sources: Sources, published: Path | None) -> None:
+        self.case, self.sources, self.published = case, sources, published
+
+    def analysis(
+        self, function: Callable[..., Arrays], method: str, others: list[str], **settings: Any
+    ) -> Task:
+        case = self.case
+        sets: list[_Set] = [(part, CLEAN, ()) for part in ("calibration", "test", *others)]
+        sets += [("calibration", case.surrogate, SEVERITIES)]
+        sets += [("test", name, SEVERITIES) for name in case.tested]
+        with_shift_aware = function is stress_test or method not in case.without_shift_aware
+        if with_shift_aware:
+            more = [name for name in SHIFT_AWARE_CORRUPTIONS if name != case.surrogate]
+            sets += [("calibration", name, SHIFT_AWARE_SEVERITIES) for name in more]
+        inputs: dict[str, Task | Data] = {
+            "labels": Data({part: self.sources.images[part].arrays["y"] for part, _, _ in sets})
+        }
+        for index, network in enumerate(self.sources.networks[method]):
+            for part, corruption, severities in sets:
+                inputs[f"{part}/{corruption}/{index}"] = self._prediction(
+                    f"{method} {index + 1}", network, (part, corruption, severities)
+                )
+        settings |= {"surrogate": case.surrogate, "tested": case.tested, "seed": case.seed}
+        label = f"analyse {case.name} {STRESS if function is stress_test else method}"
+        return Task(label, function, settings, inputs)
+
+    def _prediction(self, label: str, network: Task | Data, wanted: _Set) -> Task:
+        part, corruption, severities = wanted
+        inputs = {"model": network, "images": self.sources.images[part]}
+        settings = dict(self.sources.model_options)
+        if corruption != CLEAN:
+            seed = [self.case.seed, int(part == "test")]
+            settings |= {"corruption": corruption, "severities": severities, "seed": seed}
+            rows = self.sources.rows[part]
+            if self.published and (found := describe_published(self.published, corruption, rows)):
+                settings["published"], inputs["rows"] = found, Data({"rows": rows})
+        label = f"predict {self.case.name} {label}: {part}, {corruption}"
+        return Task(label, predict_images, settings, inputs)

@@ -1,0 +1,116 @@
+"""The images and networks of one case."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from est_cert.corruptions import FAMILIES
+from est_cert.data import Labelled, load_dataset, load_splits, read_published_corruption
+from est_cert.studies._network_tasks import (
+    labelled_data,
+    member_tasks,
+    model_arrays,
+    training_task,
+)
+from est_cert.studies._shift._cases import Case
+from est_cert.studies._tasks import Data, Task
+from est_cert.studies._user_model import UserJob
+
+_SCREENING_ROWS = 1000
+_PHOTO_PATCHES = 300
+
+
+@dataclass
+class Sources:
+    networks: dict[str, list[Task] | list[Data]]  # by method; an ensemble has several
+    images: dict[str, Data]  # "calibration", "test", and each foreign or naturally shifted set
+    rows: dict[str, np.ndarray]  # where the first two lie in a published corrupted set
+    sizes: dict[str, int]
+    notes: list[str] = field(default_factory=list)
+    model_options: dict[str, Any] = field(default_factory=dict)
+
+
+def named_sources(case: Case) -> Sources:
+    splits = load_splits(
+        case.dataset,
+        train_size=case.train_size,
+        calibration_size=case.calibration_size,
+        test_size=case.test_size,
+        seed=case.seed,
+    )
+    # Members that failed to learn show that on training images, so held-out ones stay unused.
+    data = (labelled_data(splits.train), labelled_data(splits.train.take(slice(_SCREENING_ROWS))))
+    networks: dict[str, list[Task] | list[Data]] = {}
+    for method in ("vanilla", *case.methods):
+        settings = case.training_of(method)
+        networks[method] = (
+            member_tasks(case.name, settings, *data, splits.num_classes)
+            if settings.method == "baseline"
+            else [training_task(f"{case.name} {method}", settings, *data, splits.num_classes)]
+        )
+    parts = {"calibration": splits.calibration, "test": splits.test}
+    notes = []
+    for name in filter(None, (*case.foreign, case.natural_shift)):
+        try:
+            parts[name] = _other_set(name, splits.test.x.shape[1:])
+        except FileNotFoundError as error:
+            notes.append(f"Left out: {error}")
+    rows = np.split(splits.held_out_rows, [len(splits.calibration.y)])
+    images = {name: labelled_data(part) for name, part in parts.items()}
+    return Sources(networks, images, dict(zip(parts, rows)), splits.sizes, notes)
+
+
+def own_sources(case: Case, job: UserJob, from_logits: bool) -> Sources:
+    if trained := set(case.methods) - {"vanilla", "temperature"}:
+        raise ValueError(
+            f"The method {min(trained)} trains networks, so it can't run on a given model. "
+            "Choose from vanilla and temperature."
+        )
+    rows = dict(
+        zip(("calibration", "test"), job.split(case.calibration_size, case.test_size, case.seed))
+    )
+    images = {
+        part: labelled_data(Labelled(job.images.read(job.shape, chosen), job.labels[chosen]))
+        for part, chosen in rows.items()
+    }
+    warning = job.check_pixels(rows["calibration"][:200])
+    model = [Data(model_arrays(job.model))]
+    return Sources(
+        {"vanilla": model, "temperature": model},
+        images,
+        rows,
+        {part: len(chosen) for part, chosen in rows.items()},
+        [*job.images.notes, *filter(None, [warning])],
+        {"from_logits": from_logits, "pixel_scale": job.pixel_scale},
+    )
+
+
+def describe_published(folder: Path, corruption: str, rows: np.ndarray) -> list[str] | None:
+    """The folder, and a digest that changes with its files. None where we make the images."""
+    if corruption in FAMILIES["geometric"] and corruption != "elastic_transform":
+        return None
+    if rows.min() < 0:
+        raise ValueError(
+            "The published sets hold only test images, so the calibration and test sizes "
+            "together must fit in the data set's own test part."
+        )
+    read_published_corruption(folder, corruption, 5, rows=rows[:1])  # fail before the long work
+    entries = [*folder.glob(f"{corruption}.npy"), *folder.glob(f"{corruption}/*/*")]
+    entries += folder.glob(f"*/{corruption}/*/*")
+    listing = sorted((entry.name, entry.stat().st_size, entry.stat().st_mtime) for entry in entries)
+    return [str(folder.resolve()), hashlib.sha256(repr(listing).encode()).hexdigest()]
+
+
+def _other_set(name: str, shape: tuple[int, ...]) -> Labelled:
+    if name != "photo_patches":
+        return load_dataset(name)[1]
+    # Foreign images that need no download.
+    from sklearn.datasets import load_sample_image
+    from sklearn.feature_extraction.image import extract_patches_2d
+
+    photo = load_sample_image("china.jpg")[::4, ::4, : shape[2]]
+    patches = extract_patches_2d(photo, shape[:2], max_patches=_PHOTO_PATCHES, random_state=0)
+    return Labelled(patches.reshape(-1, *shape), np.zeros(_PHOTO_PATCHES, np.int64))

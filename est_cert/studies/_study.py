@@ -1,0 +1,55 @@
+"""What the two studies share."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from est_cert.studies._runner import Runner
+
+Record = dict[str, Any]
+Settings = TypeVar("Settings")
+
+METHOD_NAMES = {
+    "baseline": "Baseline",
+    "vanilla": "Vanilla",
+    "temperature": "Temperature",
+    "ensemble": "Ensemble",
+    "swag": "SWAG",
+    "dropout": "Dropout",
+    "ll_dropout": "LL dropout",
+    "svi": "SVI",
+    "ll_svi": "LL SVI",
+}
+
+
+def overridden(settings: Settings, **changes: Any) -> Settings:
+    """A copy of a dataclass, with every change that is not None."""
+    given = {name: value for name, value in changes.items() if value is not None}
+    return dataclasses.replace(settings, **given)  # type: ignore[type-var]
+
+
+def select(records: Iterable[Record], **wanted: Any) -> list[Record]:
+    return [row for row in records if all(row[key] == value for key, value in wanted.items())]
+
+
+def mean_of(records: Iterable[Record], figure: str, **wanted: Any) -> float:
+    """NaN, which a table shows as a dash, where no record matches."""
+    values = [row[figure] for row in select(records, **wanted) if row[figure] is not None]
+    return float(np.mean(values)) if values else np.nan
+
+
+def distinct(records: Iterable[Record], key: str) -> list[Any]:
+    return list(dict.fromkeys(row[key] for row in records))
+
+
+def failure_notes(runner: Runner) -> list[str]:
+    failures: Mapping[str, str] = runner.failures
+    if not failures:
+        return []
+    label, reason = next(iter(failures.items()))
+    return [
+        f"{len(failures)} task(s) failed, so some results are missing; results.json lists them. "
+        f"The first was '{label}': {reason}"
+    ]

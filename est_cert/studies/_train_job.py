@@ -1,0 +1,200 @@
+"""Train a named network, calibrate it, and test it."""
+
+import dataclasses
+import shutil
+import time
+from typing import Any
+
+import numpy as np
+
+from est_cert._arguments import check_choice
+from est_cert._choices import CALIBRATIONS
+from est_cert._files import PathLike, atomic_path, writable_folder
+from est_cert._outputs import Outputs
+from est_cert.calibration import Calibrator
+from est_cert.calibration._evaluation import evaluate_calibrator
+from est_cert.corruptions import NAMES
+from est_cert.data import Labelled, load_splits
+from est_cert.methods import DeepEnsemble
+from est_cert.metrics import (
+    bootstrap_interval,
+    ece_noise_floor,
+    expected_calibration_error,
+    negative_log_likelihood,
+    summarize,
+)
+from est_cert.model import CalibratedModel
+from est_cert.model._scorer import Scorer
+from est_cert.networks._fast_cpu import device_name
+from est_cert.report import Report, Section, Table
+from est_cert.studies._diagrams import reliability_picture
+from est_cert.studies._methods import MethodSettings, train_method
+from est_cert.studies._study import Record
+from est_cert.studies._user_model import Classifier
+from est_cert.training import Recipe
+
+_DIGIT_SETS = ("mnist", "digits")  # contrast barely harms them, so the paper uses rotation
+_METRIC_NAMES = {
+    "accuracy": "Accuracy",
+    "nll": "NLL",
+    "brier": "Brier",
+    "ece": "ECE",
+    "ece_noise_floor": "ECE noise floor",
+    "aece": "AECE",
+    "amce": "AMCE",
+}
+
+
+def train_and_calibrate(
+    out: PathLike,
+    *,
+    network: str = "lenet5",
+    dataset: str = "mnist",
+    method: str = "baseline",
+    calibration: str = "temperature",
+    corruption: str | None = None,
+    recipe: Recipe | None = None,
+    train_size: int | None = None,
+    calibration_size: int | None = None,
+    test_size: int | None = None,
+    n_members: int = 10,
+    n_samples: int = 30,
+    dropout_rate: float | None = None,
+    swag_start: int | None = None,
+    swag_rate: float | None = None,
+    mixed_precision: bool = False,
+    seed: int = 0,
+    progress: bool = True,
+) -> Report:
+    """The job of ``est-cert train``, whose flags are these arguments and the recipe's.
+
+    Beside the report, ``out`` gets the trained network (network.keras, or network.estcert for a
+    sampling method), the calibrated model (model.estcert), and predictions.npz.
+    """
+    settings = MethodSettings(
+        network=network,
+        method=method,
+        recipe=recipe or Recipe(),
+        n_members=n_members,
+        n_samples=n_samples,
+        dropout_rate=dropout_rate,
+        swag_start=swag_start,
+        swag_rate=swag_rate,
+        mixed_precision=mixed_precision,
+        seed=seed,
+    )
+    corruption = _corruption_for(calibration, corruption, dataset)
+    folder = writable_folder(out)
+    splits = load_splits(
+        dataset,
+        train_size=train_size,
+        calibration_size=calibration_size,
+        test_size=test_size,
+        seed=seed,
+    )
+    started = time.perf_counter()
+    trained = train_method(
+        settings,
+        splits.train,
+        splits.calibration,
+        splits.num_classes,
+        checkpoint_dir=folder / ".members",
+        progress=progress,
+    )
+    seconds = time.perf_counter() - started
+    with atomic_path(folder / f"network.{'keras' if method == 'baseline' else 'estcert'}") as draft:
+        trained.save(draft)
+    shutil.rmtree(folder / ".members", ignore_errors=True)
+
+    calibrator = None
+    if calibration != "none":
+        model = CalibratedModel(trained, method=calibration, corruption=corruption, seed=seed)
+        model.fit(*splits.calibration, progress=progress).save(folder / "model.estcert")
+        calibrator = model.calibrator_
+    figures, arrays, events = _test(trained, calibrator, splits.test)
+    with atomic_path(folder / "predictions.npz") as draft:
+        np.savez(draft, **arrays)  # type: ignore[arg-type]
+    choices = {"dataset": dataset, "calibration": calibration, "corruption": corruption}
+    results = {
+        "job": "train",
+        "settings": dataclasses.asdict(settings) | choices,
+        "sizes": splits.sizes,
+        "device": device_name(),
+        "training_seconds": seconds,
+        "figures": figures,
+    }
+    report = _report(results, events)
+    report.write(folder)
+    return report
+
+
+def _corruption_for(calibration: str, corruption: str | None, dataset: str) -> str | None:
+    check_choice("calibration", calibration, (*CALIBRATIONS, "none"))
+    if corruption is None:
+        return "rotation" if calibration == "surrogate" and dataset in _DIGIT_SETS else None
+    if calibration not in ("surrogate", "shift_aware"):
+        raise ValueError("A corruption applies only to the calibrations surrogate and shift_aware.")
+    check_choice("corruption", corruption, NAMES)
+    return corruption
+
+
+def _test(
+    trained: Classifier, calibrator: Calibrator | None, test: Labelled
+) -> tuple[Record, dict[str, np.ndarray], dict[str, Any]]:
+    scorer = Scorer(trained)
+    figures: Record = {}
+    if isinstance(trained, DeepEnsemble):
+        samples = trained.predict_samples(test.x)
+        figures["member_nll"] = [negative_log_likelihood(test.y, one) for one in samples]
+        scores = samples.mean(axis=0, dtype=np.float64)
+    else:
+        scores = scorer.scores(test.x)
+    outputs = Outputs.read(scores, scorer.gives_logits)
+    proba, correct = outputs.finish(outputs.proba()), outputs.top == test.y
+    figures["before"] = summarize(test.y, proba)
+    arrays = {"labels": test.y, "probs": proba}
+    events = {"before": (correct, proba.max(axis=1))}
+    if calibrator is not None:
+        figures["after"] = evaluate_calibrator(calibrator, scores, test.y)
+        events["after"] = (correct, calibrator.predict_confidence(scores))
+        arrays |= {"uncalibrated": proba, "probs": calibrator.predict_proba(scores)}
+        if hasattr(calibrator, "temperature_"):
+            figures["temperature"] = calibrator.temperature_
+    for stage, pair in events.items():
+        figures[stage]["ece_noise_floor"] = ece_noise_floor(pair[1])
+        figures[stage]["ece_interval"] = bootstrap_interval(expected_calibration_error, *pair)
+    return figures, arrays, events
+
+
+def _report(results: Record, events: dict[str, Any]) -> Report:
+    settings, figures = results["settings"], results["figures"]
+    names = {"before": "Uncalibrated", "after": f"With {settings['calibration']}"}
+    table = Table(
+        "metrics",
+        f"On {results['sizes']['test']:,} test images",
+        ["", *_METRIC_NAMES.values(), "ECE, 95% interval"],
+        [
+            [
+                names[stage],
+                *(figures[stage][key] for key in _METRIC_NAMES),
+                "{:.4f} to {:.4f}".format(*figures[stage]["ece_interval"]),
+            ]
+            for stage in events
+        ],
+    )
+    title = f"{settings['network']} on {settings['dataset']} ({settings['method']})"
+    summary: list[str | Table] = [
+        f"Trained {title} on {results['sizes']['train']:,} images, in "
+        f"{results['training_seconds']:.0f} s on the {results['device'].upper()}.",
+        table,
+    ]
+    if "temperature" in figures:
+        summary.append(f"The temperature is {figures['temperature']:.3f}.")
+    if "member_nll" in figures:
+        summary.append(
+            f"The ensemble's NLL is {figures['before']['nll']:.4f}, and its best member's is "
+            f"{min(figures['member_nll']):.4f}."
+        )
+    caption = "Each bin's accuracy, with its 95% interval. Below the diagonal is overconfident."
+    picture = reliability_picture("reliability", caption, {names[s]: events[s] for s in events})
+    return Report(title, summary, [Section("Reliability", [picture])], results)
