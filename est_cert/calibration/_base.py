@@ -80,7 +80,7 @@ class Calibrator(BaseEstimator):
     @classmethod
     def _from_saved_fields(cls, parameters: dict[str, Any], fitted: dict[str, Any]) -> Self:
         restored = cls(**parameters)
-        vars(restored).update({name: value for name, value in fitted.items() if name.endswith("_")})
+        restored.__dict__.update({key: value for key, value in fitted.items() if key.endswith("_")})
         return restored
 
     def _read_labelled(self, scores: ArrayLike, y: ArrayLike) -> tuple[Outputs, np.ndarray]:
@@ -119,7 +119,7 @@ class ShiftCalibrator(Calibrator):
                 "shifted must map (corruption name, severity) to the outputs on the corrupted "
                 "images, and have at least one entry."
             )
-        sets = {}
+        sets: dict[Any, Outputs] = {}
         for key, scores in shifted.items():
             is_pair = isinstance(key, tuple) and len(key) == 2
             if not (is_pair and isinstance(key[0], str) and isinstance(key[1], Real)):

@@ -41,6 +41,7 @@ class CleanReference:
     covariances: np.ndarray  # (K, D, D), of the residuals within each class
     class_counts: np.ndarray  # (K,)
     mean_proba: np.ndarray  # (K,)
+    responsiveness: float  # how much of a change in the class mix shows in the mean probabilities
 
     @classmethod
     def fit(cls, logits: np.ndarray, labels: np.ndarray, temperature: float) -> "CleanReference":
@@ -72,7 +73,12 @@ class CleanReference:
             :, None, None
         ]
         covariances += 1e-3 * np.eye(len(scale))  # some statistics can be functions of others
-        return cls(temperature, offset, effects, scale, covariances, counts, proba.mean(axis=0))
+        usual = proba.mean(axis=0)
+        responsiveness = (counts @ np.diag(confusion) / n_rows - usual @ usual) / max(
+            1 - usual @ usual, 1e-9
+        )
+        responsiveness = float(np.clip(responsiveness, 0.1, 1))
+        return cls(temperature, offset, effects, scale, covariances, counts, usual, responsiveness)
 
     @property
     def has_class_logits(self) -> bool:
@@ -86,8 +92,11 @@ class CleanReference:
     def evidence(self, rows: Rows, mean_proba: np.ndarray) -> tuple[float, float]:
         """How surely the batch is shifted, as a z-score, and how far, in one row's deviations."""
         mean, n_rows = rows.residuals.mean(axis=0), len(rows.top)
+        # The mix that a clean batch would have: mean probabilities understate a skew.
+        mix = np.maximum(self.mean_proba + (mean_proba - self.mean_proba) / self.responsiveness, 0)
+        mix /= mix.sum()
         # Chance in this batch, and in the clean rows that each class's mean was learnt from.
-        shares = mean_proba / n_rows + mean_proba**2 / np.maximum(self.class_counts, 1)
+        shares = mix / n_rows + mix**2 / np.maximum(self.class_counts, 1)
         noise = np.tensordot(shares, self.covariances, 1)
         z_score = z_score_of(float(mean @ np.linalg.solve(noise, mean)) / len(mean), len(mean))
         pooled = np.tensordot(self.mean_proba, self.covariances, 1)

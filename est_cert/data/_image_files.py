@@ -50,7 +50,7 @@ def fit_image(image: Image.Image, shape: ImageShape) -> tuple[np.ndarray, list[s
     height, width, channels = shape
     changes = []
     if image.mode.startswith("I"):  # Pillow's own conversion would clip these at 255
-        image = Image.fromarray(np.rint(np.clip(image, 0, 65535) / 257).astype(np.uint8))
+        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
         changes.append("reduced from 16 to 8 bits")
     elif image.mode == "F":
         raise ValueError("its pixels are floating-point, so their scale is unknown")

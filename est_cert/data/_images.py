@@ -62,7 +62,7 @@ class ImageSet:
         if isinstance(self._items, np.ndarray) and self._items.shape[1:] == shape:
             return self._items[wanted]
         pixels = np.empty((len(wanted), *shape), np.uint8)
-        for position, row in enumerate(wanted):
+        for position, row in enumerate(wanted.tolist()):
             item = self._items[row]
             if isinstance(item, Path):
                 pixels[position], self._changes[row] = read_image(item, shape)
@@ -223,8 +223,8 @@ def _as_bytes(x: np.ndarray, where: str, notes: list[str]) -> tuple[np.ndarray, 
         white = 65535
     if not (darkest >= -0.001 * white and brightest <= 1.001 * white):
         raise ValueError(
-            f"{where} runs from {darkest:.4g} to {brightest:.4g}. Save raw pixels, from 0 to 255 or "
-            "0 to 1, and give the model's own scale with --pixel-scale."
+            f"{where} runs from {darkest:.4g} to {brightest:.4g}. Save raw pixels, from 0 to 255 "
+            "or 0 to 1, and give the model's own scale with --pixel-scale."
         )
     notes.append(f"Read the {x.dtype} values as pixels from 0 to {white}, and rounded to 8 bits.")
     return np.rint(x.astype(np.float32) * (255 / white)).astype(np.uint8), white == 1

@@ -138,5 +138,5 @@ def class_columns(columns: list[Column], notes: list[str]) -> tuple[list[Column]
             notes.append(f"Ignored the column(s) {', '.join(map(repr, others))}.")
         return [column for _, column in numbered], [str(number) for number, _ in numbered]
     names = [canonical_label(column.name) for column in columns]
-    shared = re.match(r".*[\W_]|", os.path.commonprefix(names))
+    shared = re.match(r".*[\W_]|", os.path.commonprefix(names))  # noqa: RUF071 (no paths)
     return columns, [name[shared.end() if shared else 0 :].strip("()[]") for name in names]

@@ -188,8 +188,8 @@ def _from_rows(rows: list[Row], source: str, from_logits: bool) -> Predictions:
         return _from_top_label_columns(roles, notes)
     if "label" not in roles or not score_columns:
         raise ValueError(
-            "Expected a label and a score for each class, or true_label, pred_label and confidence; "
-            f"found the columns {', '.join(repr(column.name) for column in columns)}."
+            "Expected a label and a score for each class, or true_label, pred_label and "
+            f"confidence; found the columns {', '.join(repr(column.name) for column in columns)}."
         )
     scores = np.stack([column.numbers() for column in score_columns], axis=1)
     if not from_logits:

@@ -87,7 +87,7 @@ def read_archive(
     with open_zip(path, "a file that est_cert saved") as archive:
         if MANIFEST not in archive.namelist():
             raise ValueError(
-                f"{path} was not saved by est_cert. If it is a plain Keras model, calibrate it first."
+                f"{path} was not saved by est_cert. If it is a Keras model, calibrate it first."
             )
         try:
             manifest = json.loads(archive.read(MANIFEST))

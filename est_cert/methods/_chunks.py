@@ -25,7 +25,7 @@ Chunk = tuple[np.ndarray, np.ndarray | None]
 def read_chunks(x: Images, y: Any = None, *, labelled: bool = False) -> Iterator[Chunk]:
     """Yield (images, labels). The labels are None unless ``labelled``."""
     if (items := _items_of_data_set(x)) is None:
-        if isinstance(x, tuple | dict) or isinstance(x, Iterator):
+        if isinstance(x, tuple | dict | Iterator):
             raise ValueError(
                 "x must be an array, a tf.data.Dataset or a keras.utils.PyDataset; "
                 f"got a {type(x).__name__}."

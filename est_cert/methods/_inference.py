@@ -68,5 +68,6 @@ def conform(images: np.ndarray, expected: Shape | None) -> np.ndarray:
             return candidate
     raise ValueError(
         f"The model takes a batch of images of shape {expected}, but got a batch whose images "
-        f"have shape {images.shape[1:]}. One image needs a batch axis, and a data set must be batched."
+        f"have shape {images.shape[1:]}. One image needs a batch axis, and a data set must be "
+        "batched."
     )

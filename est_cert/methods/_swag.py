@@ -44,7 +44,8 @@ class SWAG(keras.callbacks.Callback):
         if self.n_snapshots < 2:
             raise ValueError(
                 f"SWAG needs at least 2 snapshots, and has {self.n_snapshots}. With start_epoch="
-                f"{self.start_epoch}, pass it to model.fit for {self.start_epoch + 2} epochs or more."
+                f"{self.start_epoch}, pass it to model.fit for {self.start_epoch + 2} epochs or "
+                "more."
             )
         self._handed_out = True
         return SWAGPosterior(self._mean, self._variance, tuple(self._deviations), self.n_snapshots)

@@ -114,7 +114,7 @@ class CalibratedModel:
         return self._fitted().predict_confidence(self.scores(x))
 
     def predict_top_k_confidence(self, x: Images) -> np.ndarray:
-        """The chance that the true class is in the top k, with ``SurrogateCalibration(top_k=k)``."""
+        """The chance that the top k hold the true class. See `SurrogateCalibration`."""
         if not isinstance(calibrator := self._fitted(), SurrogateCalibration):
             raise ValueError("Top-k confidence needs method=SurrogateCalibration(top_k=...).")
         return calibrator.predict_top_k_confidence(self.scores(x))
@@ -177,7 +177,8 @@ class CalibratedModel:
         if not isinstance(calibrator, ShiftCalibrator):
             if self.corruption is not None or self.severities is not None:
                 raise ValueError(
-                    "corruption and severities apply only to the methods 'surrogate' and 'shift_aware'."
+                    "corruption and severities apply only to the methods 'surrogate' and "
+                    "'shift_aware'."
                 )
             return {}
         corruptions = plan.resolve_corruptions(self.corruption, calibrator)
@@ -198,7 +199,8 @@ class CalibratedModel:
         scores, n_classes = scored.clean, max(2, scored.clean.shape[1])
         if self.class_names is not None and len(self.class_names) != n_classes:
             raise ValueError(
-                f"There are {len(self.class_names)} class names, but the model has {n_classes} classes."
+                f"There are {len(self.class_names)} class names, but the model has {n_classes} "
+                "classes."
             )
         if self._scorer.gives_logits or isinstance(self.model, Predictor):
             return

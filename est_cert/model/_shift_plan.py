@@ -112,6 +112,6 @@ def warn_if_harmless(scored: Scored, from_logits: bool) -> None:
         names = ", ".join(dict.fromkeys(name for name, _ in shifted))
         warnings.warn(
             f"The corruption ({names}) barely lowers accuracy, from {clean:.1%} to {worst:.1%}, so "
-            "it teaches little about shift. Choose another corruption, such as rotation for digits.",
+            "it teaches little about shift. Choose another, such as rotation for digits.",
             stacklevel=3,
         )

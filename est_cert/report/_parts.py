@@ -45,7 +45,7 @@ def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any
             has_separator = any(
                 isinstance(cell, str) and re.search("[;\t]", cell) for cell in cells
             )
-            quoting = csv.QUOTE_NONNUMERIC if has_separator else csv.QUOTE_MINIMAL
+            quoting: Any = csv.QUOTE_NONNUMERIC if has_separator else csv.QUOTE_MINIMAL
             csv.writer(stream, quoting=quoting).writerow(cells)
 
 

@@ -42,7 +42,8 @@ class Report:
     def _repr_html_(self) -> str:
         from markupsafe import escape
 
-        return f'<iframe srcdoc="{escape(self.to_html())}" style="width:100%;height:44rem;border:0"></iframe>'
+        style = "width:100%;height:44rem;border:0"
+        return f'<iframe srcdoc="{escape(self.to_html())}" style="{style}"></iframe>'
 
     def to_html(self) -> str:
         """One page that needs no other file."""

@@ -4,7 +4,7 @@ import dataclasses
 import tempfile
 import time
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any
 
@@ -120,6 +120,4 @@ def pooled_logits(members: Sequence[np.ndarray]) -> np.ndarray:
     """The logits of the members' mean probabilities."""
     if len(members) == 1:
         return members[0]
-    return log_of(sum(softmax(member) for member in members) / np.float64(len(members))).astype(
-        np.float32
-    )
+    return log_of(reduce(np.add, map(softmax, members)) / len(members)).astype(np.float32)

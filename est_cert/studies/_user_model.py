@@ -1,11 +1,12 @@
 """Bringing a user's model and images together, with the checks that catch the usual mix-ups."""
 
 import math
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -36,7 +37,7 @@ _CAFFE_MEAN_BGR = np.array([103.939, 116.779, 123.68])
 
 _PROBED_IMAGES = 128
 
-Classifier = keras.Model | Predictor
+Classifier: TypeAlias = keras.Model | Predictor
 
 
 def load_user_model(path: PathLike) -> Classifier:
@@ -107,7 +108,7 @@ def shape_to_read(
 
 def read_class_names(given: PathLike | Sequence[str] | None) -> list[str] | None:
     """From a list, a file with one name on each line, or one text with commas."""
-    if given is None or not isinstance(given, str | Path):
+    if given is None or not isinstance(given, str | os.PathLike):
         return None if given is None else list(given)
     is_list = (
         isinstance(given, str) and "," in given and not (len(given) < 250 and Path(given).exists())
@@ -144,7 +145,7 @@ class UserJob:
         image_size: Sequence[int] | None = None,
     ) -> "UserJob":
         images = open_images(data, class_names=read_class_names(class_names))
-        network = load_user_model(model) if isinstance(model, str | Path) else model
+        network = load_user_model(model) if isinstance(model, str | os.PathLike) else model
         network = network if isinstance(network, Predictor) else check_model(network)
         shape = shape_to_read(expected := input_shape_of(network), images, image_size)
         scale = pixel_scale or ("0-1" if images.is_unit_scale else "0-255")

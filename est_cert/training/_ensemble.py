@@ -111,8 +111,9 @@ class MemberTrainer:
             if accuracy >= needed:
                 return model
             accuracies.append(f"{accuracy:.3f}")
+        minimum = f"the minimum accuracy of {needed:.3f}" if needed else "the minimum accuracy"
         raise ValueError(
-            f"Ensemble member {index + 1} failed to reach the minimum accuracy{f' of {needed:.3f}' * bool(needed)} "
+            f"Ensemble member {index + 1} failed to reach {minimum} "
             f"in {self.max_attempts} attempts ({', '.join(accuracies)}). Train for longer, change "
             "the learning rate, or lower the minimum."
         )

@@ -57,7 +57,7 @@ def _panel_per_method(
 
     def paint_all(figure: Figure) -> None:
         axes = figure.subplots(n_rows, n_columns, sharey=True, squeeze=False).ravel()
-        legend = {}
+        legend: dict[str, Any] = {}
         for index, (ax, (method, found)) in enumerate(zip(axes, methods.items())):
             paint(ax, found)
             y_name = "" if index % n_columns else axis_names[1]

@@ -1,6 +1,7 @@
 """The images and networks of one case."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ _PHOTO_PATCHES = 300
 
 @dataclass
 class Sources:
-    networks: dict[str, list[Task] | list[Data]]  # by method; an ensemble has several
+    networks: dict[str, Sequence[Task | Data]]  # by method; an ensemble has several
     images: dict[str, Data]  # "calibration", "test", and each foreign or naturally shifted set
     rows: dict[str, np.ndarray]  # where the first two lie in a published corrupted set
     sizes: dict[str, int]
@@ -43,7 +44,7 @@ def named_sources(case: Case) -> Sources:
     )
     # Members that failed to learn show that on training images, so held-out ones stay unused.
     data = (labelled_data(splits.train), labelled_data(splits.train.take(slice(_SCREENING_ROWS))))
-    networks: dict[str, list[Task] | list[Data]] = {}
+    networks: dict[str, Sequence[Task | Data]] = {}
     for method in ("vanilla", *case.methods):
         settings = case.training_of(method)
         networks[method] = (

@@ -71,7 +71,7 @@ def _accuracy_table(name: str, records: list[Record]) -> Table:
 
 
 def _abstention_table(name: str, records: list[Record], max_error: float) -> Table:
-    rows = []
+    rows: list[list[str | float]] = []
     for way in distinct(records, "recalibration"):
         answered, wrong, area = (
             by_severity(records, figure, recalibration=way)

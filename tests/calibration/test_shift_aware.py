@@ -1,0 +1,82 @@
+from functools import cache
+
+import numpy as np
+import pytest
+
+from est_cert.calibration import ShiftAwareCalibration, SurrogateCalibration, TemperatureScaling
+from est_cert.metrics import brier_score, expected_calibration_error
+from tests.support import SimulatedNetwork
+
+
+@cache
+def fitted(n_classes, class_mix="unknown"):
+    network = SimulatedNetwork(n_classes, signal={2: 1.8, 10: 2.8, 1000: 4.0}[n_classes])
+    y = network.labels(2000)
+    clean, shifted = network.logits(y), network.shifted(y)
+    ours = ShiftAwareCalibration(class_mix=class_mix, from_logits=True)
+    ours.fit(clean, y, shifted=shifted)
+    paper = SurrogateCalibration(from_logits=True).fit(clean, y, shifted=shifted)
+    return ours, paper, TemperatureScaling(from_logits=True).fit(clean, y)
+
+
+def errors(calibrator, n_classes, strength, classes=None, n_rows=2000):
+    """The mean ECE and Brier score over several batches."""
+    network = SimulatedNetwork(n_classes, {2: 1.8, 10: 2.8, 1000: 4.0}[n_classes], seed=1)
+    found = []
+    for _ in range(5):
+        y = network.labels(n_rows, classes)
+        logits = network.logits(y, strength)
+        adapted = calibrator.adapted_to(logits) if hasattr(calibrator, "adapted_to") else calibrator
+        rows = (logits.argmax(axis=1) == y, adapted.predict_confidence(logits))
+        found.append([expected_calibration_error(*rows, strategy="quantile"), brier_score(*rows)])
+    return np.mean(found, axis=0)
+
+
+@pytest.mark.parametrize("n_classes", [2, 10, 1000])
+def test_it_beats_the_other_methods_under_shift_and_does_no_harm_without(n_classes):
+    ours, paper, scaling = fitted(n_classes)
+    shifted = errors(ours, n_classes, 0.8)
+    assert (shifted < errors(scaling, n_classes, 0.8)).all()
+    assert (shifted < errors(paper, n_classes, 0.8)).all()
+    assert errors(ours, n_classes, 0)[0] <= errors(scaling, n_classes, 0)[0] + 0.005
+
+
+@pytest.mark.parametrize("n_rows", [10, 100, 2000])
+@pytest.mark.parametrize("classes", [(3,), (0, 7), (0, 0, 0, 0, 0, 1, 1, 2, 3, 4)])
+def test_a_new_class_mix_alone_is_not_taken_for_shift(classes, n_rows):
+    ours, _, scaling = fitted(10)
+    assert (
+        errors(ours, 10, 0, classes, n_rows)[0]
+        <= errors(scaling, 10, 0, classes, n_rows)[0] + 0.005
+    )
+
+
+def test_until_adapted_it_is_temperature_scaling():
+    ours, _, scaling = fitted(10)
+    logits = SimulatedNetwork(10).logits(np.arange(10), 0.5)
+    np.testing.assert_allclose(ours.predict_proba(logits), scaling.predict_proba(logits))
+
+
+def test_a_known_mix_gives_a_further_gain():
+    mix = (0, 0, 0, 0, 0, 0, 1, 1, 2, 3)
+    stated = fitted(10, tuple(np.bincount(mix, minlength=10)))[0]
+    assert errors(stated, 10, 0.8, mix)[1] < errors(fitted(10)[0], 10, 0.8, mix)[1]
+    assert errors(fitted(10, "stable")[0], 10, 0.8)[1] <= errors(fitted(10)[0], 10, 0.8)[1] + 1e-3
+
+
+def test_the_accuracy_interval_covers_the_truth():
+    network, covered, misses = SimulatedNetwork(10, 2.8, seed=2), [], []
+    for strength in np.linspace(0, 1, 40):
+        y = network.labels(500)
+        logits = network.logits(y, strength)
+        estimate, truth = fitted(10)[0].estimate_accuracy(logits), np.mean(logits.argmax(1) == y)
+        covered.append(estimate.low <= truth <= estimate.high)
+        misses.append(abs(estimate.accuracy - truth))
+    assert np.mean(covered) >= 0.9
+    assert np.mean(misses) < 0.04
+
+
+@pytest.mark.parametrize("class_mix", ["same", [0.5, 0.5], [1, 1, -1], [0, 0, 0]])
+def test_a_bad_class_mix_is_explained(class_mix):
+    with pytest.raises(ValueError, match="class_mix"):
+        ShiftAwareCalibration(class_mix=class_mix).fit(np.eye(3), [0, 1, 2], shifted={})

@@ -1,0 +1,107 @@
+import ast
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import est_cert
+from est_cert.cli import main
+from est_cert.metrics import summarize
+from tests.support import digits, overconfident
+
+LAYERS = [
+    ("metrics", "calibration", "corruptions", "data", "plots"),
+    ("networks", "methods", "training", "model"),
+    ("studies", "report", "cli"),
+]
+
+
+def modules_loaded_by(code):
+    script = f"import atexit, sys; atexit.register(lambda: print(*sys.modules)); {code}"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    return set(done.stdout.splitlines()[-1].split())
+
+
+@pytest.mark.parametrize(
+    ("code", "unwanted"),
+    [
+        ("from est_cert.cli import main; main(['--help'])", {"sklearn", "numpy"}),
+        ("import est_cert.metrics", {"sklearn"}),
+        (f"import {', '.join(f'est_cert.{name}' for name in LAYERS[0])}", set()),
+    ],
+)
+def test_light_parts_import_nothing_heavy(code, unwanted):
+    assert not modules_loaded_by(code) & {"keras", "tensorflow", *unwanted}
+
+
+def test_no_layer_imports_from_a_higher_one():
+    level = {name: index for index, names in enumerate(LAYERS) for name in names}
+    for name, own in level.items():
+        for path in (Path(est_cert.__file__).parent / name).rglob("*.py"):
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.ImportFrom) and node.module.startswith("est_cert."):
+                    assert level.get(node.module.split(".")[1], 0) <= own, path
+
+
+def test_evaluate(tmp_path, capsys):
+    logits, y = overconfident(500)
+    np.savez(path := tmp_path / "p.npz", labels=y, scores=logits)
+    assert main(["evaluate", str(path)]) == 2
+    assert "--logits" in capsys.readouterr().err
+    assert main(["evaluate", str(path), "--logits", "--bins", "7", "--json"]) == 0
+    proba = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    assert json.loads(capsys.readouterr().out) == pytest.approx(summarize(y, proba, n_bins=7))
+    code = (
+        f"from est_cert.cli import main; assert not main(['evaluate', {str(path)!r}, '--logits'])"
+    )
+    assert not modules_loaded_by(code) & {"keras", "tensorflow"}
+
+
+def test_a_bad_flag_gives_one_line(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "--epochs", "0", "--out", "x"])
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+def train(folder, flags):
+    command = f"train --network mlp --dataset digits --epochs 4 --members 2 --samples 3 {flags}"
+    assert main([*command.split(), "--out", str(folder)]) == 0
+    return json.loads((folder / "results.json").read_text())["figures"]
+
+
+def test_a_seed_repeats_a_run_and_the_files_agree(tmp_path):
+    figures = train(tmp_path / "a", "--seed 0")
+    assert figures == train(tmp_path / "b", "--seed 0")
+    assert figures["after"]["accuracy"] == figures["before"]["accuracy"]
+    saved = np.load(tmp_path / "a" / "predictions.npz")
+    assert summarize(saved["labels"], saved["probs"])["nll"] == figures["after"]["nll"]
+    model = est_cert.load(tmp_path / "a" / "model.estcert")
+    np.testing.assert_allclose(model.predict(digits().test.x), saved["probs"], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--method ensemble --calibration isotonic --adversarial-epsilon 2.55",
+        "--method swag --calibration histogram --mixed-precision",
+        "--method dropout --calibration surrogate",
+        "--method ll_svi --calibration none",
+    ],
+)
+def test_methods_combine_with_calibrations(tmp_path, flags):
+    figures = train(tmp_path, flags)
+    assert figures["before"]["accuracy"] > 0.85
+    assert (tmp_path / "model.estcert").exists() == ("after" in figures) == ("none" not in flags)
+    assert (tmp_path / "reliability.png").exists()
+
+
+def test_the_demo_shows_the_gain_under_shift(tmp_path):
+    assert main(["demo", "--out", str(tmp_path)]) == 0
+    records = json.loads((tmp_path / "results.json").read_text())["figures"]
+    ece = {row["recalibration"]: row["ece"] for row in records if row["severity"] == 5}
+    assert ece["shift_aware"] < ece["temperature"] / 2

@@ -1,0 +1,98 @@
+import io
+import struct
+import zipfile
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from est_cert.data import open_images
+
+
+def save(image, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+    return path
+
+
+def test_a_folder_as_people_have_it(tmp_path):
+    grey = Image.new("L", (9, 20), 100)
+    save(grey, tmp_path / "Zebra" / "grey.PNG")
+    save(grey.convert("RGBA"), tmp_path / "Zebra" / "deeper" / "clear.png")
+    save(grey.convert("P"), tmp_path / "ant" / "palette.gif")
+    save(Image.fromarray(np.full((5, 5), 25700, np.uint16)), tmp_path / "ant" / "deep.png")
+    save(grey.convert("CMYK"), tmp_path / "e\u0301lan" / "写真.JPG", quality=100)
+    for stray in (".DS_Store", "ant/._deep.png", "ant/notes.txt"):
+        (tmp_path / stray).write_text("x")
+
+    images = open_images(tmp_path)
+    assert images.class_names == ["Zebra", "ant", "élan"]
+    assert images.labels.tolist() == [0, 0, 1, 1, 2]
+    assert np.abs(images.read((16, 12, 3)).astype(int) - 100).max() <= 1
+    notes = " ".join(images.notes)
+    assert all(part in notes for part in ("5 resized to 16x12", "notes.txt", "1 reduced from 16"))
+    named = open_images(tmp_path, class_names=["élan", "bee", "ant", "Zebra"])
+    assert named.labels.tolist() == [3, 3, 2, 2, 0]
+    with pytest.raises(ValueError, match="Zebra"):
+        open_images(tmp_path, class_names=["élan", "ant"])
+
+
+def test_exif_rotation_is_undone(tmp_path):
+    upright, exif = np.arange(24, dtype=np.uint8).reshape(4, 6), Image.Exif()
+    exif[0x0112] = 6
+    path = save(Image.fromarray(np.rot90(upright)), tmp_path / "a.png", exif=exif)
+    assert (open_images(path, labelled=False).read((4, 6, 1))[0, :, :, 0] == upright).all()
+
+
+def test_broken_and_huge_images_are_named(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(64, 64), dtype=np.uint8)
+    path = save(Image.fromarray(noise), tmp_path / "cut.png")
+    whole = path.read_bytes()
+    header = b"IHDR" + struct.pack(">II", 20_000, 20_000) + whole[24:29]
+    huge = whole[:12] + header + struct.pack(">I", zlib.crc32(header)) + whole[33:]
+    for content, cause in ((whole[:999], "truncated"), (b"text", "not an image"), (huge, "limit")):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=f"cut.png.*{cause}"):
+            open_images(tmp_path, labelled=False).read()
+
+
+def test_arrays_in_their_usual_forms(tmp_path):
+    x, y = np.arange(128, dtype=np.uint8).reshape(2, 8, 8), np.array([1, 0])
+    path = tmp_path / "data.npz"
+    for arrays in (
+        {"x": x, "y": y},
+        {"images": x[..., None] / 255, "labels": np.eye(2)[y]},
+        {"X_test": x.astype(float), "Y_test": ["dog", "cat"], "x_train": 0 * x, "y_train": 1 - y},
+    ):
+        np.savez(path, **arrays)
+        images = open_images(path)
+        assert (images.read()[..., 0] == x).all()
+        assert (images.labels == y).all()
+    assert (open_images((x, y)).read()[..., 0] == x).all()
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"x": np.array([{}], object), "y": [0]}, "pickled"),
+        ({"x": np.full((1, 8, 8), -1.5), "y": [0]}, "raw pixels"),
+        ({"x": np.zeros((1, 3, 8, 8)), "y": [0]}, "channels last"),
+        ({"x": np.zeros((2, 8, 8)), "y": [0]}, "1.*2"),
+        ({"a": [0], "b": [0]}, "must hold the arrays"),
+    ],
+)
+def test_bad_arrays_are_explained(tmp_path, arrays, cause):
+    np.savez(tmp_path / "data.npz", **arrays)
+    with pytest.raises(ValueError, match=f"data.npz.*{cause}"):
+        open_images(tmp_path / "data.npz")
+
+
+def test_an_array_that_claims_terabytes_is_refused(tmp_path):
+    header = io.BytesIO()
+    claim = {"descr": "|u1", "fortran_order": False, "shape": (2**41,)}
+    np.lib.format.write_array_header_1_0(header, claim)
+    with zipfile.ZipFile(tmp_path / "data.npz", "w") as archive:
+        archive.writestr("x.npy", header.getvalue())
+    with pytest.raises(ValueError, match="the limit is 32 GiB"):
+        open_images(tmp_path / "data.npz")

@@ -1,0 +1,74 @@
+import json
+import zipfile
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import est_cert
+from est_cert.calibration import CALIBRATORS, ShiftAwareCalibration, SurrogateCalibration
+from est_cert.methods._archive import FORMAT_VERSION, MANIFEST
+from tests.support import digits, trained_cnn
+
+SAVED = Path(__file__).parent / "saved"
+X = digits().test.x[:60]
+METHODS = [
+    *CALIBRATORS,
+    SurrogateCalibration(per_set="temperature", top_k=2),
+    ShiftAwareCalibration(class_mix=np.arange(1, 11)),
+]
+
+
+@pytest.mark.filterwarnings("ignore:The corruption")
+@pytest.mark.parametrize("method", METHODS, ids=str)
+def test_a_round_trip_keeps_every_result(tmp_path, method):
+    is_plain = method in ("temperature", "histogram", "isotonic")
+    model = est_cert.CalibratedModel(
+        trained_cnn(),
+        method=method,
+        corruption=None if is_plain else "rotation",
+        class_names="abcdefghij",
+    ).fit(*digits().calibration)
+    model = model if is_plain else model.adapted_to(X[:, ::-1])
+    model.save(tmp_path / "model.estcert")
+    loaded = est_cert.load(tmp_path / "model.estcert")
+    assert (loaded.predict(X) == model.predict(X)).all()
+    assert loaded.estimate_accuracy(X) == model.estimate_accuracy(X)
+    assert loaded.class_names == list("abcdefghij")
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("path", sorted(SAVED.glob("v*/*.estcert")), ids=lambda path: path.stem)
+def test_files_of_every_format_version_still_give_their_results(path):
+    expected, model = np.load(path.with_name("expected.npz")), est_cert.load(path)
+    if hasattr(getattr(model, "model", None), "n_samples") and keras.backend.backend() == "jax":
+        pytest.skip("each backend draws its own random numbers")
+    np.testing.assert_allclose(model.predict(expected["x"]), expected[path.stem], atol=1e-4)
+
+
+def test_the_current_format_has_its_files():
+    assert len(list((SAVED / f"v{FORMAT_VERSION}").glob("*.estcert"))) == len(CALIBRATORS)
+
+
+def test_files_that_cannot_be_opened_say_why(tmp_path):
+    path, source = tmp_path / "bad.estcert", SAVED / "v1" / "temperature.estcert"
+    path.write_bytes(source.read_bytes()[:2000])
+    with pytest.raises(ValueError, match="bad.estcert is damaged"):
+        est_cert.load(path)
+    for manifest, cause in (
+        ({"format_version": 99}, "version 99.*Upgrade"),
+        ({"format_version": 1, "content": {"class": "Path", "fields": {}}}, "not valid"),
+    ):
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr(MANIFEST, json.dumps(manifest))
+        with pytest.raises(ValueError, match=f"bad.estcert.*{cause}"):
+            est_cert.load(path)
+
+
+def test_a_model_that_safe_mode_would_refuse_leaves_the_old_file(tmp_path):
+    (path := tmp_path / "model.estcert").write_text("old")
+    model = est_cert.CalibratedModel(trained_cnn(), preprocess=keras.layers.Lambda(lambda x: x))
+    with pytest.raises(ValueError, match="Lambda"):
+        model.fit(*digits().calibration).save(path)
+    assert path.read_text() == "old"

@@ -1,0 +1,46 @@
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from est_cert.networks import fast_on_cpu
+from est_cert.networks._fast_cpu import device_name
+from est_cert.networks._seeding import seeded
+
+pytestmark = [pytest.mark.portable, pytest.mark.skipif(device_name() != "cpu", reason="for CPUs")]
+X = np.random.default_rng(0).normal(size=(6, 3, 3, 128)).astype(np.float32)
+
+
+def network():
+    with seeded(0):
+        return keras.Sequential(
+            [
+                keras.Input(X.shape[1:]),
+                layers.Conv2D(64, 3, padding="same", kernel_regularizer="l2"),
+                layers.BatchNormalization(momentum=0.5),
+                layers.Conv2D(128, 1, strides=2, use_bias=False, activation="tanh"),
+                layers.AveragePooling2D(2),
+                layers.Conv2D(3, 3, padding="same"),
+                layers.Flatten(),
+            ]
+        )
+
+
+def test_outputs_and_gradients_equal_stock_keras():
+    stock, ours = network(), network()
+    twin = fast_on_cpu(ours)
+    assert sum(type(layer).__name__ == "_MatrixConv" for layer in twin.layers) == 3
+    np.testing.assert_allclose(twin(X), stock(X), atol=1e-5)
+    losses = []
+    for model in (stock, twin):  # at a rate of 1, a step subtracts the gradient itself
+        model.compile(keras.optimizers.SGD(1.0), "mse")
+        losses.append(model.train_on_batch(X, np.eye(3)[[0, 1, 2] * 2]))
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+    for after, expected, before in zip(*(m.get_weights() for m in (ours, stock, network()))):
+        np.testing.assert_allclose(after - before, expected - before, atol=1e-5)
+
+
+def test_the_twin_saves_stock_layers(tmp_path):
+    fast_on_cpu(network()).save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert [type(layer) for layer in loaded.layers] == [type(layer) for layer in network().layers]

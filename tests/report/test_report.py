@@ -1,0 +1,34 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+
+from est_cert._files import atomic_path
+from est_cert.report import Report, Section, Table, Thumbnail
+
+NAMES = ["<script>alert(1)</script>", "=1+1", "-2", "a;=b", "{{ 7 * 7 }}", 'naïve, "so"']
+
+
+def test_users_text_stays_text(tmp_path):
+    table = Table("names", NAMES[0], ["name", "value"], [[name, -0.5] for name in NAMES])
+    section = Section(NAMES[0], [table, [Thumbnail(b"", NAMES)]])
+    Report(NAMES[0], NAMES, [section], {"figure": np.float32("nan")}).write(tmp_path)
+
+    page = (tmp_path / "report.html").read_text()
+    assert "<script" not in page
+    assert "{{ 7 * 7 }}" in page
+    with (tmp_path / "tables" / "names.csv").open(encoding="utf-8-sig") as stream:
+        names, values = zip(*list(csv.reader(stream))[1:])
+    assert names == (NAMES[0], "'=1+1", "'-2", *NAMES[3:])
+    assert set(values) == {"-0.5"}
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert (results["format_version"], results["figure"]) == (1, None)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    (path := tmp_path / "kept.txt").write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic_path(path) as draft:
+        draft.write_text("half of the n")
+        raise KeyboardInterrupt
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("kept.txt", "old")]

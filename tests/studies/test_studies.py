@@ -1,0 +1,100 @@
+import json
+
+import numpy as np
+import pytest
+
+from est_cert.cli import main
+from est_cert.corruptions import corrupt
+from est_cert.metrics import expected_calibration_error
+from est_cert.studies import shift_study
+from est_cert.studies._shift._cases import PAPER_CORRUPTIONS, PRESETS
+from est_cert.studies._shift._logits import SHIFT_AWARE_CORRUPTIONS, CaseLogits
+from est_cert.studies._study import mean_of
+from tests.support import SimulatedNetwork, digits, trained_cnn
+
+
+def results_of(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def test_the_quick_certainty_study_and_its_redrawing(tmp_path, capsys):
+    command = ["study", "certainty", "--preset", "quick", "--out", str(tmp_path)]
+    assert main(command) == 0
+    figures = {row["method"]: row for row in results_of(tmp_path)["figures"]}
+    assert list(figures) == ["baseline", "temperature", "ensemble", "swag", "dropout"]
+    assert min(row["accuracy"] for row in figures.values()) > 0.75
+    assert figures["temperature"]["accuracy"] == figures["baseline"]["accuracy"]
+    assert "train lenet5" in capsys.readouterr().err
+
+    (tmp_path / "lenet5_reliability.png").unlink()
+    assert main(command) == 0
+    assert "train lenet5" not in capsys.readouterr().err
+    assert (tmp_path / "lenet5_reliability.png").exists()
+
+
+def test_the_quick_shift_study(tmp_path):
+    assert main(["study", "shift", "--preset", "quick", "--out", str(tmp_path)]) == 0
+    figures = results_of(tmp_path)["cases"][0]["figures"]
+    assert len(figures) == 8
+    sets = figures["vanilla"]["sets"]
+    assert {row["corruption"] for row in sets} == {"clean", "impulse_noise", "translation"}
+    none, multi, ours = (
+        mean_of(sets, "ece", recalibration=name, severity=5)
+        for name in ("none", "multi_image", "shift_aware")
+    )
+    assert ours < multi < none
+    assert "://" not in (tmp_path / "report.html").read_text()
+    assert (tmp_path / "tables" / "digits_ece_by_batch.csv").exists()
+
+
+def test_a_given_model_on_published_sets(tmp_path):
+    x, y = digits().test
+    np.savez(tmp_path / "data.npz", x=x, y=y)
+    np.save(tmp_path / "labels.npy", np.tile(y, 5))
+    # Upside down: something that none of our corruptions would give.
+    np.save(tmp_path / "fog.npy", np.tile(x[:, ::-1], (5, 1, 1, 1)))
+    for name in SHIFT_AWARE_CORRUPTIONS:
+        np.save(
+            tmp_path / f"{name}.npy", np.vstack([corrupt(x, name, s, seed=0) for s in range(1, 6)])
+        )
+    report = shift_study(
+        tmp_path / "out",
+        model=trained_cnn(),
+        data=tmp_path / "data.npz",
+        published=tmp_path,
+        methods=["vanilla"],
+        corruptions=["fog", "contrast"],
+        progress=False,
+    )
+    sets = report.results["cases"][0]["figures"]["vanilla"]["sets"]
+    assert {row["corruption"] for row in sets} == {"clean", "fog"}
+
+    rows = np.random.default_rng(0).permutation(len(y))[len(y) // 2 :]
+    proba = trained_cnn().predict(x[rows, ::-1], verbose=0)
+    expected = expected_calibration_error(y[rows], proba, n_bins=30, strategy="quantile")
+    assert mean_of(sets, "ece", recalibration="none", severity=3) == pytest.approx(
+        expected, abs=1e-5
+    )
+
+
+def test_the_tested_family_never_reaches_the_shift_aware_fit(monkeypatch):
+    network = SimulatedNetwork(4)
+    y = network.labels(50)
+    inputs = {
+        f"calibration/{name}/0": {"logits": np.stack([network.logits(y)] * 3)}
+        for name in (*SHIFT_AWARE_CORRUPTIONS, "clean")
+    }
+    monkeypatch.setattr(
+        "est_cert.calibration.ShiftAwareCalibration.fit", lambda *_, shifted: shifted
+    )
+    seen = CaseLogits(inputs | {"labels": {"calibration": y}}).shift_aware("shot_noise")
+    assert {name for name, _ in seen} == set(SHIFT_AWARE_CORRUPTIONS) - {
+        "gaussian_noise",
+        "impulse_noise",
+    }
+
+
+def test_the_cpu_preset_is_large_enough():
+    cifar = PRESETS["cpu"][0]
+    assert len(set(PAPER_CORRUPTIONS)) == len(cifar.tested) == 15
+    assert min(cifar.calibration_size, cifar.test_size) >= 2000
