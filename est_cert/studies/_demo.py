@@ -3,20 +3,20 @@
 from matplotlib.figure import Figure
 
 from est_cert._files import PathLike, writable_folder
-from est_cert.corruptions import FAMILIES, corrupt, family_of
+from est_cert.calibration import SurrogateCalibration, TemperatureScaling
+from est_cert.corruptions import corrupt
 from est_cert.data import load_splits
 from est_cert.metrics import ece_noise_floor, summarize_confidence
 from est_cert.model import CalibratedModel
-from est_cert.model._shift_plan import SHIFT_AWARE_CORRUPTIONS
 from est_cert.networks import lenet5
 from est_cert.plots import confidence_under_shift
 from est_cert.report import Picture, Report, Section, Table
 from est_cert.studies._diagrams import reliability_picture
-from est_cert.studies._recalibrations import RECALIBRATION_NAMES
-from est_cert.studies._study import distinct, mean_of
+from est_cert.studies._recalibrations import RECALIBRATION_NAMES, adapting, top_probability
+from est_cert.studies._study import Record, distinct, mean_of
 from est_cert.training import Recipe, train
 
-_UNSEEN = "glass_blur"
+_UNSEEN = "fog"
 _LEVELS = range(6)
 
 
@@ -24,30 +24,26 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
     """Train LeNet-5 on scikit-learn's digits, calibrate it, and test it as the images degrade."""
     folder, splits = writable_folder(out), load_splits("digits", seed=seed)
     network = lenet5(splits.train.x.shape[1:], splits.num_classes, seed=seed)
-    train(network, *splits.train, recipe=Recipe(epochs=30), seed=seed, progress=progress)
+    train(network, *splits.train, recipe=Recipe(epochs=15), seed=seed, progress=progress)
 
-    others = [name for name in SHIFT_AWARE_CORRUPTIONS if name not in FAMILIES[family_of(_UNSEEN)]]
-    scaled, surrogate, shift_aware = (
-        CalibratedModel(network, method=method, corruption=corruption).fit(*splits.calibration)
-        for method, corruption in (
-            ("temperature", None),
-            ("surrogate", "rotation"),
-            ("shift_aware", others),
-        )
-    )
-    shift_aware.save(folder / "model.estcert")
+    model = CalibratedModel(network, method="shift_aware").fit(*splits.calibration)
+    model.save(folder / "model.estcert")
+    # The array classes work on the same logits, so the network is traced only once.
+    x, y = splits.calibration
+    rotated = {("rotation", s): model.scores(corrupt(x, "rotation", s)) for s in _LEVELS[1:]}
+    surrogate = SurrogateCalibration(from_logits=True).fit(model.scores(x), y, shifted=rotated)
+    scaling = TemperatureScaling(from_logits=True).fit(model.scores(x), y)
 
     records, clean_events = [], {}
     for severity in _LEVELS:
-        x = corrupt(splits.test.x, _UNSEEN, severity, seed=seed)
-        proba = network.predict(x, batch_size=len(x), verbose=0)
-        correct = proba.argmax(axis=1) == splits.test.y
+        logits = model.scores(corrupt(splits.test.x, _UNSEEN, severity, seed=seed))
+        correct = logits.argmax(axis=1) == splits.test.y
         confidences = {
-            "none": proba.max(axis=1),
-            "temperature": scaled.predict_confidence(x),
-            "single_image": surrogate.predict_confidence(x),
-            "multi_image": surrogate.adapted_to(x).predict_confidence(x),
-            "shift_aware": shift_aware.adapted_to(x).predict_confidence(x),
+            "none": top_probability(logits),
+            "temperature": scaling.predict_confidence(logits),
+            "single_image": surrogate.predict_confidence(logits),
+            "multi_image": adapting(surrogate)(logits),
+            "shift_aware": adapting(model.calibrator_)(logits),  # type: ignore[arg-type]
         }
         for name, confidence in confidences.items():
             about = {"severity": severity, "recalibration": name, "confidence": confidence.mean()}
@@ -55,6 +51,16 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
             records.append(about | summarize_confidence(correct, confidence) | floor)
             if not severity and name in ("none", "temperature"):
                 clean_events[RECALIBRATION_NAMES[name]] = (correct, confidence)
+
+    settings = {"dataset": "digits", "network": "lenet5", "corruption": _UNSEEN, "seed": seed}
+    results = {"job": "demo", "settings": settings, "sizes": splits.sizes, "figures": records}
+    report = _report(results, clean_events)
+    report.write(folder)
+    return report
+
+
+def _report(results: Record, clean_events: Record) -> Report:
+    records = results["figures"]
 
     def series(figure: str, name: str) -> list[float]:
         return [mean_of(records, figure, recalibration=name, severity=level) for level in _LEVELS]
@@ -80,7 +86,7 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
         ],
     )
     opening = (
-        f"LeNet-5 on {len(splits.test.y)} handwritten digits under {_UNSEEN}, a kind of corruption "
+        f"LeNet-5 on {results['sizes']['test']} handwritten digits under {_UNSEEN}, a corruption "
         "that no calibrator has seen."
     )
     caption = "A trustworthy confidence follows the black line."
@@ -90,8 +96,4 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
             "On clean images", [reliability_picture("reliability", "Reliability", clean_events)]
         ),
     ]
-    settings = {"dataset": "digits", "network": "lenet5", "corruption": _UNSEEN, "seed": seed}
-    results = {"job": "demo", "settings": settings, "sizes": splits.sizes, "figures": records}
-    report = Report("The est_cert demo", [opening, table], sections, results)
-    report.write(folder)
-    return report
+    return Report("The est_cert demo", [opening, table], sections, results)

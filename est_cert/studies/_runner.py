@@ -147,4 +147,13 @@ class _DaskPool:
 
     def next_finished(self) -> Finished | None:
         future = next(self.running, None)
-        return None if future is None else (self.tasks.pop(future.key), future.result)
+        if future is None:
+            return None
+        return self.tasks.pop(future.key), partial(_collect, future)
+
+
+def _collect(future: Any) -> Arrays:
+    try:
+        return future.result()
+    finally:
+        future.release()  # or the cluster would compute it again if its worker died

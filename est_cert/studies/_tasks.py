@@ -17,7 +17,7 @@ from est_cert._version import VERSION
 
 Arrays = dict[str, np.ndarray]
 
-# Seeding uses Python's global generator for a moment, so one process runs one task at a time.
+# Keras's dtype policy is global, and a task fills its device, so a process runs one at a time.
 _ONE_AT_A_TIME = threading.Lock()
 
 

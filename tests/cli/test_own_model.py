@@ -72,7 +72,8 @@ def test_audit_is_one_call_in_python():
 
 def test_calibrate_predict_and_export(run):
     run(
-        "calibrate unit.h5 --pixel-scale 0-1 --data images --calibration surrogate --corruption rotation --out m.estcert"
+        "calibrate unit.h5 --pixel-scale 0-1 --data images --calibration surrogate --corruption "
+        "rotation --out m.estcert"
     )
     output = run("predict m.estcert images --adapt --abstain-below 0.7 --out p.csv")
     assert "Estimated accuracy" in output.out

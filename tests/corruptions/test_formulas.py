@@ -133,7 +133,6 @@ def test_jpeg_and_pixelate_are_pillows():
     compressed = corrupt(BYTES, "jpeg_compression", 5)[1].astype(int)
     assert np.abs(compressed - np.asarray(Image.open(stored))).mean() < 1
     blocks = image.resize((20, 20), Image.Resampling.BOX).resize((32, 32), Image.Resampling.BOX)
-    # Pillow rounds between its two passes, whose order depends on the image's shape.
     assert np.abs(corrupt(BYTES, "pixelate", 5)[1] - np.asarray(blocks, int)).max() <= 1
 
 

@@ -1,3 +1,6 @@
+import random
+from threading import Thread
+
 import keras
 import numpy as np
 import pytest
@@ -5,6 +8,7 @@ import pytest
 from est_cert import _choices
 from est_cert.calibration import CALIBRATORS
 from est_cert.networks import FACTORIES, lenet5, resnet20
+from est_cert.networks._seeding import seeded
 from tests.support import state_of
 
 
@@ -38,3 +42,13 @@ def test_resnet20_has_its_published_size():
 def test_a_seed_repeats_the_weights():
     first, again, other = (state_of(lenet5((28, 28), 10, seed=seed)) for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_other_threads_draws_do_not_disturb_a_seed():
+    def layer_seed(meanwhile):
+        with seeded(3):
+            (thread := Thread(target=meanwhile)).start()
+            thread.join()
+            return keras.initializers.HeNormal().seed
+
+    assert layer_seed(lambda: (random.random(), random.randint(1, 9))) == layer_seed(lambda: None)

@@ -1,0 +1,44 @@
+"""Times est_cert beside its peers, and checks that both give the same answers.
+
+Run it on a quiet machine. The first run installs the peers into .venv-peers.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+SCRIPTS = Path(__file__).resolve().parent
+PEERS, PEER_LIST = SCRIPTS.parent / ".venv-peers", SCRIPTS / "benchmarks" / "peers.txt"
+GROUPS = ("arrays", "corruptions", "training", "prediction", "growth")
+WITH_PEERS = ("arrays", "corruptions")
+
+
+def peer_python() -> Path:
+    """These groups need no Keras, so est_cert is imported there from the checkout."""
+    python, stamp = PEERS / "bin" / "python", PEERS / "installed"
+    if not stamp.exists() or stamp.read_text() != PEER_LIST.read_text():
+        venv.create(PEERS, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", PEER_LIST], check=True)
+        stamp.write_text(PEER_LIST.read_text())
+    return python
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    groups = parser.parse_args().only
+    print("| Work | Beside | Ours | Theirs | Ratio | Check |\n|---|---|---|---|---|---|")
+    for group in groups:
+        python = peer_python() if group in WITH_PEERS else sys.executable
+        command = [str(python), "-m", f"scripts.benchmarks.{group}"]
+        output = subprocess.check_output(command, cwd=SCRIPTS.parent, text=True)
+        for line in output.splitlines():
+            if line.startswith("["):  # some peers print too
+                print("|", " | ".join(json.loads(line)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

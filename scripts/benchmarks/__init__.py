@@ -1,0 +1,1 @@
+"""The groups of scripts/benchmark.py. Each runs in a process of its own."""
