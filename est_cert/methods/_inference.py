@@ -8,6 +8,7 @@ import numpy as np
 
 from est_cert._blocks import row_blocks
 from est_cert.methods._graph import Shape, has_graph, image_shape_of
+from est_cert.networks._fast_cpu import fast_for_inference
 
 Tensor = Any
 
@@ -20,7 +21,7 @@ class Inference(keras.Model):
 
     def __init__(self, steps: Sequence[keras.Layer], state: Any = None) -> None:
         super().__init__(autocast=False)
-        self.steps = list(steps)
+        self.steps = [fast_for_inference(step) for step in steps]
         self.state = state
         self.built = True
 

@@ -1,10 +1,11 @@
-"""The CPU fast path for training.
+"""The CPU fast path.
 
 TensorFlow's CPU convolution gradients are slow when the map is small and the channels are many,
 which is most of VGG-16 and ResNet-50 on 32 px images. Those become matrix products. Batch norm,
 which Keras spells out in a dozen passes over its input, becomes TensorFlow's fused kernel.
 """
 
+from functools import partial
 from typing import Any
 
 import keras
@@ -34,6 +35,23 @@ def fast_on_cpu(model: keras.Model) -> keras.Model:
         return model
     clone = keras.models.clone_model(model, clone_function=_faster, recursive=True)
     return _Twin(clone.inputs[0], clone.outputs[0], model)
+
+
+def fast_for_inference(layer: keras.Layer) -> keras.Layer:
+    """Fuses bfloat16 batch norm, which Keras would take through float32 and back."""
+
+    def gains(part: Any) -> bool:
+        is_norm = type(part) is layers.BatchNormalization
+        return is_norm and part.compute_dtype == "bfloat16" and _can_fuse(part)
+
+    def holds_any(part: Any) -> bool:
+        return any(map(holds_any, part.layers)) if _is_graph(part) else gains(part)
+
+    if not (_is_graph(layer) and holds_any(layer)) or device_name() != "cpu":
+        return layer
+    return keras.models.clone_model(
+        layer, clone_function=lambda p: _FusedBatchNorm(p) if gains(p) else p, recursive=True
+    )
 
 
 def original_of(model: keras.Model) -> keras.Model:
@@ -114,11 +132,16 @@ class _FusedBatchNorm(layers.Layer):
         import tensorflow as tf
 
         norm = self.norm
-        if not (training and norm.trainable):
-            return norm(x, training=False)
-        y, mean, unbiased = tf.compat.v1.nn.fused_batch_norm(
-            x, norm.gamma.value, norm.beta.value, epsilon=norm.epsilon
+        fused = partial(
+            tf.compat.v1.nn.fused_batch_norm,
+            x,
+            norm.gamma.value,
+            norm.beta.value,
+            epsilon=norm.epsilon,
         )
+        if not (training and norm.trainable):
+            return fused(norm.moving_mean.value, norm.moving_variance.value, is_training=False)[0]
+        y, mean, unbiased = fused()
         # Keras tracks the biased variance.
         variance = unbiased * (1 - 1 / ops.cast(ops.prod(tf.shape(x)[:3]), "float32"))
         for moving, value in ((norm.moving_mean, mean), (norm.moving_variance, variance)):

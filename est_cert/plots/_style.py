@@ -42,6 +42,7 @@ def finish(ax: Axes, xlabel: str = "", ylabel: str = "", title: str | None = Non
 def add_legend(
     ax: Axes, handles: Sequence[Any], labels: Sequence[str], where: str = "best"
 ) -> None:
-    legend = ax.legend(handles, labels, loc=where, frameon=False, fontsize="small")  # type: ignore[call-overload]
+    look: Any = {"loc": where, "edgecolor": "none", "framealpha": 0.85, "fontsize": "small"}
+    legend = ax.legend(handles, labels, **look)
     for text in legend.get_texts():
         text.set_parse_math(False)

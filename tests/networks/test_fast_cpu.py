@@ -4,7 +4,7 @@ import pytest
 from keras import layers
 
 from est_cert.networks import fast_on_cpu
-from est_cert.networks._fast_cpu import device_name
+from est_cert.networks._fast_cpu import device_name, fast_for_inference
 from est_cert.networks._seeding import seeded
 
 pytestmark = [pytest.mark.portable, pytest.mark.skipif(device_name() != "cpu", reason="for CPUs")]
@@ -44,3 +44,13 @@ def test_the_twin_saves_stock_layers(tmp_path):
     fast_on_cpu(network()).save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert [type(layer) for layer in loaded.layers] == [type(layer) for layer in network().layers]
+
+
+def test_bfloat16_inference_follows_stock_keras_and_later_changes():
+    norm = layers.BatchNormalization(dtype="mixed_bfloat16")
+    model = keras.Sequential([keras.Input(X.shape[1:]), keras.Sequential([norm])])
+    fused = fast_for_inference(model)
+    assert (fused is model) == (keras.backend.backend() != "tensorflow")
+    norm.set_weights(np.random.default_rng(0).uniform(0.5, 2, (4, 128)))
+    ours, stock = (keras.ops.cast(one(X, training=False), "float32") for one in (fused, model))
+    np.testing.assert_allclose(ours, stock, rtol=2**-7, atol=1e-5)
