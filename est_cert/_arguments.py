@@ -32,3 +32,10 @@ def check_choice(name: str, value: object, choices: Collection[str | None]) -> N
     close = difflib.get_close_matches(str(value), [str(choice) for choice in choices], n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.{hint}")
+
+
+def refuse_unused(where: str, **options: object) -> None:
+    """An option that would be silently ignored is an error."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise ValueError(f"The option {name} does not apply {where}.")

@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except BrokenPipeError:  # as with `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
-        except (ValueError, OSError, ImportError) as error:
+        except (ValueError, OSError, ImportError, MemoryError) as error:
             if os.environ.get("EST_CERT_DEBUG"):
                 raise
             say(f"est-cert: error: {one_line(error)}")

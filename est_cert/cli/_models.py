@@ -9,7 +9,7 @@ import numpy as np
 from est_cert._files import writable_file
 from est_cert._outputs import Outputs
 from est_cert._progress import one_line, progress_bar, say
-from est_cert.calibration import CALIBRATORS, Calibrator
+from est_cert.calibration import CALIBRATORS, Calibrator, ShiftAwareCalibration
 from est_cert.calibration._base import ShiftCalibrator
 from est_cert.data import ImageSet, open_images
 from est_cert.methods._chunks import regroup
@@ -17,6 +17,8 @@ from est_cert.model import CalibratedModel, load
 from est_cert.report._parts import write_csv
 from est_cert.studies._image_stream import ImageStream
 from est_cert.studies._user_model import UserJob, preprocessing_for, shape_to_read
+
+_SCALES: dict[Any, str] = {(0, 255): "0-255", (0, 1): "0-1", (-1, 1): "signed"}
 
 
 def calibrate(
@@ -44,6 +46,7 @@ def calibrate(
         job.model,
         method=method,
         from_logits=from_logits,
+        value_range=(0, 255),
         preprocess=job.scorer.preprocess,
         corruption=corruption,
         class_names=job.class_names,
@@ -72,6 +75,7 @@ def predict(
     found, scores = _score_files(model, images, pixel_scale)
     if adapt:
         calibrator = _adaptable(model, file).adapted_to(scores)
+    _say_if_unadapted(calibrator, "--adapt")
     confidence = calibrator.predict_confidence(scores)
     classes = Outputs.read(scores, calibrator.from_logits).top.tolist()
     columns: dict[str, list[Any]] = {
@@ -102,6 +106,9 @@ def export(
     if adapt_to is not None:
         calibrator = _adaptable(model, file)
         model.calibrator_ = calibrator.adapted_to(_score_files(model, adapt_to, pixel_scale)[1])
+    elif pixel_scale is not None:
+        raise ValueError("--pixel-scale applies only to the images of --adapt-to.")
+    _say_if_unadapted(model.calibrator_, "--adapt-to IMAGES")
     model.export(out, format, with_confidence)
     outputs = "probabilities, and then the confidence" if with_confidence else "probabilities"
     low, high = model.value_range or model.pixel_range_
@@ -138,7 +145,7 @@ def _score_files(
 ) -> tuple[ImageSet, np.ndarray]:
     images = open_images(path, labelled=False)
     shape = shape_to_read(model.image_shape_, images)
-    prepare = preprocessing_for(model.image_shape_, pixel_scale or _fitted_scale(model), shape)
+    prepare = preprocessing_for(model.image_shape_, _scale_for(model, pixel_scale), shape)
     stream, scores = ImageStream(images, shape, np.arange(len(images))), []
     with progress_bar("Predicting", len(images)) as advance:
         for pixels, _ in regroup((stream[index][0], None) for index in range(len(stream))):
@@ -149,9 +156,15 @@ def _score_files(
     return images, np.concatenate(scores)
 
 
-def _fitted_scale(model: CalibratedModel) -> str:
-    if stated := {(0, 255): "0-255", (0, 1): "0-1", (-1, 1): "signed"}.get(model.value_range):  # type: ignore[arg-type]
-        return stated
+def _scale_for(model: CalibratedModel, given: str | None) -> str:
+    stated = _SCALES.get(model.value_range)
+    if stated and given not in (None, stated):
+        raise ValueError(
+            f"The file already holds its pixel scaling, and takes the scale {stated}. "
+            "Leave --pixel-scale out."
+        )
+    if scale := stated or given:
+        return scale
     darkest, brightest = model.pixel_range_
     if model.value_range is None and darkest >= 0 and 16 < brightest <= 255:
         return "0-255"
@@ -159,6 +172,11 @@ def _fitted_scale(model: CalibratedModel) -> str:
         f"The model was fitted on pixels from {darkest:.4g} to {brightest:.4g}, so image files "
         "need scaling first. Say how, with --pixel-scale."
     )
+
+
+def _say_if_unadapted(calibrator: Calibrator, flag: str) -> None:
+    if isinstance(calibrator, ShiftAwareCalibration) and calibrator.shift_score_ is None:
+        say(f"Without {flag}, shift_aware is plain temperature scaling.")
 
 
 def _say_notes(images: ImageSet) -> None:

@@ -189,7 +189,7 @@ def _study(commands: Any) -> None:
     parser = _command(studies, "certainty", "_jobs:certainty_study", purpose)
     flags.add_study_flags(parser, choices.CERTAINTY_METHODS)
     add = parser.add_argument
-    add("--dataset", choices=choices.TRAINABLE_DATASETS, help="default mnist")
+    add("--dataset", choices=choices.TRAINABLE_DATASETS, help="default mnist; digits for quick")
     add("--swag-epochs", type=flags.count, metavar="N", help="the last half is averaged")
     add("--seeds", dest="n_seeds", type=flags.count, metavar="N", help="how many repeats")
 

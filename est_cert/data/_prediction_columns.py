@@ -84,9 +84,10 @@ def to_columns(rows: list[Row], source: str, notes: list[str]) -> tuple[list[Col
         width = _filled_width(rows[start])
     for row in body:
         if _filled_width(row) > width or len(row.cells) < width:
+            advice = " If commas are decimal marks, separate with semicolons."
             raise ValueError(
                 f"{source}, line {row.line}: expected {width} cells, but found "
-                f"{_filled_width(row)}. If commas are decimal marks, separate with semicolons."
+                f"{_filled_width(row)}.{advice if len(row.cells) > width else ''}"
             )
     names = first if has_header else [f"#{i + 1}" for i in range(width)]
     lines = [row.line for row in body]

@@ -31,7 +31,7 @@ class Row(NamedTuple):
 def read_text(path: PathLike) -> str:
     content = existing_file(path).read_bytes()
     encodings = [name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)][:1]
-    if not encodings and b"\0" in content[:64]:
+    if not encodings and content[:64].count(0) > len(content[:64]) / 8:  # UTF-16 with no mark
         encodings = ["utf-16-be" if content[:64].index(0) % 2 == 0 else "utf-16-le"]
     for encoding in encodings or ["utf-8-sig", "cp1252"]:
         try:
@@ -40,7 +40,7 @@ def read_text(path: PathLike) -> str:
             continue
         if "\0" not in text and not content.startswith(b"PK\3\4"):
             return text.rstrip("\x1a")
-    raise ValueError(f"{path} is not a text file. If it is a workbook, save it as CSV.")
+    raise ValueError(f"{path} holds bytes that are not text. If it is a workbook, save it as CSV.")
 
 
 def read_rows(path: PathLike) -> list[Row]:

@@ -66,7 +66,9 @@ class Scorer:
         else:
             self._view = LogitView(self.model)
             if from_logits and self._view.network is not None:
-                raise ValueError("from_logits=True, but the model ends in a softmax or a sigmoid.")
+                raise ValueError(
+                    "from_logits=True (or --logits), but the model ends in a softmax or a sigmoid."
+                )
             self.gives_logits = from_logits or self._view.network is not None
             self.network = self.model if self._view.network is None else self._view.network
             self.image_shape = image_shape_of(self.model)
@@ -151,7 +153,7 @@ class Scorer:
         scores = self._steps.run(images, self.batch_size)
         if not self.gives_logits:
             scores = unrounded(scores)
-            advice = "If it gives logits, set from_logits=True."
+            advice = "If it gives logits, set from_logits=True (or --logits)."
             check_probabilities(scores, "the model's output", logits_advice=advice)
         return scores
 

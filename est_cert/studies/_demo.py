@@ -4,10 +4,12 @@ from matplotlib.figure import Figure
 
 from est_cert._files import PathLike, writable_folder
 from est_cert.calibration import SurrogateCalibration, TemperatureScaling
-from est_cert.corruptions import corrupt
+from est_cert.calibration._base import Shifted
+from est_cert.corruptions import corrupt, family_of
 from est_cert.data import load_splits
 from est_cert.metrics import ece_noise_floor, summarize_confidence
 from est_cert.model import CalibratedModel
+from est_cert.model._shift_plan import SHIFT_AWARE_CORRUPTIONS
 from est_cert.networks import lenet5
 from est_cert.plots import confidence_under_shift
 from est_cert.report import Picture, Report, Section, Table
@@ -26,11 +28,15 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
     network = lenet5(splits.train.x.shape[1:], splits.num_classes, seed=seed)
     train(network, *splits.train, recipe=Recipe(epochs=15), seed=seed, progress=progress)
 
-    model = CalibratedModel(network, method="shift_aware").fit(*splits.calibration)
+    others = [name for name in SHIFT_AWARE_CORRUPTIONS if family_of(name) != family_of(_UNSEEN)]
+    model = CalibratedModel(network, method="shift_aware", corruption=others)
+    model.fit(*splits.calibration)
     model.save(folder / "model.estcert")
     # The array classes work on the same logits, so the network is traced only once.
     x, y = splits.calibration
-    rotated = {("rotation", s): model.scores(corrupt(x, "rotation", s)) for s in _LEVELS[1:]}
+    rotated: Shifted = {
+        ("rotation", s): model.scores(corrupt(x, "rotation", s)) for s in _LEVELS[1:]
+    }
     surrogate = SurrogateCalibration(from_logits=True).fit(model.scores(x), y, shifted=rotated)
     scaling = TemperatureScaling(from_logits=True).fit(model.scores(x), y)
 
@@ -43,7 +49,7 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
             "temperature": scaling.predict_confidence(logits),
             "single_image": surrogate.predict_confidence(logits),
             "multi_image": adapting(surrogate)(logits),
-            "shift_aware": adapting(model.calibrator_)(logits),  # type: ignore[arg-type]
+            "shift_aware": adapting(model.calibrator_)(logits),
         }
         for name, confidence in confidences.items():
             about = {"severity": severity, "recalibration": name, "confidence": confidence.mean()}

@@ -16,12 +16,13 @@ class ImageStream(keras.utils.PyDataset):
 
     def __init__(self, images: ImageSet, shape: ImageShape, rows: np.ndarray) -> None:
         super().__init__()
-        self.images, self.image_shape, self.rows = images, shape, rows
+        self.images, self.rows = images, rows
+        self.shape = (len(rows), *shape)  # as an array has, which gives progress bars their total
 
     def __len__(self) -> int:
         return math.ceil(len(self.rows) / _BATCH_SIZE)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, ...]:
         rows = self.rows[index * _BATCH_SIZE : (index + 1) * _BATCH_SIZE]
-        pixels = self.images.read(self.image_shape, rows)
+        pixels = self.images.read(self.shape[1:], rows)
         return (pixels,) if self.images.labels is None else (pixels, self.images.labels[rows])

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from est_cert._outputs import Outputs, log_of, softmax
-from est_cert.data import Labelled, read_published_corruption
+from est_cert.data import Labelled, open_images, read_published_corruption
 from est_cert.methods import DeepEnsemble, Predictor
 from est_cert.model._scorer import Scorer
 from est_cert.model._shift_plan import shifts_of
@@ -108,7 +108,7 @@ def predict_images(
             )
             if not np.array_equal(found.y, y):
                 raise ValueError(f"The labels in {published[0]} are not those of the clean images.")
-            scores.append(scorer.scores(found.x))
+            scores.append(scorer.scores(open_images(found).read(x.shape[1:])))
     logits = [Outputs.read(part, scorer.gives_logits).logits for part in scores]
     return {
         "logits": np.array(logits, np.float32),

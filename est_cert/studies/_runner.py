@@ -72,6 +72,8 @@ class Runner:
             waiting[source.key] = source
 
     def _keep(self, task: Task, get_result: Callable[[], Arrays]) -> str:
+        if self.is_done(task):
+            return " (done meanwhile, by another run in this folder)"
         try:
             arrays = get_result()
         except Exception as error:  # whatever it was, the other tasks go on

@@ -4,10 +4,11 @@ import hashlib
 import importlib
 import json
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,15 @@ _ONE_AT_A_TIME = threading.Lock()
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """Arrays that tasks take as an input. They are known by their content."""
+    """Arrays that tasks take as an input. They are known by their content, or by ``identity``."""
 
     arrays: Arrays
+    identity: str | None = None
 
     @cached_property
     def key(self) -> str:
+        if self.identity:
+            return f"data-{self.identity[:24]}"
         digest = hashlib.sha256()
         for name, array in sorted(self.arrays.items()):
             digest.update(repr((name, array.dtype.str, array.shape)).encode())
@@ -44,6 +48,7 @@ class Task:
     function: Callable[..., Arrays]
     settings: Mapping[str, Any] = field(default_factory=dict)  # must fit in JSON
     inputs: Mapping[str, "Task | Data"] = field(default_factory=dict)
+    code: Sequence[str] = ()  # patterns of source files, whose edits make the result stale
 
     @property
     def function_name(self) -> str:
@@ -54,11 +59,18 @@ class Task:
         import keras
 
         libraries = [VERSION, metadata.version("keras"), keras.backend.backend()]
+        libraries += [_digest_of(pattern) for pattern in self.code]
         inputs = {name: source.key for name, source in self.inputs.items()}
         description = json.dumps(
             [self.function_name, self.settings, inputs, libraries], sort_keys=True
         )
         return f"{self.function.__name__}-{hashlib.sha256(description.encode()).hexdigest()[:24]}"
+
+
+@cache
+def _digest_of(pattern: str) -> str:
+    files = sorted(Path(__file__).parents[1].glob(pattern))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def execute(function_name: str, settings: Mapping[str, Any], inputs: dict[str, Arrays]) -> Arrays:

@@ -3,11 +3,12 @@
 import dataclasses
 import shutil
 import time
+import warnings
 from typing import Any
 
 import numpy as np
 
-from est_cert._arguments import check_choice
+from est_cert._arguments import check_choice, refuse_unused
 from est_cert._choices import CALIBRATIONS
 from est_cert._files import PathLike, atomic_path, writable_folder
 from est_cert._outputs import Outputs
@@ -29,7 +30,7 @@ from est_cert.networks._fast_cpu import device_name
 from est_cert.report import Report, Section, Table
 from est_cert.studies._diagrams import reliability_picture
 from est_cert.studies._methods import MethodSettings, train_method
-from est_cert.studies._study import Record
+from est_cert.studies._study import Record, overridden
 from est_cert.studies._user_model import Classifier
 from est_cert.training import Recipe
 
@@ -57,8 +58,8 @@ def train_and_calibrate(
     train_size: int | None = None,
     calibration_size: int | None = None,
     test_size: int | None = None,
-    n_members: int = 10,
-    n_samples: int = 30,
+    n_members: int | None = None,
+    n_samples: int | None = None,
     dropout_rate: float | None = None,
     swag_start: int | None = None,
     swag_rate: float | None = None,
@@ -75,13 +76,21 @@ def train_and_calibrate(
         network=network,
         method=method,
         recipe=recipe or Recipe(),
-        n_members=n_members,
-        n_samples=n_samples,
         dropout_rate=dropout_rate,
         swag_start=swag_start,
         swag_rate=swag_rate,
         mixed_precision=mixed_precision,
         seed=seed,
+    )
+    settings = overridden(settings, n_members=n_members, n_samples=n_samples)
+    is_swag, is_sampled = method == "swag", method not in ("baseline", "ensemble")
+    refuse_unused(
+        f"to the method {method}",
+        n_members=method != "ensemble" and n_members,
+        n_samples=not is_sampled and n_samples,
+        swag_start=not is_swag and swag_start,
+        swag_rate=not is_swag and swag_rate,
+        schedule=is_swag and settings.recipe.schedule != Recipe().schedule,
     )
     corruption = _corruption_for(calibration, corruption, dataset)
     folder = writable_folder(out)
@@ -102,8 +111,15 @@ def train_and_calibrate(
         progress=progress,
     )
     seconds = time.perf_counter() - started
-    with atomic_path(folder / f"network.{'keras' if method == 'baseline' else 'estcert'}") as draft:
+    name = "network.keras" if method == "baseline" else "network.estcert"
+    with atomic_path(folder / name) as draft:
         trained.save(draft)
+    for other in {"network.keras", "network.estcert", "model.estcert"} - {name}:
+        is_rewritten = other == "model.estcert" and calibration != "none"
+        if (folder / other).exists() and not is_rewritten:
+            warnings.warn(
+                f"{folder / other} is from an earlier run, and not this one.", stacklevel=2
+            )
     shutil.rmtree(folder / ".members", ignore_errors=True)
 
     calibrator = None

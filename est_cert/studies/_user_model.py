@@ -36,6 +36,7 @@ _IMAGENET_MEAN, _IMAGENET_DEVIATION = (
 _CAFFE_MEAN_BGR = np.array([103.939, 116.779, 123.68])
 
 _PROBED_IMAGES = 128
+_MAX_ASSUMED_SIDE = 512
 
 Classifier: TypeAlias = keras.Model | Predictor
 
@@ -101,6 +102,11 @@ def shape_to_read(
             "with its channels last."
         )
     shape = (expected[0] or height, expected[1] or width, (*expected, 1)[2] or channels)
+    if not image_size and None in expected[:2] and max(shape[:2]) > _MAX_ASSUMED_SIDE:
+        raise ValueError(
+            f"The model takes images of any size, and the first is {height}x{width}. Give the size "
+            "that it was trained on, with --image-size."
+        )
     if image_size and shape[:2] != tuple(image_size):
         raise ValueError(f"The model takes {shape[0]}x{shape[1]} images, not {height}x{width}.")
     return shape
@@ -117,6 +123,8 @@ def read_class_names(given: PathLike | Sequence[str] | None) -> list[str] | None
         name.strip()
         for name in (str(given).split(",") if is_list else read_text(given).splitlines())
     ]
+    if not any(names):
+        raise ValueError(f"{given} holds no class names.")
     return [name for name in names if name]
 
 

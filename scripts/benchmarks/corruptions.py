@@ -22,7 +22,9 @@ def crops(side: int, count: int) -> np.ndarray:
     rng, photos = np.random.default_rng(0), load_sample_images().images
     corners = rng.integers(0, 150, (count, 2))
     squares = [photos[i % 2][top:, left:][:256, :256] for i, (top, left) in enumerate(corners)]
-    return np.stack([Image.fromarray(square).resize((side, side)) for square in squares])
+    return np.stack(
+        [np.asarray(Image.fromarray(square).resize((side, side))) for square in squares]
+    )
 
 
 def compare(side: int, count: int) -> None:

@@ -31,7 +31,7 @@ def main() -> None:
     models = calibrated | sampled
     times, found = race(
         lambda: plain.predict(x, batch_size=BATCH_SIZE, verbose=0),
-        *(lambda model=model: model.predict(x) for model in models.values()),  # type: ignore[misc]
+        *(lambda model=model: model.predict(x) for model in models.values()),
     )
     for work, seconds, proba in zip(models, times[1:], found[1:]):
         if work in calibrated:

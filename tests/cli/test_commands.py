@@ -68,8 +68,16 @@ def test_a_bad_flag_gives_one_line(capsys):
     assert capsys.readouterr().err.count("\n") == 1
 
 
+@pytest.mark.parametrize(
+    "line", ["train --members 3", "train --method swag --schedule cosine", "study shift --logits"]
+)
+def test_a_flag_that_would_be_ignored_is_refused(line, tmp_path, capsys):
+    assert main([*line.split(), "--out", str(tmp_path)]) == 2
+    assert "does not apply" in capsys.readouterr().err
+
+
 def train(folder, flags):
-    command = f"train --network mlp --dataset digits --epochs 4 --members 2 --samples 3 {flags}"
+    command = f"train --network mlp --dataset digits --epochs 4 {flags}"
     assert main([*command.split(), "--out", str(folder)]) == 0
     return json.loads((folder / "results.json").read_text())["figures"]
 
@@ -87,9 +95,9 @@ def test_a_seed_repeats_a_run_and_the_files_agree(tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--method ensemble --calibration isotonic --adversarial-epsilon 2.55",
-        "--method swag --calibration histogram --mixed-precision",
-        "--method dropout --calibration surrogate",
+        "--method ensemble --members 2 --calibration isotonic --adversarial-epsilon 2.55",
+        "--method swag --samples 3 --calibration histogram --mixed-precision",
+        "--method dropout --samples 3 --calibration surrogate",
         "--method ll_svi --calibration none",
     ],
 )

@@ -86,6 +86,7 @@ def test_calibrate_predict_and_export(run):
     np.testing.assert_allclose(np.array(table["confidence"], float), confidence)
     assert table["abstain"] == [str(int(value < 0.7)) for value in confidence]
 
+    assert "already holds" in run("predict m.estcert images --pixel-scale 0-1 --out x", 2).err
     run("export m.estcert --format keras --with-confidence --adapt-to images --out deployed.keras")
     deployed = keras.saving.load_model("deployed.keras")
     np.testing.assert_allclose(deployed.predict(x, verbose=0)[1], confidence, atol=1e-5)

@@ -57,6 +57,7 @@ def test_text_labels_find_their_columns(tmp_path):
         (TOP.replace("0.", "7"), "% sign"),
         ("label,p0,p1\n", "no rows"),
         ("", "no table"),
+        (CLEAN.replace("0.15", "0.\x0015"), "not text"),
     ],
 )
 def test_nothing_is_silently_misread(tmp_path, text, cause):

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -57,16 +58,21 @@ def test_a_given_model_on_published_sets(tmp_path):
         np.save(
             tmp_path / f"{name}.npy", np.vstack([corrupt(x, name, s, seed=0) for s in range(1, 6)])
         )
-    report = shift_study(
+    trained_cnn().save(tmp_path / "model.keras")
+    study = partial(
+        shift_study,
         tmp_path / "out",
-        model=trained_cnn(),
+        model=tmp_path / "model.keras",
         data=tmp_path / "data.npz",
         published=tmp_path,
         methods=["vanilla"],
         corruptions=["fog", "contrast"],
         progress=False,
     )
-    sets = report.results["cases"][0]["figures"]["vanilla"]["sets"]
+    sets = study().results["cases"][0]["figures"]["vanilla"]["sets"]
+    cached = set((tmp_path / "out" / "cache").iterdir())
+    study()
+    assert set((tmp_path / "out" / "cache").iterdir()) == cached
     assert {row["corruption"] for row in sets} == {"clean", "fog"}
 
     rows = np.random.default_rng(0).permutation(len(y))[len(y) // 2 :]

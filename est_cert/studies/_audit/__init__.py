@@ -1,16 +1,17 @@
 """Can this model's confidence be trusted?"""
 
 import os
+import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from est_cert._arguments import check_choice, check_count, check_fraction, check_number
 from est_cert._files import PathLike, writable_folder
-from est_cert._progress import Advance, progress_bar, say
-from est_cert.corruptions import NAMES
+from est_cert._progress import Advance, one_line, progress_bar, say
+from est_cert.corruptions import NAMES, corrupt
 from est_cert.model._scorer import Scored, Shifts
 from est_cert.model._shift_plan import (
     SHIFT_AWARE_CORRUPTIONS,
@@ -26,7 +27,6 @@ from est_cert.studies._user_model import Classifier, UserJob
 
 DEFAULT_CORRUPTIONS = ("shot_noise", "defocus_blur", "motion_blur", "fog", "brightness")
 _MIN_IMAGES = 40
-_TIMED_IMAGES = 16
 
 
 def audit(
@@ -55,7 +55,7 @@ def audit(
         Images that the model was not trained on.
     out : folder, or None to write nothing
     corruptions, severities
-        What to test on. No calibrator is fitted on these corruptions. With none, only clean
+        What to test on. No calibrator is fitted on these. With none, only clean
         images are used, which is about 20 times faster.
     max_images, max_minutes
         Bounds on the work. A random part of the images is used to stay within them.
@@ -87,7 +87,7 @@ def audit(
             f"An audit needs at least {_MIN_IMAGES} images; there are {len(job.images)}."
         )
     n_passes = 1 + (len(fitted) + len(tested)) / 2
-    minutes_per_image = n_passes * _seconds_per_pass(job) / 60
+    minutes_per_image = _seconds_per_image(job, n_passes) / 60
     n_images = min(len(job.images), max_images)
     if max_minutes is not None:
         n_images = min(n_images, max(_MIN_IMAGES, int(max_minutes / minutes_per_image)))
@@ -99,6 +99,8 @@ def audit(
             "--max-images or --clean-only."
         )
     warning = job.check_pixels(calibration_rows, test_rows)
+    for note in job.images.notes if progress else ():
+        say(one_line(note))
     with progress_bar("Auditing", round(n_images * n_passes), shown=progress) as advance:
         held_out = _score(job, calibration_rows, fitted, [seed, 0], advance)
         test = _score(job, test_rows, tested, [seed, 1], advance)
@@ -111,12 +113,25 @@ def audit(
         "fitted_on": list(fitted),
         "tested_on": list(tested),
         "seed": seed,
+        "flags": _flags_of(job.pixel_scale, from_logits, class_names, image_size),
     }
     measured = Audit(held_out, test, job.scorer.gives_logits, max_errors)
     report = audit_report(measured, job, test_rows, settings, warning)
     if out is not None:
         report.write(out)
     return report
+
+
+def _flags_of(pixel_scale: str, from_logits: bool, class_names: Any, image_size: Any) -> str:
+    """What ``est-cert calibrate`` needs to read the model and images as this audit did."""
+    flags = [] if pixel_scale == "0-255" else ["--pixel-scale", pixel_scale]
+    flags += ["--logits"] * from_logits
+    if class_names is not None:
+        is_text = isinstance(class_names, str | os.PathLike)
+        flags += ["--class-names", str(class_names) if is_text else ",".join(class_names)]
+    if image_size is not None:
+        flags += ["--image-size", *map(str, image_size)]
+    return shlex.join(flags)
 
 
 def _plan_shifts(corruptions: Sequence[str], severities: Sequence[int]) -> tuple[Shifts, Shifts]:
@@ -135,12 +150,17 @@ def _plan_shifts(corruptions: Sequence[str], severities: Sequence[int]) -> tuple
     return {**surrogate, **shifts_of(unseen, SHIFT_AWARE_SEVERITIES)}, tested
 
 
-def _seconds_per_pass(job: UserJob) -> float:
-    x = job.images.read(job.shape, np.arange(_TIMED_IMAGES))
+def _seconds_per_image(job: UserJob, n_passes: float) -> float:
+    def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+        started = time.perf_counter()
+        return work(), time.perf_counter() - started
+
+    x, decoding = timed(lambda: job.images.read(job.shape, np.arange(_MIN_IMAGES)))
     job.scorer.scores(x)  # the first call traces the graph
-    started = time.perf_counter()
-    job.scorer.score_shifted(x, shifts_of(["gaussian_noise", "glass_blur"], [3]), [0])
-    return (time.perf_counter() - started) / (2 * len(x))
+    _, network = timed(lambda: job.scorer.scores(x))
+    _, corrupting = timed(lambda: corrupt(x, "gaussian_noise", 3))
+    # Each image is decoded twice: once beforehand, to find any that is broken.
+    return (2 * decoding + n_passes * network + (n_passes - 1) * corrupting) / len(x)
 
 
 def _score(

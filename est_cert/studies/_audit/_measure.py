@@ -1,12 +1,14 @@
 """An audit's figures, from the model's outputs alone."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 
 import numpy as np
 
 from est_cert._outputs import Outputs
 from est_cert.calibration import CALIBRATORS, ShiftAwareCalibration, SurrogateCalibration
 from est_cert.calibration._base import ShiftKey
+from est_cert.corruptions import family_of
 from est_cert.metrics import (
     abstention_threshold,
     bootstrap_interval,
@@ -43,6 +45,12 @@ class Audit:
             name: {key: way(scores) for key, scores in sets.items()}
             for name, way in _fit_all(held_out, from_logits).items()
         }
+        if held_out.shifted:
+            without = cache(partial(_fit_shift_aware, held_out, from_logits))
+            self.confidence["shift_aware"] = {
+                key: without(None if key == CLEAN else family_of(key[0]))(scores)
+                for key, scores in sets.items()
+            }
 
     def clean_figures(self, method: str) -> Record:
         pair = (self.correct[CLEAN], self.confidence[method][CLEAN])
@@ -122,15 +130,23 @@ def _fit_all(held_out: Scored, from_logits: bool) -> dict[str, Confidence]:
         ways[name] = calibrator.fit(*data).predict_confidence
     if held_out.shifted:
         one = {k: v for k, v in held_out.shifted.items() if k[0] == SURROGATE_CORRUPTION}
-        many = {k: v for k, v in held_out.shifted.items() if k[1] in SHIFT_AWARE_SEVERITIES}
         paper = SurrogateCalibration(from_logits=from_logits).fit(*data, shifted=one)
-        ours = ShiftAwareCalibration(from_logits=from_logits).fit(*data, shifted=many)
-        ways |= {
-            "single_image": paper.predict_confidence,
-            "multi_image": adapting(paper),
-            "shift_aware": adapting(ours),
-        }
+        ways |= {"single_image": paper.predict_confidence, "multi_image": adapting(paper)}
     return ways
+
+
+def _fit_shift_aware(held_out: Scored, from_logits: bool, left_out: str | None) -> Confidence:
+    """Without the tested corruption's family, whose other members would make the test easy."""
+    shifted = {
+        (name, severity): scores
+        for (name, severity), scores in held_out.shifted.items()
+        if severity in SHIFT_AWARE_SEVERITIES and family_of(name) != left_out
+    }
+    unfitted = ShiftAwareCalibration(from_logits=from_logits)
+    # It is empty only if every other family is tested too.
+    return adapting(
+        unfitted.fit(held_out.clean, held_out.labels, shifted=shifted or held_out.shifted)
+    )
 
 
 def _mean(values: np.ndarray) -> float:

@@ -28,7 +28,7 @@ def audit_report(
 ) -> Report:
     clean = {method: audit.clean_figures(method) for method in audit.confidence}
     shifted = [row for method in audit.confidence for row in audit.shifted_figures(method)]
-    verdict = reach_verdict(audit, clean, shifted)
+    verdict = reach_verdict(audit, clean, shifted, settings["flags"])
     method = verdict.recommended
     abstention, per_class = audit.abstention(method), audit.per_class(method)
     sizes = {"calibration": audit.n_calibration, "test": len(test_rows)}
@@ -139,16 +139,27 @@ def _abstention_parts(audit: Audit, records: list[Record], method: str) -> list[
         "abstention",
         f"Answer only at or above the threshold ({NAMES[method].lower()} confidence). With 95% "
         "certainty, the error rate on images like the clean ones then stays below the wanted one. "
-        "No bound holds under shift.",
+        "No bound holds under shift. est-cert calibrate refits on all the images, which moves the "
+        "confidences a little; to certify that model, use abstention_threshold on new images.",
         ["Wanted error", "Threshold", *columns.values()],
         [
-            [_percent(row["max_error"]), row["threshold"], *(_percent(row[k]) for k in columns)]
+            [
+                _percent(row["max_error"]),
+                _rounded_down(row["threshold"]),
+                *(_percent(row[k]) for k in columns),
+            ]
             if math.isfinite(row["threshold"])
             else [_percent(row["max_error"]), "none can be certified", *"-" * len(columns)]
             for row in records
         ],
     )
     return [table, Picture.draw("risk_coverage", "What abstaining gains", (5.6, 3.6), paint)]
+
+
+def _rounded_down(threshold: float) -> str:
+    """Down, so that images tied at it still pass; and with more digits as it nears 1."""
+    digits = 3 + int(-math.log10(max(1 - threshold, 1e-12)))
+    return f"{math.floor(threshold * 10**digits) / 10**digits:.{digits}f}"
 
 
 def _mistakes(audit: Audit, job: UserJob, test_rows: np.ndarray, method: str) -> list[Any]:
@@ -213,5 +224,6 @@ def _method_notes(settings: Record, sizes: dict[str, int]) -> Iterator[str]:
         seen = ", ".join(dict.fromkeys(name for name, _ in settings["fitted_on"]))
         yield (
             f"The methods for shift learnt from {seen}, and from none of the tested corruptions. "
-            "Multi-image and shift-aware adapt to each test set as one unlabelled batch."
+            "Shift-aware also left out each tested corruption's whole family. It and multi-image "
+            "adapt to each test set as one unlabelled batch."
         )

@@ -8,11 +8,6 @@ from est_cert.studies._study import Record, mean_of
 
 _NEGLIGIBLE_ECE = 0.02  # a real gap below two points rarely changes a decision
 _BLIND_ECE = 0.05  # where noise alone can reach this, finding no gap shows little
-_HOW_TO_USE = {
-    "single_image": "--calibration surrogate",
-    "multi_image": "--calibration surrogate, then predict with --adapt",
-    "shift_aware": "--calibration shift_aware, then predict with --adapt",
-}
 
 
 @dataclass(frozen=True)
@@ -23,19 +18,33 @@ class Verdict:
     shifted_leaders: list[str]
 
 
-def reach_verdict(audit: Audit, clean: dict[str, Record], shifted: list[Record]) -> Verdict:
+def reach_verdict(
+    audit: Audit, clean: dict[str, Record], shifted: list[Record], flags: str = ""
+) -> Verdict:
     clean_leaders = audit.leaders([CLEAN])
     shifted_leaders = audit.leaders(audit.shifted) if audit.shifted else []
-    # Among equals the simplest wins, and a gain under shift must not cost on clean images.
+    # Among the best under shift, prefer those that cost nothing on clean images; then the simplest.
     candidates = [name for name in shifted_leaders if name in clean_leaders]
-    recommended = (candidates or shifted_leaders or clean_leaders)[0]
+    candidates = candidates or shifted_leaders or clean_leaders
+    if _is_miscalibrated(clean["none"]):
+        candidates = [name for name in candidates if name != "none"] or candidates
+    recommended = candidates[0]
     sentences = [_on_clean_images(clean["none"], len(audit.labels))]
     if shifted:
         sentences.append(_under_shift(shifted))
     comparisons = [_comparison("On clean images", clean_leaders)]
     comparisons += [_comparison("Under shift", shifted_leaders)] if shifted else []
-    sentences += [" ".join(comparisons), _advice(recommended, clean, shifted)]
+    sentences += [" ".join(comparisons), _advice(recommended, clean, shifted, flags)]
+    if recommended not in clean_leaders:
+        simplest = RECALIBRATION_NAMES[clean_leaders[0]].lower()
+        sentences.append(
+            f"That has a cost on clean images. If yours never change, choose {simplest}."
+        )
     return Verdict(sentences, recommended, clean_leaders, shifted_leaders)
+
+
+def _is_miscalibrated(figures: Record) -> bool:
+    return figures["ece"] > max(figures["ece_noise_limit"], _NEGLIGIBLE_ECE)
 
 
 def _on_clean_images(own: Record, n_images: int) -> str:
@@ -43,7 +52,7 @@ def _on_clean_images(own: Record, n_images: int) -> str:
         f"it claims {own['confidence']:.1%} on average, and is right {own['accuracy']:.1%} of the "
         f"time (ECE {own['ece']:.3f}; noise alone gives {own['ece_noise_floor']:.3f})."
     )
-    if own["ece"] > max(own["ece_noise_limit"], _NEGLIGIBLE_ECE):
+    if _is_miscalibrated(own):
         return f"Don't take this model's confidence as it is. It is {_fault(own)}: {facts}"
     if own["ece_noise_limit"] > _BLIND_ECE:
         return f"{n_images} test images are too few to judge this model's confidence: {facts}"
@@ -76,7 +85,7 @@ def _comparison(where: str, leaders: list[str]) -> str:
     return f"{where} there is no winner: {listed} are within noise of each other."
 
 
-def _advice(method: str, clean: dict[str, Record], shifted: list[Record]) -> str:
+def _advice(method: str, clean: dict[str, Record], shifted: list[Record], flags: str) -> str:
     if method == "none":
         return "Recommended: leave the model as it is. No calibrator does measurably better here."
     effect = (
@@ -85,8 +94,10 @@ def _advice(method: str, clean: dict[str, Record], shifted: list[Record]) -> str
     if shifted:
         before, after = (mean_of(shifted, "ece", recalibration=name) for name in ("none", method))
         effect += f", and from {before:.3f} to {after:.3f} under shift"
-    flags = _HOW_TO_USE.get(method, f"--calibration {method}")
+    calibration = "surrogate" if method.endswith("_image") else method
+    options = f"--calibration {calibration} {flags}".strip()
+    then = ", then predict with --adapt" * (method in ("multi_image", "shift_aware"))
     return (
         f"Recommended: {RECALIBRATION_NAMES[method].lower()}, the simplest of the best. {effect}. "
-        f"Use est-cert calibrate {flags}."
+        f"Run est-cert calibrate with {options}{then}."
     )

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from est_cert._arguments import check_choice
+from est_cert._arguments import check_choice, refuse_unused
 from est_cert._files import PathLike, writable_folder
 from est_cert.report import Report
 from est_cert.studies._runner import Runner
@@ -52,7 +52,26 @@ def shift_study(
     check_choice("preset", preset, PRESETS)
     if (model is None) != (data is None):
         raise ValueError("A model needs data, and data needs a model: give both, or neither.")
-    available = {case.name: case for case in (PRESETS[preset] if model is None else [OWN_MODEL])}
+    if model is None:
+        refuse_unused(
+            "without a model",
+            pixel_scale=pixel_scale,
+            from_logits=from_logits,
+            class_names=class_names,
+            image_size=image_size,
+        )
+    else:
+        refuse_unused(
+            "to a given model",
+            epochs=epochs,
+            train_size=train_size,
+            n_members=n_members,
+            n_samples=n_samples,
+            mixed_precision=mixed_precision,
+        )
+    available = {
+        case.name: case for case in (PRESETS[preset] if model is None else [OWN_MODEL[preset]])
+    }
     for name in cases or ():
         check_choice("Each case", name, available)
     chosen = [
@@ -83,7 +102,9 @@ def shift_study(
             class_names=class_names,
             image_size=image_size,
         )
-        sources = [own_sources(chosen[0], job, from_logits)]
+        # A model with ImageNet's classes gets the paper's ImageNet figures beside its own.
+        chosen = [overridden(chosen[0], dataset="imagenet" if job.n_classes == 1000 else None)]
+        sources = [own_sources(chosen[0], job, from_logits, model)]
     # No corrupted copy of MNIST was published with these sets.
     folders = [Path(published) if published and c.dataset != "mnist" else None for c in chosen]
     plans = [plan_case(*parts) for parts in zip(chosen, sources, folders)]

@@ -34,6 +34,7 @@ class Case:
     train_size: int | None = None
     calibration_size: int | None = None
     test_size: int | None = None
+    max_images: int | None = None  # of a given model's data, unless those sizes are set
     n_members: int = 3
     n_samples: int = 8
     methods: tuple[str, ...] = SHIFT_METHODS
@@ -123,12 +124,16 @@ _DIGITS = Case(
     foreign=("photo_patches",),
     stress=True,
 )
+_SHORT_RECIPE = Recipe(epochs=9, schedule="cosine", learning_rate=0.1, flip=True, shift=2)
 _CIFAR = Case(
     name="cifar10",
     title="CIFAR-10, ResNet-20",
     dataset="cifar10",
     network="resnet20",
-    recipe=Recipe(epochs=9, schedule="cosine", learning_rate=0.1, flip=True, shift=2),
+    recipe=_SHORT_RECIPE,
+    recipes=dict.fromkeys(
+        ("dropout", "ll_dropout", "svi", "ll_svi"), replace(_SHORT_RECIPE, epochs=5)
+    ),
     dropout_rates={"dropout": 0.055, "ll_dropout": 0.32},  # Ovadia et al.'s
     train_size=20_000,
     calibration_size=2000,
@@ -176,4 +181,9 @@ PRESETS = {
     "cpu": _with_stress_tests(_CIFAR, _MNIST, 4000),
     "paper": _with_stress_tests(_FULL_CIFAR, _FULL_MNIST, 5000),
 }
-OWN_MODEL = Case(name="model", title="Your model", methods=("vanilla", "temperature"))
+_OWN = Case(name="model", title="Your model", methods=("vanilla", "temperature"))
+OWN_MODEL = {
+    "quick": replace(_OWN, max_images=500, corruptions=("shot_noise", "defocus_blur", "fog")),
+    "cpu": replace(_OWN, max_images=4000),
+    "paper": _OWN,
+}

@@ -41,7 +41,7 @@ def paper_tables(case: Record, methods: dict[str, Record]) -> list[Table]:
 
 
 def _severity_table(case: Record, methods: dict[str, Record], figure: str) -> Table:
-    source = case["dataset"] or "imagenet"  # a given model stands for the paper's ImageNet half
+    source = case["dataset"]
     published = PUBLISHED.get((source, figure), {})
     rows = []
     for method, found in methods.items():

@@ -14,6 +14,13 @@ from est_cert.studies._shift._stress import stress_test
 from est_cert.studies._tasks import Arrays, Data, Task
 
 STRESS = "stress"
+# So that a researcher who changes a calibrator gets new figures from the cached predictions.
+_ANALYSIS_CODE = (
+    "calibration/*.py",
+    "metrics/*.py",
+    "studies/_recalibrations.py",
+    *(f"studies/_shift/_{name}.py" for name in ("logits", "comparison", "stress")),
+)
 
 _Set = tuple[str, str, Sequence[int]]  # which images, their corruption, and its severities
 
@@ -63,7 +70,7 @@ class _Plan:
                 )
         settings |= {"surrogate": case.surrogate, "tested": case.tested, "seed": case.seed}
         label = f"analyse {case.name} {STRESS if function is stress_test else method}"
-        return Task(label, function, settings, inputs)
+        return Task(label, function, settings, inputs, _ANALYSIS_CODE)
 
     def _prediction(self, label: str, network: Task | Data, wanted: _Set) -> Task:
         part, corruption, severities = wanted

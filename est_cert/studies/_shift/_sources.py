@@ -1,6 +1,7 @@
 """The images and networks of one case."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -64,21 +65,26 @@ def named_sources(case: Case) -> Sources:
     return Sources(networks, images, dict(zip(parts, rows)), splits.sizes, notes)
 
 
-def own_sources(case: Case, job: UserJob, from_logits: bool) -> Sources:
+def own_sources(case: Case, job: UserJob, from_logits: bool, file: object) -> Sources:
     if trained := set(case.methods) - {"vanilla", "temperature"}:
         raise ValueError(
             f"The method {min(trained)} trains networks, so it can't run on a given model. "
             "Choose from vanilla and temperature."
         )
-    rows = dict(
-        zip(("calibration", "test"), job.split(case.calibration_size, case.test_size, case.seed))
-    )
+    sizes = (case.calibration_size, case.test_size)
+    if sizes == (None, None):
+        n_images = min(len(job.images), case.max_images or len(job.images))
+        sizes = (n_images // 2, n_images - n_images // 2)
+    rows = dict(zip(("calibration", "test"), job.split(*sizes, case.seed)))
     images = {
         part: labelled_data(Labelled(job.images.read(job.shape, chosen), job.labels[chosen]))
         for part, chosen in rows.items()
     }
     warning = job.check_pixels(rows["calibration"][:200])
-    model = [Data(model_arrays(job.model))]
+    # Keras dates each file that it writes, so a model is known by the file that it came from.
+    is_file = isinstance(file, str | os.PathLike)
+    identity = hashlib.sha256(Path(str(file)).read_bytes()).hexdigest() if is_file else None
+    model = [Data(model_arrays(job.model), identity)]
     return Sources(
         {"vanilla": model, "temperature": model},
         images,
