@@ -29,8 +29,8 @@ _FLOAT32_MARGIN = 1e-7
 class _Scores:
     def __init__(self, logits: KerasTensor) -> None:
         self.logits, self.n_classes = logits, logits.shape[-1]
-        top = ops.expand_dims(ops.cast(ops.argmax(logits, axis=-1), "int32"), -1)
-        self.is_top = ops.cast(ops.equal(top, np.arange(self.n_classes, dtype=np.int32)), "float32")
+        # The first of the largest. Keras's argmax uses bit operations, which ONNX lacks.
+        self.is_top = _is_largest(_is_largest(logits) * _constant(np.arange(self.n_classes, 0, -1)))
         self._proba: dict[float, KerasTensor] = {}
 
     def proba(self, temperature: float = 1.0) -> KerasTensor:
@@ -66,6 +66,10 @@ def calibrate_tensor(
     down = ops.relu(current - wanted) / ops.maximum(current - chance, _FLOAT32_MARGIN)
     up = ops.relu(wanted - current) / ops.maximum(1 - current, _FLOAT32_MARGIN)
     return (1 - down - up) * proba + down * chance + up * scores.is_top, confidence
+
+
+def _is_largest(values: KerasTensor) -> KerasTensor:
+    return ops.cast(ops.equal(values, ops.max(values, axis=-1, keepdims=True)), "float32")
 
 
 def _row_sum(values: KerasTensor) -> KerasTensor:

@@ -87,8 +87,10 @@ def export_model(model: keras.Model, path: PathLike, format: str) -> None:
     target, suffix = Path(path), EXPORT_SUFFIXES[format]
     if suffix and target.suffix != suffix:
         raise ValueError(f"The name of a {format} file must end in {suffix}; got {target}.")
-    if format == "onnx" and not importlib.util.find_spec("tf2onnx"):
-        raise ImportError("ONNX export needs tf2onnx. Install est_cert with its 'onnx' extra.")
+    if format == "onnx" and not all(map(importlib.util.find_spec, ("tf2onnx", "onnxruntime"))):
+        raise ImportError(
+            "ONNX export needs more packages. Install est_cert with its 'onnx' extra."
+        )
     is_folder = format == "saved_model"
     if is_folder and target.exists():
         is_replaceable = target.is_dir() and (
@@ -106,3 +108,16 @@ def export_model(model: keras.Model, path: PathLike, format: str) -> None:
         model(ops.zeros((1, *(side or 64 for side in model.input.shape[1:]))))  # ONNX needs a call
         with contextlib.redirect_stdout(io.StringIO()):  # the converters print despite verbose
             model.export(str(draft), "tf_saved_model" if is_folder else format, verbose=False)
+        if format == "onnx":
+            _require_runnable(draft)
+
+
+def _require_runnable(path: Path) -> None:
+    """The converter only logs an op that it can't translate, and writes a broken file."""
+    import onnxruntime
+
+    try:
+        onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no narrower base
+        cause = str(error).split("failed:")[-1].strip()
+        raise ValueError(f"The model can't be exported to ONNX: {cause}") from error

@@ -15,6 +15,7 @@ from est_cert._files import PathLike, atomic_path
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_WIDE_PIXELS = 800
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -78,6 +79,11 @@ class Picture:
     name: str
     caption: str
     png: bytes = field(repr=False)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it has too many panels to be shrunk to a phone's screen."""
+        return int.from_bytes(self.png[16:20]) > _WIDE_PIXELS
 
     @classmethod
     def draw(

@@ -123,3 +123,11 @@ def test_what_cannot_be_exported_says_why(tmp_path):
         CalibratedModel(trained_cnn(variational=True)).fit(*CALIBRATION).to_keras()
     with pytest.raises(ValueError, match=r"must end in \.tflite"):
         fitted("temperature").export(tmp_path / "model.bin", format="litert")
+
+
+def test_an_op_that_onnx_lacks_is_an_error_and_leaves_no_file(tmp_path):
+    images = keras.Input((8, 8, 1))
+    network = keras.Model(images, trained_cnn()(keras.ops.erfinv(images / 256)))
+    with pytest.raises(ValueError, match="can't be exported to ONNX.*Erfinv"):
+        CalibratedModel(network).fit(*CALIBRATION).export(tmp_path / "model.onnx", "onnx")
+    assert not list(tmp_path.iterdir())

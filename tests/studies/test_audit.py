@@ -22,7 +22,7 @@ def verdict_for(temperature, n_rows):
         (3, 3000, "It is overconfident", "temperature"),
         (0.4, 3000, "It is underconfident", "temperature"),
         (1, 3000, "can be trusted", "none"),
-        (1, 50, "too few to judge", "none"),
+        (1, 50, "too few to rule out", "none"),
     ],
 )
 def test_the_verdict_on_models_whose_truth_is_known(temperature, n_rows, words, recommended):

@@ -53,7 +53,9 @@ def audit_report(
             "per_class": per_class,
         },
     }
-    summary = [*filter(None, [warning]), *verdict.sentences]
+    summary = verdict.sentences
+    if warning:  # calibrating a model that is fed wrongly would only hide the mistake
+        summary = [warning, "Check those first. Until then, the figures below mean little."]
     return Report("Can this model's confidence be trusted?", summary, sections, results)
 
 

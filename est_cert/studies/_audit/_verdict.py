@@ -55,7 +55,10 @@ def _on_clean_images(own: Record, n_images: int) -> str:
     if _is_miscalibrated(own):
         return f"Don't take this model's confidence as it is. It is {_fault(own)}: {facts}"
     if own["ece_noise_limit"] > _BLIND_ECE:
-        return f"{n_images} test images are too few to judge this model's confidence: {facts}"
+        return (
+            f"No fault stands out in this model's confidence, but {n_images} test images are too "
+            f"few to rule out an ECE below {own['ece_noise_limit']:.2f}: {facts}"
+        )
     return f"On images like these, this model's confidence can be trusted: {facts}"
 
 
