@@ -78,7 +78,8 @@ class ShiftAwareCalibration(ShiftCalibrator):
             self.reference_.describe(outputs.logits), self.reference_, self.frequencies_
         )
         adapted = copy.copy(self)
-        adapted.adaptation_ = self.experts_.adapt(reading, self._mix_is_known)
+        adaptation = self.experts_.adapt(reading, self._mix_is_known)
+        adapted.adaptation_ = adaptation.capped(*self._rows(outputs, adaptation))
         adapted.shift_score_ = reading.shift_score
         adapted.regime_weights_ = dict(
             zip(("clean", *REGIMES), adapted.adaptation_.shares.tolist())
@@ -122,6 +123,10 @@ class ShiftAwareCalibration(ShiftCalibrator):
         return self._opinions(outputs, self.adaptation_) @ self.adaptation_.shares
 
     def _opinions(self, outputs: Outputs, adaptation: Adaptation) -> np.ndarray:
+        return adaptation.opinions(*self._rows(outputs, adaptation))
+
+    def _rows(self, outputs: Outputs, adaptation: Adaptation) -> tuple[np.ndarray, ...]:
+        """Each row's predicted class, and its plain and matched probabilities."""
         proba = outputs.proba(self.temperature_)
         plain, matched = (
             top_probability(proba, outputs.top, weights)
@@ -130,4 +135,4 @@ class ShiftAwareCalibration(ShiftCalibrator):
                 adaptation.matching_weights,
             )
         )
-        return adaptation.opinions(outputs.top, plain, matched)
+        return outputs.top, plain, matched

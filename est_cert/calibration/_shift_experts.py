@@ -5,7 +5,7 @@ a row is right, given its plain and matched log-odds. A gate weighs the regimes 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit
@@ -45,8 +45,26 @@ class Adaptation:
     distance: float
 
     def opinions(self, top: np.ndarray, plain: np.ndarray, matched: np.ndarray) -> np.ndarray:
+        return np.column_stack([plain, expit(self._expert_odds(top, plain, matched))])
+
+    def capped(self, top: np.ndarray, plain: np.ndarray, matched: np.ndarray) -> "Adaptation":
+        """With each expert's mean confidence on this batch no higher than the plain one.
+
+        If the fit's corruptions barely harm the network, the experts learn that shift is
+        harmless, and would grow surer on one that isn't.
+        """
+        odds, limit = self._expert_odds(top, plain, matched), plain.mean()
+        drop = np.zeros(len(REGIMES))
+        for _ in range(_NEWTON_STEPS):
+            means = (confidence := expit(odds - drop)).mean(axis=0)
+            if (excess := np.maximum(means - limit, 0)).max() < 1e-6:
+                break
+            drop += np.minimum(excess / (np.mean(confidence * (1 - confidence), axis=0) + 1e-12), 1)
+        return replace(self, offsets=self.offsets - drop)
+
+    def _expert_odds(self, top: np.ndarray, plain: np.ndarray, matched: np.ndarray) -> np.ndarray:
         odds = np.column_stack([log_odds(plain), log_odds(matched)])
-        return np.column_stack([plain, expit(self.offsets[top] + odds @ self.slopes)])
+        return self.offsets[top] + odds @ self.slopes
 
     def error_scale(self, opinions: np.ndarray) -> float:
         """Grows with the shift, and with the experts' disagreement about the accuracy."""
@@ -194,8 +212,9 @@ def interval_factor(trials: Sequence[Trial], n_images: int, mix_is_known: bool) 
         for trial in trials:
             if trial.family != family or (mix_is_known and trial.regime != STABLE):
                 continue
-            adaptation = experts.adapt(trial.reading, mix_is_known)
-            opinions = adaptation.opinions(trial.top, trial.plain, trial.matched)
+            rows = (trial.top, trial.plain, trial.matched)
+            adaptation = experts.adapt(trial.reading, mix_is_known).capped(*rows)
+            opinions = adaptation.opinions(*rows)
             confidence = opinions @ adaptation.shares
             chance = Z_95**2 * np.mean(confidence * (1 - confidence)) / len(confidence)
             excess = np.sqrt(max((confidence.mean() - trial.correct.mean()) ** 2 - chance, 0))

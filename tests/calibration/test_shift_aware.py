@@ -80,3 +80,17 @@ def test_the_accuracy_interval_covers_the_truth():
 def test_a_bad_class_mix_is_explained(class_mix):
     with pytest.raises(ValueError, match="class_mix"):
         ShiftAwareCalibration(class_mix=class_mix).fit(np.eye(3), [0, 1, 2], shifted={})
+
+
+def test_harmless_corruptions_in_the_fit_never_make_it_surer_under_shift():
+    network = SimulatedNetwork(10, 2.8)
+    y = network.labels(1000)
+    clean = network.logits(y)
+    faded = {("fade", level): clean / (1 + level) for level in (1, 2)}  # as accurate, but unsure
+    ours = ShiftAwareCalibration(from_logits=True).fit(clean, y, shifted=faded)
+    harmed = network.logits(y, 1.0)
+    adapted = ours.adapted_to(harmed)
+    assert adapted.shift_score_ > 5
+    assert (
+        adapted.predict_confidence(harmed).mean() <= ours.predict_confidence(harmed).mean() + 1e-5
+    )
