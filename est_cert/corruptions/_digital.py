@@ -3,7 +3,6 @@
 import cv2
 import numpy as np
 from numpy.random import Generator
-from PIL import Image
 
 from est_cert.corruptions._common import each_image
 
@@ -21,14 +20,31 @@ def jpeg_compression(x: np.ndarray, rng: Generator, quality: int) -> np.ndarray:
 
 
 def pixelate(x: np.ndarray, rng: Generator, factor: float) -> np.ndarray:
+    """Pillow's box filter, down and up again. Each step copies whole rows, which is fast."""
     n_images, height, width, channels = x.shape
-    # Stacked into one tall image: no box straddles two of them, and Pillow is called once.
-    tall = x.reshape(-1, width, 3) if channels == 3 else x.reshape(-1, width)
-    coarse_size = (int(width * factor), n_images * int(height * factor))
-    coarse = np.asarray(Image.fromarray(tall).resize(coarse_size, Image.Resampling.BOX))
-    # Enlarging with a box filter picks the nearest pixel.
-    columns, rows = (
-        ((np.arange(fine) + 0.5) * (small / fine)).astype(int)
-        for fine, small in zip((width, n_images * height), coarse_size)
-    )
-    return coarse.take(columns, axis=1).take(rows, axis=0).reshape(x.shape)
+    (row_edges, rows), (column_edges, columns) = _boxes(height, factor), _boxes(width, factor)
+
+    def turned(images: np.ndarray) -> np.ndarray:
+        """Swap the axes of the images, stacked into one tall one."""
+        tall = cv2.transpose(images.reshape(-1, images.shape[2], channels))
+        return tall.reshape(1, len(tall), -1, channels)
+
+    coarse = _box_means(turned(_box_means(x, row_edges)), column_edges)
+    return turned(coarse.take(columns, axis=1)).reshape(n_images, -1, width, channels).take(rows, 1)
+
+
+def _boxes(side: int, factor: float) -> tuple[np.ndarray, np.ndarray]:
+    """Where the boxes start and end along one axis, and which box each pixel shows."""
+    count = int(side * factor)
+    edges = (np.arange(count + 1) * (side / count) + 0.5).astype(int)
+    return edges, ((np.arange(side) + 0.5) * (count / side)).astype(int)
+
+
+def _box_means(x: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    starts, sizes = edges[:-1], np.diff(edges)
+    means = np.empty((len(x), len(starts), *x.shape[2:]), np.uint8)
+    for size in set(sizes.tolist()):  # one or two
+        firsts = starts[sizes == size]
+        total = sum((x.take(firsts + k, axis=1) for k in range(size)), np.uint16(size // 2))
+        means[:, sizes == size] = total // np.uint16(size)
+    return means

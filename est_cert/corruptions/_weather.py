@@ -18,6 +18,11 @@ def _noise_layer(x: np.ndarray, rng: Generator, mean: float, sd: float) -> np.nd
     return mean + sd * rng.standard_normal((*x.shape[:3], 1), np.float32)
 
 
+def _tinted(layer: np.ndarray, colour: np.ndarray) -> np.ndarray:
+    """(N, H, W) times a colour. NumPy is slow to broadcast along so short a last axis."""
+    return np.stack([layer * channel for channel in colour], axis=-1)
+
+
 def snow(
     x: np.ndarray,
     rng: Generator,
@@ -40,10 +45,10 @@ def snow(
 
 def frost(x: np.ndarray, rng: Generator, keep: float, strength: float) -> np.ndarray:
     n_images, height, width, _ = x.shape
-    pane = _frosted_pane(max(height, width))[..., None] * (strength * colour_for(x, _ICE))
+    pane = _frosted_pane(max(height, width))
     tops, lefts = (rng.integers(len(pane) - side, size=n_images) for side in (height, width))
     crops = [pane[top : top + height, left : left + width] for top, left in zip(tops, lefts)]
-    return keep * x + np.stack(crops)
+    return keep * x + _tinted(np.stack(crops), strength * colour_for(x, _ICE))
 
 
 @lru_cache(maxsize=4)
@@ -71,9 +76,11 @@ def _frosted_pane(image_side: int) -> np.ndarray:
 def fog(x: np.ndarray, rng: Generator, density: float, decay: float) -> np.ndarray:
     n_images, height, width, _ = x.shape
     side = 2 ** math.ceil(math.log2(max(height, width)))
-    clouds = _plasma(n_images, side, decay, rng)[:, :height, :width, None]
+    clouds = _plasma(n_images, side, decay, rng)[:, :height, :width]
     brightest = x.max(axis=(1, 2, 3), keepdims=True)
-    return (x + density * clouds) * (brightest / (brightest + density))
+    return (x + _tinted(clouds, np.full(x.shape[-1], density, np.float32))) * (
+        brightest / (brightest + density)
+    )
 
 
 def _plasma(count: int, side: int, decay: float, rng: Generator) -> np.ndarray:

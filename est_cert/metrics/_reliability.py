@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._arguments import check_choice, check_count
+from est_cert._blocks import map_blocks, row_blocks
 from est_cert.metrics._adaptive_bins import adaptive_bin_sizes
 from est_cert.metrics._bins import quantile_bins, uniform_bins
 from est_cert.metrics._events import checked, events
@@ -80,13 +81,20 @@ def curve_of(
     n_bins = check_count("n_bins", n_bins)
     if strategy == "adaptive":
         return _adaptive_curve(happened, confidence)
-    index, edges = BINNINGS[strategy](confidence, n_bins)
-    n_bins = len(edges) - 1
-    misses, hits = np.bincount(2 * index + happened, minlength=2 * n_bins).reshape(-1, 2).T
-    counts = misses + hits
+
+    def tally(rows: slice) -> tuple[np.ndarray, np.ndarray]:
+        index, edges = BINNINGS[strategy](confidence[rows], n_bins)
+        size = len(edges) - 1
+        outcomes = np.bincount(2 * index + happened[rows], minlength=2 * size).reshape(-1, 2).T
+        return np.vstack([outcomes, np.bincount(index, confidence[rows], size)]), edges
+
+    # Uniform edges don't depend on the rows, so those can be counted in blocks.
+    blocks = row_blocks(len(confidence), 4) if strategy == "uniform" else [slice(None)]
+    tallies, (edges, *_) = zip(*map_blocks(tally, blocks))
+    misses, hits, total_confidence = np.sum(tallies, axis=0)
+    counts = (misses + hits).astype(np.intp)
     with np.errstate(invalid="ignore"):
-        mean_confidence = np.bincount(index, confidence, n_bins) / counts
-        return ReliabilityCurve(mean_confidence, hits / counts, counts, edges, strategy)
+        return ReliabilityCurve(total_confidence / counts, hits / counts, counts, edges, strategy)
 
 
 def _adaptive_curve(happened: np.ndarray, confidence: np.ndarray) -> ReliabilityCurve:
