@@ -54,10 +54,7 @@ def test_a_given_model_on_published_sets(tmp_path):
     np.save(tmp_path / "labels.npy", np.tile(y, 5))
     # Upside down: something that none of our corruptions would give.
     np.save(tmp_path / "fog.npy", np.tile(x[:, ::-1], (5, 1, 1, 1)))
-    for name in SHIFT_AWARE_CORRUPTIONS:
-        np.save(
-            tmp_path / f"{name}.npy", np.vstack([corrupt(x, name, s, seed=0) for s in range(1, 6)])
-        )
+    np.save(tmp_path / "contrast.npy", np.vstack([corrupt(x, "contrast", s) for s in range(1, 6)]))
     trained_cnn().save(tmp_path / "model.keras")
     study = partial(
         shift_study,

@@ -183,7 +183,12 @@ PRESETS = {
 }
 _OWN = Case(name="model", title="Your model", methods=("vanilla", "temperature"))
 OWN_MODEL = {
-    "quick": replace(_OWN, max_images=500, corruptions=("shot_noise", "defocus_blur", "fog")),
+    "quick": replace(
+        _OWN,
+        max_images=500,
+        corruptions=("shot_noise", "defocus_blur", "fog"),
+        without_shift_aware=_OWN.methods,
+    ),
     "cpu": replace(_OWN, max_images=4000),
     "paper": _OWN,
 }
