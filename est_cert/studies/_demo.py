@@ -29,7 +29,8 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
     train(network, *splits.train, recipe=Recipe(epochs=15), seed=seed, progress=progress)
 
     others = [name for name in SHIFT_AWARE_CORRUPTIONS if family_of(name) != family_of(_UNSEEN)]
-    model = CalibratedModel(network, method="shift_aware", corruption=others)
+    # Few of those harm digits, so it also gets rotation, as the surrogate method does.
+    model = CalibratedModel(network, method="shift_aware", corruption=[*others, "rotation"])
     model.fit(*splits.calibration)
     model.save(folder / "model.estcert")
     # The array classes work on the same logits, so the network is traced only once.

@@ -15,7 +15,7 @@ from scripts.benchmarks.timing import Work, overconfident_logits, peak_megabytes
 
 def grow(work: str, size: int, make: Callable[[int], Work], input_megabytes: float) -> None:
     large, usual = make(size), make(size // 10)
-    times, _ = race(large, usual, rounds=2)
+    times, _ = race(large, usual, rounds=1)
     check = f"peak {peak_megabytes(large):.0f} MB; the input is {input_megabytes:.0f} MB"
     report(work, "a tenth of the size", times[0], times[1], check, cost=True)
 

@@ -7,7 +7,7 @@ import numpy as np
 from est_cert._process import configure_process
 from scripts.benchmarks.timing import agreement, race, report
 
-N_IMAGES, BATCH_SIZE = 2048, 64
+N_IMAGES, BATCH_SIZE = 1024, 64
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from est_cert._process import configure_process
 from scripts.benchmarks.timing import agreement, race, report
 
-STEPS = {"resnet50": 4, "vgg16": 3, "resnet20": 15, "lenet5": 60}
+STEPS = {"resnet50": 4, "vgg16": 3, "resnet20": 12, "lenet5": 60}
 
 
 def measure(is_ours: bool) -> dict[str, tuple[float, float]]:
