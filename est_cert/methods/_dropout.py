@@ -11,6 +11,7 @@ from est_cert.methods._inference import Tensor
 from est_cert.methods._layer_sampling import LayerSampler
 
 _DROPOUTS = (layers.Dropout, layers.GaussianDropout, layers.AlphaDropout)
+_SPATIAL = (layers.SpatialDropout1D, layers.SpatialDropout2D, layers.SpatialDropout3D)
 _SELU_FLOOR = -1.7580993408473766  # where alpha dropout sends a dropped unit
 
 
@@ -57,9 +58,18 @@ class MCDropout(LayerSampler):
         return super()._saved_fields() | {"last_layer_only": self.last_layer_only}
 
 
+def _noise_shape(layer: layers.Layer, n_axes: int) -> tuple[int | None, ...]:
+    """1 for each axis along which the mask is shared."""
+    if not isinstance(layer, _SPATIAL):
+        return getattr(layer, "noise_shape", None) or (None,) * n_axes
+    pixels = (1,) * (n_axes - 2)
+    is_channels_first = getattr(layer, "data_format", None) == "channels_first"
+    return (None, None, *pixels) if is_channels_first else (None, *pixels, None)
+
+
 def _drop(layer: layers.Layer, x: Tensor, seed: keras.random.SeedGenerator, group: int) -> Tensor:
     row_shape = tuple(ops.shape(x))[1:]
-    tied_axes = getattr(layer, "noise_shape", None) or (None,) * len(x.shape)
+    tied_axes = _noise_shape(layer, len(x.shape))
     mask_shape = (group, 1, *(tied or side for tied, side in zip(tied_axes[1:], row_shape)))
     rate = layer.rate
     if isinstance(layer, layers.GaussianDropout):

@@ -47,7 +47,8 @@ def assert_matches(calibrated, proba, confidence):
 def run_saved_model(path):
     import tensorflow as tf
 
-    return tf.saved_model.load(str(path)).serve(X)
+    loaded = tf.saved_model.load(str(path))  # kept, since it owns the variables
+    return loaded.serve(X)
 
 
 def run_litert(path):
