@@ -77,7 +77,7 @@ def _describe(line: Line, figures: list[Record]) -> str:
 
 
 def _line_table(line: Line, figures: list[Record]) -> Table:
-    rows = []
+    rows: list[list[str | None]] = []
     for method in distinct(figures, "method"):
         own = select(figures, method=method)
         rows.append(
@@ -86,7 +86,10 @@ def _line_table(line: Line, figures: list[Record]) -> Table:
         if line.dataset == "mnist" and (line.network, method) in PUBLISHED:
             theirs = dict(zip(FIGURES, PUBLISHED[line.network, method]))
             rows.append(
-                [f"{METHOD_NAMES[method]} (report)", *(str(theirs.get(k, "-")) for k in _COLUMNS)]
+                [
+                    f"{METHOD_NAMES[method]} (report)",
+                    *(theirs.get(k) and str(theirs[k]) for k in _COLUMNS),
+                ]
             )
     return Table(
         line.name,
