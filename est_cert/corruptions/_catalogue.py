@@ -23,6 +23,7 @@ class Corruption:
     lengths: tuple[int, ...] = ()  # which constants are in pixels
     shrinks: bool = False  # whether lengths fall below 32 px; a sub-pixel blur would do nothing
     on_bytes: bool = False  # whether the formula maps uint8 to uint8
+    block_scale: int = 1  # larger blocks, for a formula so cheap that calling it is the cost
     continuous: bool = False  # whether its one constant can be interpolated, from 0
 
     def constants(self, severity: float, side: int) -> list[Any]:
@@ -120,7 +121,8 @@ _BY_FAMILY = {
             _digital.jpeg_compression, (80, 65, 58, 50, 40), (25, 18, 15, 10, 7), on_bytes=True
         ),
         Corruption(
-            _digital.pixelate, (.95, .9, .85, .75, .65), (.6, .5, .4, .3, .25), on_bytes=True
+            _digital.pixelate, (.95, .9, .85, .75, .65), (.6, .5, .4, .3, .25), on_bytes=True,
+            block_scale=8,
         ),
     ),
     "geometric": (

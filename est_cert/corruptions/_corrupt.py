@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._arguments import check_choice, check_number
-from est_cert._blocks import map_blocks, row_blocks
+from est_cert._blocks import BLOCK_VALUES, map_blocks, row_blocks
 from est_cert.corruptions._catalogue import CATALOGUE, NAMES, Corruption
 from est_cert.corruptions._common import to_bytes
 
@@ -75,7 +75,8 @@ def corrupt(
         stream = np.random.SeedSequence(entropy, spawn_key=(rows.start,))
         result[rows] = _apply(CATALOGUE[name], source[rows], severity, limits, stream)
 
-    map_blocks(corrupt_block, row_blocks(len(source), source[0].size))
+    block_values = BLOCK_VALUES * CATALOGUE[name].block_scale
+    map_blocks(corrupt_block, row_blocks(len(source), source[0].size, block_values))
     return result.reshape(batch.shape)
 
 

@@ -8,12 +8,14 @@ which Keras spells out in a dozen passes over its input, becomes TensorFlow's fu
 from functools import partial
 from typing import Any
 
+import cv2
 import keras
 from keras import layers, ops
 
 Tensor = Any
 
-_MAX_SIDE = 8
+_MAX_SIDE, _MAX_SIDE_WITH_AVX_512 = 8, 2
+_AVX_512 = 13  # OpenCV's number for this CPU feature
 _MIN_CHANNELS = 64
 _MIN_FUSED_EPSILON = 1.001e-5
 _FUSED_DTYPES = ("float32", "bfloat16")
@@ -95,6 +97,9 @@ def _gains(conv: layers.Conv2D) -> bool:
     if None in (height, width) or max(height, width) > _MAX_SIDE or channels < _MIN_CHANNELS:
         return False
     if conv.kernel_size == (3, 3):
+        # With AVX-512, oneDNN's own kernel wins on all but the smallest maps.
+        if cv2.checkHardwareSupport(_AVX_512) and max(height, width) > _MAX_SIDE_WITH_AVX_512:
+            return False
         return conv.strides == (1, 1) and conv.padding == "same" and channels >= 2 * _MIN_CHANNELS
     return conv.kernel_size == (1, 1)
 

@@ -1,6 +1,7 @@
 """One CPU training step, beside stock Keras. Each side needs its own process for its settings."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -30,12 +31,26 @@ def measure(is_ours: bool) -> dict[str, tuple[float, float]]:
     return found
 
 
+def measured(side: str, **settings: str) -> dict[str, list[float]]:
+    command = [sys.executable, "-m", __spec__.name, side]
+    return json.loads(subprocess.check_output(command, env=os.environ | settings))
+
+
+def compare() -> None:
+    ours = measured("ours")
+    # Whether oneDNN is on by default depends on the CPU, and it decides the outcome.
+    peers = {
+        "stock Keras": measured("stock"),
+        "stock Keras, oneDNN off": measured("stock", TF_ENABLE_ONEDNN_OPTS="0"),
+    }
+    for peer, theirs in peers.items():
+        for name in STEPS:
+            check = agreement("loss", ours[name][1], theirs[name][1], 1e-3)
+            report(f"Training step, {name}", peer, ours[name][0], theirs[name][0], check)
+
+
 if __name__ == "__main__":
     if sys.argv[1:]:
         print(json.dumps(measure(sys.argv[1] == "ours")))
-        sys.exit()
-    command = [sys.executable, "-m", __spec__.name]
-    ours, stock = (json.loads(subprocess.check_output([*command, s])) for s in ("ours", "stock"))
-    for name in STEPS:
-        check = agreement("loss", ours[name][1], stock[name][1], 1e-3)
-        report(f"Training step, {name}", "stock Keras", ours[name][0], stock[name][0], check)
+    else:
+        compare()

@@ -8,7 +8,7 @@ from est_cert.networks._fast_cpu import device_name, fast_for_inference
 from est_cert.networks._seeding import seeded
 
 pytestmark = [pytest.mark.portable, pytest.mark.skipif(device_name() != "cpu", reason="for CPUs")]
-X = np.random.default_rng(0).normal(size=(6, 3, 3, 128)).astype(np.float32)
+X = np.random.default_rng(0).normal(size=(6, 2, 2, 128)).astype(np.float32)
 
 
 def network():
@@ -19,7 +19,6 @@ def network():
                 layers.Conv2D(64, 3, padding="same", kernel_regularizer="l2"),
                 layers.BatchNormalization(momentum=0.5),
                 layers.Conv2D(128, 1, strides=2, use_bias=False, activation="tanh"),
-                layers.AveragePooling2D(2),
                 layers.Conv2D(3, 3, padding="same"),
                 layers.Flatten(),
             ]

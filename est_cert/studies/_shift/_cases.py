@@ -124,16 +124,12 @@ _DIGITS = Case(
     foreign=("photo_patches",),
     stress=True,
 )
-_SHORT_RECIPE = Recipe(epochs=9, schedule="cosine", learning_rate=0.1, flip=True, shift=2)
 _CIFAR = Case(
     name="cifar10",
     title="CIFAR-10, ResNet-20",
     dataset="cifar10",
     network="resnet20",
-    recipe=_SHORT_RECIPE,
-    recipes=dict.fromkeys(
-        ("dropout", "ll_dropout", "svi", "ll_svi"), replace(_SHORT_RECIPE, epochs=5)
-    ),
+    recipe=Recipe(epochs=9, schedule="cosine", learning_rate=0.1, flip=True, shift=2),
     dropout_rates={"dropout": 0.055, "ll_dropout": 0.32},  # Ovadia et al.'s
     train_size=20_000,
     calibration_size=2000,

@@ -32,13 +32,7 @@ def shift_report(results: dict[str, Any], problems: list[str]) -> Report:
 def _describe(settings: Record, sizes: dict[str, int]) -> str:
     text = f"Images: {', '.join(f'{size:,} {part}' for part, size in sizes.items())}. "
     if settings["network"]:
-        epochs = settings["recipe"]["epochs"]
-        others = [
-            f"; {recipe['epochs']} for {method}"
-            for method, recipe in settings["recipes"].items()
-            if settings["compare"] and recipe["epochs"] != epochs
-        ]
-        text += f"{epochs} epochs{''.join(others)}. "
+        text += f"{settings['recipe']['epochs']} epochs. "
     if settings["network"] and settings["compare"]:
         text += f"{settings['n_members']} ensemble members, and {settings['n_samples']} samples. "
     tested = [name for name in settings["corruptions"] if name != settings["surrogate"]]
