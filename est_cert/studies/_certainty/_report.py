@@ -88,7 +88,7 @@ def _line_table(line: Line, figures: list[Record]) -> Table:
             rows.append(
                 [
                     f"{METHOD_NAMES[method]} (report)",
-                    *(theirs.get(k) and str(theirs[k]) for k in _COLUMNS),
+                    *(str(theirs[k]) if k in theirs else None for k in _COLUMNS),
                 ]
             )
     return Table(
