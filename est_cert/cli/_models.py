@@ -12,7 +12,7 @@ from est_cert._progress import one_line, progress_bar, say
 from est_cert.calibration import CALIBRATORS, Calibrator, ShiftAwareCalibration
 from est_cert.calibration._base import ShiftCalibrator
 from est_cert.data import ImageSet, open_images
-from est_cert.methods._chunks import regroup
+from est_cert.methods._chunks import read_chunks
 from est_cert.model import CalibratedModel, load
 from est_cert.report._parts import write_csv
 from est_cert.studies._image_stream import ImageStream
@@ -71,10 +71,9 @@ def predict(
 ) -> None:
     _check_output(out, file, images)
     model = _load_calibrated(file)
-    calibrator: Calibrator = _adaptable(model, file) if adapt else model.calibrator_
+    adaptable = _adaptable(model, file) if adapt else None  # refused before the long work
     found, scores = _score_files(model, images, pixel_scale)
-    if adapt:
-        calibrator = _adaptable(model, file).adapted_to(scores)
+    calibrator = model.calibrator_ if adaptable is None else adaptable.adapted_to(scores)
     _say_if_unadapted(calibrator, "--adapt")
     confidence = calibrator.predict_confidence(scores)
     classes = Outputs.read(scores, calibrator.from_logits).top.tolist()
@@ -148,7 +147,7 @@ def _score_files(
     prepare = preprocessing_for(model.image_shape_, _scale_for(model, pixel_scale), shape)
     stream, scores = ImageStream(images, shape, np.arange(len(images))), []
     with progress_bar("Predicting", len(images)) as advance:
-        for pixels, _ in regroup((stream[index][0], None) for index in range(len(stream))):
+        for pixels, _ in read_chunks(stream):
             x = pixels if prepare is None else prepare.predict_on_batch(pixels)
             scores.append(model.scores(x))
             advance(len(pixels))

@@ -38,8 +38,9 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
     rotated: Shifted = {
         ("rotation", s): model.scores(corrupt(x, "rotation", s)) for s in _LEVELS[1:]
     }
-    surrogate = SurrogateCalibration(from_logits=True).fit(model.scores(x), y, shifted=rotated)
-    scaling = TemperatureScaling(from_logits=True).fit(model.scores(x), y)
+    clean = model.scores(x)
+    surrogate = SurrogateCalibration(from_logits=True).fit(clean, y, shifted=rotated)
+    scaling = TemperatureScaling(from_logits=True).fit(clean, y)
 
     records, clean_events = [], {}
     for severity in _LEVELS:

@@ -6,8 +6,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from est_cert.studies._runner import Runner
-
 Record = dict[str, Any]
 Settings = TypeVar("Settings")
 
@@ -44,8 +42,7 @@ def distinct(records: Iterable[Record], key: str) -> list[Any]:
     return list(dict.fromkeys(row[key] for row in records))
 
 
-def failure_notes(runner: Runner) -> list[str]:
-    failures: Mapping[str, str] = runner.failures
+def failure_notes(failures: Mapping[str, str]) -> list[str]:
     if not failures:
         return []
     label, reason = next(iter(failures.items()))

@@ -8,6 +8,7 @@ import numpy as np
 from est_cert._outputs import Outputs
 from est_cert.calibration import CALIBRATORS, ShiftAwareCalibration, SurrogateCalibration
 from est_cert.calibration._base import ShiftKey
+from est_cert.calibration._surrogate import CLEAN
 from est_cert.corruptions import family_of
 from est_cert.metrics import (
     abstention_threshold,
@@ -22,7 +23,6 @@ from est_cert.model._shift_plan import SHIFT_AWARE_SEVERITIES, SURROGATE_CORRUPT
 from est_cert.studies._recalibrations import Confidence, adapting, top_probability
 from est_cert.studies._study import Record
 
-CLEAN: ShiftKey = ("clean", 0)
 _N_RESAMPLES = 400
 
 

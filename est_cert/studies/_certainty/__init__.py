@@ -76,6 +76,6 @@ def certainty_study(
         "figures": [outcome.figures for outcome in outcomes],
         "failures": runner.failures,
     }
-    report = certainty_report(lines, outcomes, results, failure_notes(runner))
+    report = certainty_report(lines, outcomes, results, failure_notes(runner.failures))
     report.write(out)
     return report

@@ -124,7 +124,7 @@ def shift_study(
         for case, source, folder, plan in zip(chosen, sources, folders, plans)
     ]
     results = {"job": "shift", "preset": preset, "cases": outcomes, "failures": runner.failures}
-    report = shift_report(results, failure_notes(runner))
+    report = shift_report(results, failure_notes(runner.failures))
     report.write(out)
     return report
 
