@@ -1,6 +1,6 @@
 """Names that the command line offers. They live here so that `--help` imports nothing heavy."""
 
-NETWORKS = ("lenet5", "vgg16", "resnet50", "resnet20", "mlp")
+NETWORKS = ("lenet5", "vgg16", "resnet50", "resnet20", "small_cnn", "mlp")
 TRAINABLE_DATASETS = ("mnist", "fashion_mnist", "cifar10", "digits")
 METHODS = ("baseline", "ensemble", "swag", "dropout", "ll_dropout", "svi", "ll_svi")
 CALIBRATIONS = ("temperature", "histogram", "isotonic", "surrogate", "shift_aware")

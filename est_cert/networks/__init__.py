@@ -1,4 +1,4 @@
-"""The papers' networks. Each takes pixels from 0 to 255 and ends in a softmax.
+"""The papers' networks, and a small one. Each takes pixels from 0 to 255 and ends in a softmax.
 
 Every factory has the same arguments:
 
@@ -17,11 +17,13 @@ seed : int or None
 """
 
 from est_cert.networks._fast_cpu import fast_on_cpu
-from est_cert.networks._plain import lenet5, mlp, vgg16
+from est_cert.networks._plain import lenet5, mlp, small_cnn, vgg16
 from est_cert.networks._resnets import resnet20, resnet50
 from est_cert.networks._variational import FlipoutConv2D, FlipoutDense
 
-FACTORIES = {factory.__name__: factory for factory in (lenet5, vgg16, resnet50, resnet20, mlp)}
+FACTORIES = {
+    factory.__name__: factory for factory in (lenet5, vgg16, resnet50, resnet20, small_cnn, mlp)
+}
 
 __all__ = [
     "FACTORIES",
@@ -32,5 +34,6 @@ __all__ = [
     "mlp",
     "resnet20",
     "resnet50",
+    "small_cnn",
     "vgg16",
 ]

@@ -1,4 +1,4 @@
-"""The networks without shortcuts, as "Can You Trust Your Deep Neural Network?" sizes them."""
+"""The networks without shortcuts."""
 
 from keras import KerasTensor, layers
 
@@ -25,6 +25,16 @@ def vgg16(x: KerasTensor, add: Builder) -> KerasTensor:
             x = add.conv(x, filters, 3, padding="same", activation="relu")
         x = layers.MaxPooling2D()(x)
     return layers.GlobalMaxPooling2D()(x)
+
+
+@network(initializer="he_normal", min_side=8)
+def small_cnn(x: KerasTensor, add: Builder) -> KerasTensor:
+    """Four convolutions with batch norm, which learn CIFAR-10 in minutes on a CPU."""
+    for stage in ((32,), (64,), (128, 128)):
+        for filters in stage:
+            x = layers.Activation("relu")(batch_norm(add.conv(x, filters, 3, padding="same")))
+        x = layers.MaxPooling2D()(x)
+    return layers.GlobalAveragePooling2D()(x)
 
 
 @network(initializer="glorot_uniform")

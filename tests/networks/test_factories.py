@@ -23,6 +23,7 @@ def test_the_command_line_offers_what_exists():
         ("vgg16", (28, 28, 1), 13),
         ("resnet50", (28, 28, 1), 53),
         ("resnet20", (20, 37, 3), 21),
+        ("small_cnn", (9, 8, 3), 4),
         ("mlp", (8, 8, 1), 0),
     ],
 )

@@ -95,7 +95,13 @@ def _ovadia_recipe(batch_size: int, learning_rate: float) -> Recipe:
 
 
 def _with_stress_tests(cifar: Case, mnist: Case, size: int) -> list[Case]:
-    small_network = {
+    small_cnn = {
+        "name": "cifar10_small_cnn_batches",
+        "title": "CIFAR-10, small CNN: awkward batches",
+        "network": "small_cnn",
+        "recipe": _CIFAR.recipe,
+    }
+    lenet5 = {
         "name": "cifar10_lenet5_batches",
         "title": "CIFAR-10, LeNet-5: awkward batches",
         "network": "lenet5",
@@ -105,7 +111,8 @@ def _with_stress_tests(cifar: Case, mnist: Case, size: int) -> list[Case]:
         cifar,
         mnist,
         _stress_test_of(cifar, size),
-        _stress_test_of(cifar, size, **small_network),
+        _stress_test_of(cifar, size, **small_cnn),
+        _stress_test_of(cifar, size, **lenet5),
         _stress_test_of(mnist, size, corruptions=(*PAPER_CORRUPTIONS, "translation")),
     ]
 
