@@ -11,15 +11,12 @@ from est_cert._inputs import as_numbers
 from est_cert._outputs import Outputs
 from est_cert.calibration._accuracy import AccuracyEstimate, sampling_estimate
 from est_cert.calibration._base import ShiftCalibrator, Shifted
-from est_cert.calibration._class_matching import prior_weights, read_batch, top_probability
+from est_cert.calibration._batch_reading import ExpectedBatch, read_batch
+from est_cert.calibration._class_matching import reweighted_confidence
+from est_cert.calibration._regime_gate import REGIMES
 from est_cert.calibration._shift_evidence import CleanReference
-from est_cert.calibration._shift_experts import (
-    REGIMES,
-    Adaptation,
-    fit_experts,
-    interval_factor,
-    simulate,
-)
+from est_cert.calibration._shift_experts import Adaptation, Experts, interval_factor
+from est_cert.calibration._simulated_batches import simulate
 from est_cert.calibration._temperature import fit_temperature
 
 
@@ -41,7 +38,7 @@ class ShiftAwareCalibration(ShiftCalibrator):
     ----------
     temperature_ : float
     shift_score_ : float, or None until adapted
-        The z-score for a change in the images. Below 2.5 the batch counts as clean.
+        The z-score for a change in the images. Below 3 the batch counts as clean.
     regime_weights_ : dict, or None until adapted
         The say given to "clean", "stable", "skewed" and "few_classes".
     """
@@ -59,12 +56,14 @@ class ShiftAwareCalibration(ShiftCalibrator):
         families of corruption, each from mild to severe, work best.
         """
         clean, labels = self._read_labelled(scores, y)
-        self.frequencies_ = self._stated_frequencies(clean.n_classes)
+        frequencies = self._stated_frequencies(clean.n_classes)
         corrupted = self._read_shifted(shifted, clean)
         self.temperature_ = fit_temperature(clean, labels)
         self.reference_ = CleanReference.fit(clean.logits, labels, self.temperature_)
-        trials = simulate(corrupted, labels, self.reference_)
-        self.experts_ = fit_experts(trials, len(labels))
+        rows = self.reference_.describe(clean.logits)
+        self.expected_ = ExpectedBatch.fit(rows, labels, frequencies)
+        trials = simulate(corrupted, labels, self.reference_, ExpectedBatch.fit(rows, labels))
+        self.experts_ = Experts.fit(trials, len(labels))
         self.interval_factor_ = interval_factor(trials, len(labels), self._mix_is_known)
         self.adaptation_: Adaptation | None = None
         self.shift_score_: float | None = None
@@ -72,14 +71,13 @@ class ShiftAwareCalibration(ShiftCalibrator):
         return self._fitted_on(clean)
 
     def adapted_to(self, scores: ArrayLike) -> Self:
-        """A new calibrator for this unlabelled batch. A hundred rows already help."""
+        """A new calibrator for this unlabelled batch. A hundred rows help; under ten do nothing."""
         outputs = self._read_new(scores)
-        reading = read_batch(
-            self.reference_.describe(outputs.logits), self.reference_, self.frequencies_
-        )
+        rows = self.reference_.describe(outputs.logits)
+        reading = read_batch(rows, self.reference_, self.expected_)
+        views = reweighted_confidence(rows.proba, rows.top, reading.class_weights)
         adapted = copy.copy(self)
-        adaptation = self.experts_.adapt(reading, self._mix_is_known)
-        adapted.adaptation_ = adaptation.capped(*self._rows(outputs, adaptation))
+        adapted.adaptation_ = self.experts_.adapt(reading, rows.top, views, self._mix_is_known)
         adapted.shift_score_ = reading.shift_score
         adapted.regime_weights_ = dict(
             zip(("clean", *REGIMES), adapted.adaptation_.shares.tolist())
@@ -123,16 +121,6 @@ class ShiftAwareCalibration(ShiftCalibrator):
         return self._opinions(outputs, self.adaptation_) @ self.adaptation_.shares
 
     def _opinions(self, outputs: Outputs, adaptation: Adaptation) -> np.ndarray:
-        return adaptation.opinions(*self._rows(outputs, adaptation))
-
-    def _rows(self, outputs: Outputs, adaptation: Adaptation) -> tuple[np.ndarray, ...]:
-        """Each row's predicted class, and its plain and matched probabilities."""
         proba = outputs.proba(self.temperature_)
-        plain, matched = (
-            top_probability(proba, outputs.top, weights)
-            for weights in (
-                prior_weights(self.reference_, self.frequencies_),
-                adaptation.matching_weights,
-            )
-        )
-        return outputs.top, plain, matched
+        views = reweighted_confidence(proba, outputs.top, adaptation.class_weights)
+        return adaptation.opinions(outputs.top, views)

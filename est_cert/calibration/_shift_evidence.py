@@ -22,12 +22,17 @@ _SHRINKAGE_ROWS = 20
 class Rows:
     """What the batch methods need to know of each row."""
 
-    proba: np.ndarray  # (N, K), temperature-scaled
+    logits: np.ndarray  # (N, K), temperature-scaled, with a mean of zero in each row
+    proba: np.ndarray  # (N, K)
     top: np.ndarray  # (N,)
     residuals: np.ndarray  # (N, D)
 
     def take(self, rows: np.ndarray) -> "Rows":
-        return Rows(self.proba[rows], self.top[rows], self.residuals[rows])
+        return Rows(self.logits[rows], self.proba[rows], self.top[rows], self.residuals[rows])
+
+    def in_float32(self) -> "Rows":
+        proba = np.maximum(self.proba, 1e-20).astype(np.float32)  # subnormal numbers are slow
+        return Rows(self.logits.astype(np.float32), proba, self.top, self.residuals)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +53,7 @@ class CleanReference:
         n_rows, n_classes = logits.shape
         rows_per_class = n_rows / n_classes
         with_logits = n_classes <= _MAX_CLASSES_FOR_LOGITS and rows_per_class >= _MIN_ROWS_PER_CLASS
-        proba, statistics = _statistics(logits, temperature, with_logits)
+        _, proba, statistics = _statistics(logits, temperature, with_logits)
         offset = statistics.mean(axis=0)
         counts = np.bincount(labels, minlength=n_classes)
 
@@ -85,9 +90,9 @@ class CleanReference:
         return len(self.offset) > N_SUMMARIES
 
     def describe(self, logits: np.ndarray) -> Rows:
-        proba, statistics = _statistics(logits, self.temperature, self.has_class_logits)
+        centred, proba, statistics = _statistics(logits, self.temperature, self.has_class_logits)
         residuals = (statistics - self.offset - proba @ self.class_effects) / self.scale
-        return Rows(proba, logits.argmax(axis=1), residuals)
+        return Rows(centred, proba, logits.argmax(axis=1), residuals)
 
     def evidence(self, rows: Rows, mean_proba: np.ndarray) -> tuple[float, float]:
         """How surely the batch is shifted, as a z-score, and how far, in one row's deviations."""
@@ -119,7 +124,7 @@ def z_score_of(ratio: float, degrees: int) -> float:
 
 def _statistics(
     logits: np.ndarray, temperature: float, with_logits: bool
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     # Centred, since a softmax ignores a constant; floored, since a mask may be -1e30.
     centred = np.subtract(logits, logits.max(axis=1, keepdims=True), dtype=np.float64)
     centred = np.maximum(centred / temperature, -100)
@@ -128,4 +133,4 @@ def _statistics(
     peak = centred.max(axis=1)
     entropy = peak - np.log(proba.max(axis=1)) - np.einsum("nk,nk->n", proba, centred)
     columns = [centred.std(axis=1), peak, entropy]
-    return proba, np.column_stack([*columns, centred[:, 1:]] if with_logits else columns)
+    return centred, proba, np.column_stack([*columns, centred[:, 1:]] if with_logits else columns)

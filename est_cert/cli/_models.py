@@ -1,6 +1,6 @@
 """The commands that write or use a calibrated model's file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +72,8 @@ def predict(
     _check_output(out, file, images)
     model = _load_calibrated(file)
     adaptable = _adaptable(model, file) if adapt else None  # refused before the long work
-    found, scores = _score_files(model, images, pixel_scale)
+    read = model.scores if adapt else model._softened_scores
+    found, scores = _score_files(model, read, images, pixel_scale)
     calibrator = model.calibrator_ if adaptable is None else adaptable.adapted_to(scores)
     _say_if_unadapted(calibrator, "--adapt")
     confidence = calibrator.predict_confidence(scores)
@@ -104,7 +105,8 @@ def export(
     model = _load_calibrated(file)
     if adapt_to is not None:
         calibrator = _adaptable(model, file)
-        model.calibrator_ = calibrator.adapted_to(_score_files(model, adapt_to, pixel_scale)[1])
+        _, scores = _score_files(model, model.scores, adapt_to, pixel_scale)
+        model.calibrator_ = calibrator.adapted_to(scores)
     elif pixel_scale is not None:
         raise ValueError("--pixel-scale applies only to the images of --adapt-to.")
     _say_if_unadapted(model.calibrator_, "--adapt-to IMAGES")
@@ -140,7 +142,10 @@ def _adaptable(model: CalibratedModel, file: str) -> ShiftCalibrator:
 
 
 def _score_files(
-    model: CalibratedModel, path: str, pixel_scale: str | None
+    model: CalibratedModel,
+    read: Callable[[np.ndarray], np.ndarray],
+    path: str,
+    pixel_scale: str | None,
 ) -> tuple[ImageSet, np.ndarray]:
     images = open_images(path, labelled=False)
     shape = shape_to_read(model.image_shape_, images)
@@ -149,7 +154,7 @@ def _score_files(
     with progress_bar("Predicting", len(images)) as advance:
         for pixels, _ in read_chunks(stream):
             x = pixels if prepare is None else prepare.predict_on_batch(pixels)
-            scores.append(model.scores(x))
+            scores.append(read(x))
             advance(len(pixels))
     _say_notes(images)
     return images, np.concatenate(scores)
@@ -175,7 +180,7 @@ def _scale_for(model: CalibratedModel, given: str | None) -> str:
 
 def _say_if_unadapted(calibrator: Calibrator, flag: str) -> None:
     if isinstance(calibrator, ShiftAwareCalibration) and calibrator.shift_score_ is None:
-        say(f"Without {flag}, shift_aware is plain temperature scaling.")
+        say(f"Without {flag}, shift_aware judges each image alone, which gains less.")
 
 
 def _say_notes(images: ImageSet) -> None:

@@ -13,7 +13,7 @@ from est_cert.corruptions._catalogue import CATALOGUE, NAMES, Corruption
 from est_cert.corruptions._common import to_bytes
 
 MIN_SIDE = 8
-_BYTE_RANGE = (0.0, 255.0)
+BYTE_RANGE = (0.0, 255.0)
 # Resizing with a cubic or Lanczos filter overshoots the range a little.
 _RANGE_SLACK = 0.25
 
@@ -101,7 +101,7 @@ def check_limits(value_range: Sequence[float]) -> ValueRange:
 
 def check_value_range(batch: np.ndarray, value_range: Sequence[float] | None) -> ValueRange:
     if value_range is None and batch.dtype == np.uint8:
-        return _BYTE_RANGE
+        return BYTE_RANGE
     if value_range is not None and not batch.size:
         return check_limits(value_range)
     darkest, brightest = (float(batch.min()), float(batch.max())) if batch.size else (0.0, 1.0)
@@ -151,7 +151,7 @@ def _apply(
             else run(unit, level)
         )
 
-    is_bytes = block.dtype == np.uint8 and limits == _BYTE_RANGE
+    is_bytes = block.dtype == np.uint8 and limits == BYTE_RANGE
     fraction = 0.0 if corruption.continuous else severity % 1
     if is_bytes and corruption.on_bytes and not fraction:
         return run(block, severity)

@@ -13,18 +13,26 @@ from sklearn.exceptions import NotFittedError
 from est_cert._arguments import check_choice, check_count
 from est_cert._files import PathLike
 from est_cert._progress import progress_bar
-from est_cert.calibration import CALIBRATORS, AccuracyEstimate, Calibrator, SurrogateCalibration
+from est_cert.calibration import (
+    CALIBRATORS,
+    AccuracyEstimate,
+    Calibrator,
+    ShiftAwareCalibration,
+    SurrogateCalibration,
+)
 from est_cert.calibration._base import ShiftCalibrator
 from est_cert.calibration._evaluation import calibrated_outputs, evaluate_calibrator
-from est_cert.corruptions._corrupt import check_limits
+from est_cert.corruptions._corrupt import BYTE_RANGE, check_limits
 from est_cert.methods import Predictor
 from est_cert.methods._archive import write_archive
-from est_cert.methods._chunks import Images
+from est_cert.methods._chunks import Images, read_chunks
 from est_cert.model import _shift_plan as plan
 from est_cert.model._deployment import deployable_model, export_model
+from est_cert.model._image_temperature import ImageTemperature
+from est_cert.model._pixel_statistics import pixel_statistics
 from est_cert.model._scorer import Scored, Scorer, Shifts
 
-_FITTED = ("calibrator", "image_shape", "pixel_range")
+_FITTED = ("calibrator", "image_temperature", "image_shape", "pixel_range")
 
 
 class CalibratedModel:
@@ -58,6 +66,9 @@ class CalibratedModel:
     Attributes
     ----------
     calibrator_ : the fitted calibrator, such as a `TemperatureScaling` with its ``temperature_``
+    image_temperature_ : None, unless the method is "shift_aware"
+        Until the model is adapted, the most unusual images get 1 + its ``strength`` times the
+        calibrator's temperature.
     image_shape_, pixel_range_ : the shape of one image of the fit, and its extreme values
     """
 
@@ -96,22 +107,33 @@ class CalibratedModel:
         )
         calibrator = unfitted.set_params(from_logits=self._scorer.gives_logits)
         shifts = self._shifts(calibrator, x, y)
-        scored = self._score(x, y, shifts, progress)
+        is_shift_aware = isinstance(calibrator, ShiftAwareCalibration)
+        scored = self._score(x, y, shifts, progress, describe=is_shift_aware)
         self._check_scores(scored)
         if shifts:
             plan.warn_if_harmless(scored, calibrator.from_logits)
         options = {"shifted": scored.shifted} if shifts else {}
         self.calibrator_ = calibrator.fit(scored.clean, scored.labels, **options)
+        self.image_temperature_ = None
+        if is_shift_aware:
+            self.image_temperature_ = ImageTemperature.fit(
+                calibrator,
+                scored.clean,
+                scored.labels,
+                scored.shifted,
+                scored.statistics,
+                self.value_range or BYTE_RANGE,
+            )
         self.image_shape_, self.pixel_range_ = scored.image_shape, scored.pixel_range
         return self
 
     def predict(self, x: Images) -> np.ndarray:
         """Calibrated probabilities, in the shape that Keras's ``predict`` gives."""
-        return calibrated_outputs(self._fitted(), self.scores(x), np.float32)
+        return calibrated_outputs(self._fitted(), self._softened_scores(x), np.float32)
 
     def predict_confidence(self, x: Images) -> np.ndarray:
         """The chance that each predicted class is right: shape (N,). It can be below 1/K."""
-        return self._fitted().predict_confidence(self.scores(x))
+        return self._fitted().predict_confidence(self._softened_scores(x))
 
     def predict_top_k_confidence(self, x: Images) -> np.ndarray:
         """The chance that the top k hold the true class. See `SurrogateCalibration`."""
@@ -122,7 +144,8 @@ class CalibratedModel:
     def scores(self, x: Images) -> np.ndarray:
         """What ``calibrator_`` takes: logits where the network has them, or else probabilities.
 
-        With them, one pass of the network can answer many questions to the calibrator.
+        With them, one pass of the network can answer many questions to the calibrator. They
+        leave out ``image_temperature_``.
         """
         return self._scorer.scores(x)
 
@@ -142,8 +165,12 @@ class CalibratedModel:
 
         The calibration errors are those of `predict_confidence`.
         """
-        calibrator, scored = self._fitted(), self._scorer.score_labelled(x, y)
-        return evaluate_calibrator(calibrator, scored.clean, scored.labels)
+        calibrator = self._fitted()
+        chunks = [
+            (self._softened_scores(images), labels)
+            for images, labels in read_chunks(x, y, labelled=True)
+        ]
+        return evaluate_calibrator(calibrator, *map(np.concatenate, zip(*chunks)))
 
     def estimate_accuracy(self, x: Images) -> AccuracyEstimate:
         """The accuracy on unlabelled images, with a 95% interval.
@@ -162,7 +189,9 @@ class CalibratedModel:
 
         It gives `predict`, or that and `predict_confidence` as a list of two outputs.
         """
-        return deployable_model(self._scorer, self._fitted(), self.image_shape_, with_confidence)
+        return deployable_model(
+            self._scorer, self._fitted(), self._softening(), self.image_shape_, with_confidence
+        )
 
     def export(self, path: PathLike, format: str = "keras", with_confidence: bool = False) -> None:
         """Write `to_keras` as "keras", "saved_model", "litert" or "onnx"."""
@@ -172,6 +201,22 @@ class CalibratedModel:
         if not hasattr(self, "calibrator_"):
             raise NotFittedError("This CalibratedModel is not fitted. Call fit() on held-out data.")
         return self.calibrator_
+
+    def _softening(self) -> ImageTemperature | None:
+        """A batch says more than one image's pixels do, so adapting replaces this."""
+        is_adapted = getattr(self.calibrator_, "adaptation_", None) is not None
+        return None if is_adapted else self.image_temperature_
+
+    def _soften(self, scores: np.ndarray, images: np.ndarray) -> np.ndarray:
+        if (softening := self._softening()) is None:
+            return scores
+        statistics = pixel_statistics(images, softening.value_range)
+        return softening.soften(scores, statistics, self._scorer.gives_logits)
+
+    def _softened_scores(self, x: Images) -> np.ndarray:
+        if self._softening() is None:
+            return self.scores(x)
+        return np.concatenate([self._soften(self.scores(part), part) for part, _ in read_chunks(x)])
 
     def _shifts(self, calibrator: Calibrator, x: Images, y: Any) -> Shifts:
         if not isinstance(calibrator, ShiftCalibrator):
@@ -188,11 +233,19 @@ class CalibratedModel:
             return plan.evenly_harmful(corruptions, probe, calibrator.from_logits)
         return plan.shifts_of(corruptions, plan.resolve_severities(self.severities, calibrator))
 
-    def _score(self, x: Images, y: Any, shifts: Shifts, progress: bool) -> Scored:
+    def _score(
+        self, x: Images, y: Any, shifts: Shifts, progress: bool, describe: bool = False
+    ) -> Scored:
         total = x.shape[0] * (len(shifts) + 1) if hasattr(x, "shape") else None
         with progress_bar("Calibrating", total, shown=progress) as advance:
             return self._scorer.score_labelled(
-                x, y, shifts, value_range=self.value_range, seed=[self.seed], advance=advance
+                x,
+                y,
+                shifts,
+                value_range=self.value_range,
+                seed=[self.seed],
+                advance=advance,
+                describe=describe,
             )
 
     def _check_scores(self, scored: Scored) -> None:

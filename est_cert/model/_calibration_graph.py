@@ -21,7 +21,8 @@ from est_cert.calibration import (
     TemperatureScaling,
 )
 from est_cert.calibration._base import CHANCE_MARGIN
-from est_cert.calibration._class_matching import ODDS_MARGIN, prior_weights
+from est_cert.calibration._batch_reading import PLAIN
+from est_cert.calibration._class_matching import ODDS_MARGIN
 
 _FLOAT32_MARGIN = 1e-7
 
@@ -131,16 +132,12 @@ def _(calibrator: ShiftAwareCalibration, scores: _Scores) -> KerasTensor:
     proba, adaptation = scores.proba(calibrator.temperature_), calibrator.adaptation_
     if adaptation is None:
         return scores.top(proba)
-
-    def top_probability(weights: np.ndarray) -> KerasTensor:
-        weighted = proba * _constant(weights)
-        return scores.top(weighted) / _row_sum(weighted)
-
-    plain = top_probability(prior_weights(calibrator.reference_, calibrator.frequencies_))
-    both = ops.concatenate([plain, top_probability(adaptation.matching_weights)], axis=-1)
-    both = ops.clip(both, ODDS_MARGIN, 1 - ODDS_MARGIN)
+    weighted = [proba * _constant(weights) for weights in adaptation.class_weights.T]
+    views = [scores.top(one) / _row_sum(one) for one in weighted]
+    bounded = ops.clip(ops.concatenate(views, axis=-1), ODDS_MARGIN, 1 - ODDS_MARGIN)
     experts = ops.sigmoid(
         ops.matmul(scores.is_top, _constant(adaptation.offsets))
-        + ops.matmul(ops.log(both / (1 - both)), _constant(adaptation.slopes))
+        + ops.matmul(ops.log(bounded / (1 - bounded)), _constant(adaptation.slopes))
     )
-    return _row_sum(ops.concatenate([plain, experts], axis=-1) * _constant(adaptation.shares))
+    opinions = ops.concatenate([views[PLAIN], experts], axis=-1)
+    return _row_sum(opinions * _constant(adaptation.shares))

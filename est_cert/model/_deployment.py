@@ -17,6 +17,8 @@ from est_cert.methods._graph import all_layers
 from est_cert.methods._inference import call_for_inference
 from est_cert.methods._keras_files import require_safe_to_load
 from est_cert.model._calibration_graph import calibrate_tensor
+from est_cert.model._image_temperature import ImageTemperature
+from est_cert.model._pixel_statistics import statistics_with
 from est_cert.model._scorer import Scorer
 from est_cert.networks._seeding import seeded
 
@@ -24,7 +26,11 @@ _SMALLEST_NORMAL = 1.2e-38  # runtimes flush smaller float32 values to 0
 
 
 def deployable_model(
-    scorer: Scorer, calibrator: Calibrator, fitted_shape: tuple[int, ...], with_confidence: bool
+    scorer: Scorer,
+    calibrator: Calibrator,
+    softening: ImageTemperature | None,
+    fitted_shape: tuple[int, ...],
+    with_confidence: bool,
 ) -> keras.Model:
     scorer.refresh()
     own_shape = scorer.image_shape if scorer.preprocess is None else None
@@ -39,6 +45,9 @@ def deployable_model(
             negative = 0 * scores if scorer.gives_logits else 1 - scores
             scores = ops.concatenate([negative, scores], axis=-1)
         logits = scores if scorer.gives_logits else ops.log(ops.maximum(scores, _SMALLEST_NORMAL))
+        if softening is not None:
+            statistics = statistics_with(ops, images, softening.value_range)
+            logits = logits / ops.expand_dims(softening.temperatures(statistics, ops), -1)
         proba, confidence = calibrate_tensor(calibrator, logits)
         proba = layers.Identity(name="probabilities", dtype="float32")(
             proba[:, 1:] if is_sigmoid else proba

@@ -1,7 +1,7 @@
 """From raw images to the scores that a calibrator takes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -12,14 +12,16 @@ from est_cert._blocks import row_blocks
 from est_cert._inputs import check_probabilities
 from est_cert._progress import Advance
 from est_cert.calibration._base import ShiftKey
+from est_cert.calibration._surrogate import CLEAN
 from est_cert.corruptions import corrupt
-from est_cert.corruptions._corrupt import NameOrFunction, ValueRange
+from est_cert.corruptions._corrupt import BYTE_RANGE, NameOrFunction, ValueRange
 from est_cert.methods import Predictor
 from est_cert.methods._chunks import Images, read_chunks, regroup
 from est_cert.methods._graph import check_model, image_shape_of
 from est_cert.methods._inference import Inference
 from est_cert.methods._predictor import unrounded
 from est_cert.model._logits import LogitView
+from est_cert.model._pixel_statistics import pixel_statistics
 
 Shifts = Mapping[ShiftKey, NameOrFunction]
 
@@ -33,6 +35,8 @@ class Scored:
     shifted: dict[ShiftKey, np.ndarray]
     image_shape: tuple[int, ...]
     pixel_range: tuple[float, float]
+    # If asked for: the `pixel_statistics` of `CLEAN`, and of each shifted set.
+    statistics: dict[ShiftKey, np.ndarray] = field(default_factory=dict)
 
 
 class Scorer:
@@ -100,19 +104,23 @@ class Scorer:
         value_range: ValueRange | None = None,
         seed: Sequence[int] = (0,),
         advance: Advance | None = None,
+        describe: bool = False,
     ) -> Scored:
         """Read the data once, and keep only outputs: each corrupted chunk is dropped after use."""
         self.refresh()
         shifts = shifts or {}
-        outputs: list[list[np.ndarray]] = [[] for _ in range(len(shifts) + 1)]
+        outputs: dict[ShiftKey, list[np.ndarray]] = {key: [] for key in (CLEAN, *shifts)}
+        described: dict[ShiftKey, list[np.ndarray]] = {key: [] for key in outputs if describe}
         labels: list[Any] = []
         darkest, brightest = np.inf, -np.inf
         for images, chunk_labels in read_chunks(x, y, labelled=True):
             versions = chain(
                 [images], _corrupted(images, shifts, value_range, [*seed, len(labels)])
             )
-            for collected, version in zip(outputs, versions):
-                collected.append(self._of_chunk(version))
+            for key, version in zip(outputs, versions):
+                outputs[key].append(self._of_chunk(version))
+                if describe:
+                    described[key].append(pixel_statistics(version, value_range or BYTE_RANGE))
                 if advance:
                     advance(len(images))
             labels.append(chunk_labels)
@@ -120,25 +128,18 @@ class Scorer:
                 min(darkest, float(images.min())),
                 max(brightest, float(images.max())),
             )
-        clean, *corrupted = (np.concatenate(parts) for parts in outputs)
-        shifted = dict(zip(shifts, corrupted))
-        return Scored(
-            clean, np.concatenate(labels), shifted, images.shape[1:], (darkest, brightest)
+        shifted, statistics = (
+            {key: np.concatenate(parts) for key, parts in sets.items()}
+            for sets in (outputs, described)
         )
-
-    def score_shifted(
-        self, x: Images, shifts: Shifts, seed: Sequence[int]
-    ) -> dict[ShiftKey, np.ndarray]:
-        """The outputs on corrupted uint8 images alone."""
-        self.refresh()
-        chunks = [
-            [
-                self._of_chunk(version)
-                for version in _corrupted(images, shifts, None, [*seed, index])
-            ]
-            for index, (images, _) in enumerate(read_chunks(x))
-        ]
-        return {key: np.concatenate(parts) for key, parts in zip(shifts, zip(*chunks))}
+        return Scored(
+            clean=shifted.pop(CLEAN),
+            labels=np.concatenate(labels),
+            shifted=shifted,
+            statistics=statistics,
+            image_shape=images.shape[1:],
+            pixel_range=(darkest, brightest),
+        )
 
     def _of_chunk(self, images: np.ndarray) -> np.ndarray:
         if isinstance(self.model, Predictor):
@@ -156,6 +157,17 @@ class Scorer:
             advice = "If it gives logits, set from_logits=True (or --logits)."
             check_probabilities(scores, "the model's output", logits_advice=advice)
         return scores
+
+
+def measure_shifted(
+    measure: Callable[[np.ndarray], np.ndarray], x: Images, shifts: Shifts, seed: Sequence[int]
+) -> list[np.ndarray]:
+    """For each shift, what ``measure`` gives on the corrupted uint8 images."""
+    chunks = [
+        [measure(version) for version in _corrupted(images, shifts, None, [*seed, index])]
+        for index, (images, _) in enumerate(read_chunks(x))
+    ]
+    return [np.concatenate(parts) for parts in zip(*chunks)]
 
 
 def _corrupted(

@@ -1,9 +1,9 @@
-"""The tasks that both studies share: train this network; predict these images with it."""
+"""The tasks that both studies share: train this network; predict or describe these images."""
 
 import dataclasses
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ import numpy as np
 from est_cert._outputs import Outputs, log_of, softmax
 from est_cert.data import Labelled, open_images, read_published_corruption
 from est_cert.methods import DeepEnsemble, Predictor
-from est_cert.model._scorer import Scorer
+from est_cert.model._pixel_statistics import pixel_statistics
+from est_cert.model._scorer import Scorer, measure_shifted
 from est_cert.model._shift_plan import shifts_of
 from est_cert.studies._methods import MethodSettings, train_method
 from est_cert.studies._tasks import Arrays, Data, Task, as_array
@@ -84,36 +85,48 @@ def _scorer(
 
 
 def predict_images(
-    inputs: dict[str, Arrays],
-    corruption: str = CLEAN,
-    severities: Sequence[int] = (),
-    seed: Sequence[int] = (0,),
-    from_logits: bool = False,
-    pixel_scale: str = "0-255",
-    published: Sequence[str] | None = None,
+    inputs: dict[str, Arrays], from_logits: bool = False, pixel_scale: str = "0-255", **shift: Any
 ) -> Arrays:
-    """Logits of shape (severities, N, K). ``published`` is a folder, and a digest of it."""
-    x, y = inputs["images"]["x"], inputs["images"]["y"]
-    scorer = _scorer(inputs["model"]["saved"].tobytes(), from_logits, pixel_scale, x.shape[1:])
+    """Logits of shape (severities, N, K)."""
+    image_shape = inputs["images"]["x"].shape[1:]
+    scorer = _scorer(inputs["model"]["saved"].tobytes(), from_logits, pixel_scale, image_shape)
     started = time.perf_counter()
-    if corruption == CLEAN:
-        scores = [scorer.scores(x)]
-    elif published is None:
-        scores = list(scorer.score_shifted(x, shifts_of([corruption], severities), seed).values())
-    else:
-        scores = []
-        for severity in severities:
-            found = read_published_corruption(
-                published[0], corruption, severity, rows=inputs["rows"]["rows"]
-            )
-            if not np.array_equal(found.y, y):
-                raise ValueError(f"The labels in {published[0]} are not those of the clean images.")
-            scores.append(scorer.scores(open_images(found).read(x.shape[1:])))
+    scores = _measure(scorer.scores, inputs, **shift)
     logits = [Outputs.read(part, scorer.gives_logits).logits for part in scores]
     return {
         "logits": np.array(logits, np.float32),
         "seconds": np.array(time.perf_counter() - started),
     }
+
+
+def describe_images(inputs: dict[str, Arrays], **shift: Any) -> Arrays:
+    """The pixel statistics of the very images that `predict_images` sees."""
+    return {"statistics": np.array(_measure(pixel_statistics, inputs, **shift))}
+
+
+def _measure(
+    measure: Callable[[np.ndarray], np.ndarray],
+    inputs: dict[str, Arrays],
+    corruption: str = CLEAN,
+    severities: Sequence[int] = (),
+    seed: Sequence[int] = (0,),
+    published: Sequence[str] | None = None,
+) -> list[np.ndarray]:
+    """One result for each severity. ``published`` is a folder, and a digest of it."""
+    x, y = inputs["images"]["x"], inputs["images"]["y"]
+    if corruption == CLEAN:
+        return [measure(x)]
+    if published is None:
+        return measure_shifted(measure, x, shifts_of([corruption], severities), seed)
+    results = []
+    for severity in severities:
+        found = read_published_corruption(
+            published[0], corruption, severity, rows=inputs["rows"]["rows"]
+        )
+        if not np.array_equal(found.y, y):
+            raise ValueError(f"The labels in {published[0]} are not those of the clean images.")
+        results.append(measure(open_images(found).read(x.shape[1:])))
+    return results
 
 
 def pooled_logits(members: Sequence[np.ndarray]) -> np.ndarray:

@@ -12,7 +12,6 @@ from est_cert._arguments import check_choice, refuse_unused
 from est_cert._choices import CALIBRATIONS
 from est_cert._files import PathLike, atomic_path, writable_folder
 from est_cert._outputs import Outputs
-from est_cert.calibration import Calibrator
 from est_cert.calibration._evaluation import evaluate_calibrator
 from est_cert.corruptions import NAMES
 from est_cert.data import Labelled, load_splits
@@ -122,12 +121,11 @@ def train_and_calibrate(
             )
     shutil.rmtree(folder / ".members", ignore_errors=True)
 
-    calibrator = None
+    model = None
     if calibration != "none":
         model = CalibratedModel(trained, method=calibration, corruption=corruption, seed=seed)
         model.fit(*splits.calibration, progress=progress).save(folder / "model.estcert")
-        calibrator = model.calibrator_
-    figures, arrays, events = _test(trained, calibrator, splits.test)
+    figures, arrays, events = _test(trained, model, splits.test)
     with atomic_path(folder / "predictions.npz") as draft:
         np.savez(draft, **arrays)  # type: ignore[arg-type]
     choices = {"dataset": dataset, "calibration": calibration, "corruption": corruption}
@@ -155,7 +153,7 @@ def _corruption_for(calibration: str, corruption: str | None, dataset: str) -> s
 
 
 def _test(
-    trained: Classifier, calibrator: Calibrator | None, test: Labelled
+    trained: Classifier, model: CalibratedModel | None, test: Labelled
 ) -> tuple[Record, dict[str, np.ndarray], dict[str, Any]]:
     scorer = Scorer(trained)
     figures: Record = {}
@@ -170,7 +168,8 @@ def _test(
     figures["before"] = summarize(test.y, proba)
     arrays = {"labels": test.y, "probs": proba}
     events = {"before": (correct, proba.max(axis=1))}
-    if calibrator is not None:
+    if model is not None:
+        calibrator, scores = model.calibrator_, model._soften(scores, test.x)
         figures["after"] = evaluate_calibrator(calibrator, scores, test.y)
         events["after"] = (correct, calibrator.predict_confidence(scores))
         arrays |= {"uncalibrated": proba, "probs": calibrator.predict_proba(scores)}

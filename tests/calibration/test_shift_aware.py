@@ -82,15 +82,43 @@ def test_a_bad_class_mix_is_explained(class_mix):
         ShiftAwareCalibration(class_mix=class_mix).fit(np.eye(3), [0, 1, 2], shifted={})
 
 
-def test_harmless_corruptions_in_the_fit_never_make_it_surer_under_shift():
+@cache
+def fitted_on_fading_alone():
     network = SimulatedNetwork(10, 2.8)
-    y = network.labels(1000)
+    y = network.labels(2000)
     clean = network.logits(y)
-    faded = {("fade", level): clean / (1 + level) for level in (1, 2)}  # as accurate, but unsure
-    ours = ShiftAwareCalibration(from_logits=True).fit(clean, y, shifted=faded)
-    harmed = network.logits(y, 1.0)
-    adapted = ours.adapted_to(harmed)
-    assert adapted.shift_score_ > 5
-    assert (
-        adapted.predict_confidence(harmed).mean() <= ours.predict_confidence(harmed).mean() + 1e-5
+    faded = {("fade", level): clean / (1 + level / 2) for level in (1, 2, 3)}  # as accurate
+    return ShiftAwareCalibration(from_logits=True).fit(clean, y, shifted=faded)
+
+
+def test_it_restores_the_confidence_that_a_harmless_shift_took():
+    ours, network = fitted_on_fading_alone(), SimulatedNetwork(10, 2.8, seed=1)
+    y = network.labels(3000)
+    faded = network.logits(y) / 2.2
+    accuracy = np.mean(faded.argmax(axis=1) == y)
+    assert ours.predict_confidence(faded).mean() < accuracy - 0.15
+    assert ours.adapted_to(faded).predict_confidence(faded).mean() == pytest.approx(
+        accuracy, abs=0.03
     )
+
+
+def test_a_harmless_fit_still_takes_confidence_from_a_pile_of_errors():
+    ours, network = fitted_on_fading_alone(), SimulatedNetwork(10, 2.8, seed=1)
+    harmed = network.logits(network.labels(1000), 1.0)
+    adapted = ours.adapted_to(harmed)
+    assert adapted.shift_score_ > 6
+    assert adapted.predict_confidence(harmed).mean() < ours.predict_confidence(harmed).mean() - 0.1
+
+
+def test_a_mild_shift_of_a_thousand_classes_is_not_taken_for_a_severe_one():
+    ours, _, scaling = fitted(1000)
+    assert errors(ours, 1000, 0.3)[0] < errors(scaling, 1000, 0.3)[0] / 2
+
+
+@pytest.mark.parametrize("n_rows", [1, 9])
+def test_a_handful_of_rows_changes_nothing(n_rows):
+    ours, network = fitted(10)[0], SimulatedNetwork(10, 2.8, seed=1)
+    logits = network.logits(network.labels(n_rows), 3.0)
+    adapted = ours.adapted_to(logits)
+    assert adapted.shift_score_ > 6
+    np.testing.assert_allclose(adapted.predict_confidence(logits), ours.predict_confidence(logits))

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache
 
 import keras
@@ -10,16 +11,18 @@ import pytest
 from keras import layers
 
 from est_cert import CalibratedModel
-from est_cert.calibration import SurrogateCalibration
+from est_cert.calibration import CALIBRATORS, SurrogateCalibration
 from est_cert.corruptions import corrupt
 from est_cert.methods import DeepEnsemble, MCDropout
+from est_cert.model._deployment import export_model
+from est_cert.model._pixel_statistics import pixel_statistics, statistics_with
 from tests.support import digits, small_cnn, trained_cnn
 
 CALIBRATION = digits().calibration
 SHIFTED = corrupt(digits().test.x, "rotation", 2)
 X = np.concatenate([digits().test.x[:20], SHIFTED[:20]]).astype("float32")
-CASES = ["temperature", "histogram", "isotonic", "surrogate", "adapted shift_aware", "ensemble"]
-MORE_CASES = ["adapted surrogate", "shift_aware", "set temperatures", "sigmoid", "preprocess"]
+CASES = [*CALIBRATORS, "adapted shift_aware", "ensemble"]
+MORE_CASES = ["adapted surrogate", "set temperatures", "sigmoid", "preprocess"]
 
 
 @cache
@@ -36,7 +39,10 @@ def fitted(case):
         return fitted(case.split()[1]).adapted_to(SHIFTED)
     method = SurrogateCalibration(per_set="temperature") if case == "set temperatures" else case
     options = {} if case in CASES[:3] else {"corruption": "rotation"}
-    return CalibratedModel(trained_cnn(), method=method, **options).fit(*CALIBRATION)
+    model = CalibratedModel(trained_cnn(), method=method, **options).fit(*CALIBRATION)
+    if case == "shift_aware":  # whatever the fit found, the pixels must matter here
+        model.image_temperature_ = replace(model.image_temperature_, strength=2.0)
+    return model
 
 
 def assert_matches(calibrated, proba, confidence):
@@ -51,19 +57,19 @@ def run_saved_model(path):
     return loaded.serve(X)
 
 
-def run_litert(path):
+def run_litert(path, x=X):
     from ai_edge_litert.interpreter import Interpreter
 
     runner = Interpreter(str(path)).get_signature_runner()
-    outputs = runner(**{next(iter(runner.get_input_details())): X})
+    outputs = runner(**{next(iter(runner.get_input_details())): x})
     return sorted(outputs.values(), key=lambda output: -output.ndim)
 
 
-def run_onnx(path):
+def run_onnx(path, x=X):
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path)
-    return session.run(None, {session.get_inputs()[0].name: X})
+    return session.run(None, {session.get_inputs()[0].name: x})
 
 
 RUNTIMES = {
@@ -104,6 +110,16 @@ def test_the_temperature_is_a_layer_on_the_logits():
     model = calibrated.to_keras()
     assert model.get_layer("temperature").scale == 1 / calibrated.calibrator_.temperature_
     np.testing.assert_allclose(model.predict(X, verbose=0), calibrated.predict(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("format", ["litert", "onnx"])
+def test_pixel_statistics_of_colour_images_survive_export(format, tmp_path):
+    x = np.random.default_rng(0).uniform(-1, 1, (4, 11, 14, 3)).astype("float32")
+    images = keras.Input(x.shape[1:])
+    model = keras.Model(images, statistics_with(keras.ops, images, (-1, 1)))
+    name, run = RUNTIMES[format]
+    export_model(model, tmp_path / name, format)
+    np.testing.assert_allclose(run(tmp_path / name, x)[0], pixel_statistics(x, (-1, 1)), atol=1e-4)
 
 
 def test_a_saved_model_replaces_only_another_and_keeps_augmentation_off(tmp_path):

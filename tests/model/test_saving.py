@@ -30,12 +30,12 @@ def test_a_round_trip_keeps_every_result(tmp_path, method):
         corruption=None if is_plain else "rotation",
         class_names="abcdefghij",
     ).fit(*digits().calibration)
-    model = model if is_plain else model.adapted_to(X[:, ::-1])
-    model.save(tmp_path / "model.estcert")
-    loaded = est_cert.load(tmp_path / "model.estcert")
-    assert (loaded.predict(X) == model.predict(X)).all()
-    assert loaded.estimate_accuracy(X) == model.estimate_accuracy(X)
-    assert loaded.class_names == list("abcdefghij")
+    for saved in [model] if is_plain else [model, model.adapted_to(X[:, ::-1])]:
+        saved.save(tmp_path / "model.estcert")
+        loaded = est_cert.load(tmp_path / "model.estcert")
+        assert (loaded.predict(X) == saved.predict(X)).all()
+        assert loaded.estimate_accuracy(X) == saved.estimate_accuracy(X)
+        assert loaded.class_names == list("abcdefghij")
 
 
 @pytest.mark.portable
@@ -48,7 +48,8 @@ def test_files_of_every_format_version_still_give_their_results(path):
 
 
 def test_the_current_format_has_its_files():
-    assert len(list((SAVED / f"v{FORMAT_VERSION}").glob("*.estcert"))) == len(CALIBRATORS)
+    names = {path.stem for path in (SAVED / f"v{FORMAT_VERSION}").glob("*.estcert")}
+    assert names == {*CALIBRATORS, "shift_aware_unadapted"}
 
 
 def test_files_that_cannot_be_opened_say_why(tmp_path):

@@ -90,7 +90,7 @@ def test_the_tested_family_never_reaches_the_shift_aware_fit(monkeypatch):
     monkeypatch.setattr(
         "est_cert.calibration.ShiftAwareCalibration.fit", lambda *_, shifted: shifted
     )
-    seen = CaseLogits(inputs | {"labels": {"calibration": y}}).shift_aware("shot_noise")
+    seen = CaseLogits(inputs | {"labels": {"calibration": y}}).shift_aware.calibrator("shot_noise")
     assert {name for name, _ in seen} == set(SHIFT_AWARE_CORRUPTIONS) - {
         "gaussian_noise",
         "impulse_noise",

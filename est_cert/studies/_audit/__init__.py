@@ -166,4 +166,6 @@ def _seconds_per_image(job: UserJob, n_passes: float) -> float:
 def _score(
     job: UserJob, rows: np.ndarray, shifts: Shifts, seed: list[int], advance: Advance
 ) -> Scored:
-    return job.scorer.score_labelled(job.stream(rows), None, shifts, seed=seed, advance=advance)
+    return job.scorer.score_labelled(
+        job.stream(rows), None, shifts, seed=seed, advance=advance, describe=bool(shifts)
+    )

@@ -1,15 +1,13 @@
 """An audit's figures, from the model's outputs alone."""
 
 from collections.abc import Sequence
-from functools import cache, partial
 
 import numpy as np
 
 from est_cert._outputs import Outputs
-from est_cert.calibration import CALIBRATORS, ShiftAwareCalibration, SurrogateCalibration
+from est_cert.calibration import CALIBRATORS, SurrogateCalibration
 from est_cert.calibration._base import ShiftKey
 from est_cert.calibration._surrogate import CLEAN
-from est_cert.corruptions import family_of
 from est_cert.metrics import (
     abstention_threshold,
     bootstrap_interval,
@@ -19,11 +17,16 @@ from est_cert.metrics import (
 )
 from est_cert.metrics._sampling_noise import central_interval
 from est_cert.model._scorer import Scored
-from est_cert.model._shift_plan import SHIFT_AWARE_SEVERITIES, SURROGATE_CORRUPTION
-from est_cert.studies._recalibrations import Confidence, adapting, top_probability
+from est_cert.model._shift_plan import SURROGATE_CORRUPTION
+from est_cert.studies._recalibrations import Confidence, ShiftAwareFits, adapting, top_probability
 from est_cert.studies._study import Record
 
 _N_RESAMPLES = 400
+# From the simplest method to the most involved. The last two need a batch.
+_BY_EFFORT = (
+    *("none", "temperature", "isotonic", "histogram"),
+    *("single_image", "shift_aware_single", "multi_image", "shift_aware"),
+)
 
 
 class Audit:
@@ -41,16 +44,22 @@ class Audit:
             key: Outputs.read(scores, from_logits).top == test.labels
             for key, scores in sets.items()
         }
-        self.confidence = {
+        confidence = {
             name: {key: way(scores) for key, scores in sets.items()}
             for name, way in _fit_all(held_out, from_logits).items()
         }
         if held_out.shifted:
-            without = cache(partial(_fit_shift_aware, held_out, from_logits))
-            self.confidence["shift_aware"] = {
-                key: without(None if key == CLEAN else family_of(key[0]))(scores)
+            fits = ShiftAwareFits(
+                held_out.clean, held_out.labels, held_out.shifted, held_out.statistics, from_logits
+            )
+            confidence["shift_aware_single"] = {
+                key: fits.single_image(key[0], scores, test.statistics[key])
                 for key, scores in sets.items()
             }
+            confidence["shift_aware"] = {
+                key: adapting(fits.calibrator(key[0]))(scores) for key, scores in sets.items()
+            }
+        self.confidence = {name: confidence[name] for name in _BY_EFFORT if name in confidence}
 
     def clean_figures(self, method: str) -> Record:
         pair = (self.correct[CLEAN], self.confidence[method][CLEAN])
@@ -122,7 +131,6 @@ class Audit:
 
 
 def _fit_all(held_out: Scored, from_logits: bool) -> dict[str, Confidence]:
-    """From the simplest method to the most involved."""
     data = (held_out.clean, held_out.labels)
     ways: dict[str, Confidence] = {"none": lambda scores: top_probability(scores, from_logits)}
     for name in ("temperature", "isotonic", "histogram"):
@@ -133,20 +141,6 @@ def _fit_all(held_out: Scored, from_logits: bool) -> dict[str, Confidence]:
         paper = SurrogateCalibration(from_logits=from_logits).fit(*data, shifted=one)
         ways |= {"single_image": paper.predict_confidence, "multi_image": adapting(paper)}
     return ways
-
-
-def _fit_shift_aware(held_out: Scored, from_logits: bool, left_out: str | None) -> Confidence:
-    """Without the tested corruption's family, whose other members would make the test easy."""
-    shifted = {
-        (name, severity): scores
-        for (name, severity), scores in held_out.shifted.items()
-        if severity in SHIFT_AWARE_SEVERITIES and family_of(name) != left_out
-    }
-    unfitted = ShiftAwareCalibration(from_logits=from_logits)
-    # It is empty only if every other family is tested too.
-    return adapting(
-        unfitted.fit(held_out.clean, held_out.labels, shifted=shifted or held_out.shifted)
-    )
 
 
 def _mean(values: np.ndarray) -> float:

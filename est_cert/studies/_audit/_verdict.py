@@ -97,7 +97,7 @@ def _advice(method: str, clean: dict[str, Record], shifted: list[Record], flags:
     if shifted:
         before, after = (mean_of(shifted, "ece", recalibration=name) for name in ("none", method))
         effect += f", and from {before:.3f} to {after:.3f} under shift"
-    calibration = "surrogate" if method.endswith("_image") else method
+    calibration = "surrogate" if method.endswith("_image") else method.removesuffix("_single")
     options = f"--calibration {calibration} {flags}".strip()
     then = ", then predict with --adapt" * (method in ("multi_image", "shift_aware"))
     return (

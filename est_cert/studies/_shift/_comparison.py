@@ -35,7 +35,7 @@ def compare_recalibrations(
             "multi_image_100": adapting(paper, 100),
         }
         if logits.can_fit_shift_aware:
-            ways["shift_aware"] = adapting(logits.shift_aware(corruption))
+            ways["shift_aware"] = adapting(logits.shift_aware.calibrator(corruption))
         return ways
 
     sets = [

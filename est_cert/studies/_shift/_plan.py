@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from est_cert.model._shift_plan import SHIFT_AWARE_CORRUPTIONS, SHIFT_AWARE_SEVERITIES
-from est_cert.studies._network_tasks import CLEAN, predict_images
+from est_cert.studies._network_tasks import CLEAN, describe_images, predict_images
 from est_cert.studies._shift._cases import Case
 from est_cert.studies._shift._comparison import compare_recalibrations
-from est_cert.studies._shift._logits import SEVERITIES
+from est_cert.studies._shift._logits import PIXELS, SEVERITIES
 from est_cert.studies._shift._sources import Sources, describe_published
 from est_cert.studies._shift._stress import stress_test
 from est_cert.studies._tasks import Arrays, Data, Task
@@ -18,6 +18,7 @@ STRESS = "stress"
 _ANALYSIS_CODE = (
     "calibration/*.py",
     "metrics/*.py",
+    "model/_image_temperature.py",
     "studies/_recalibrations.py",
     *(f"studies/_shift/_{name}.py" for name in ("logits", "comparison", "stress")),
 )
@@ -63,24 +64,33 @@ class _Plan:
         inputs: dict[str, Task | Data] = {
             "labels": Data({part: self.sources.images[part].arrays["y"] for part, _, _ in sets})
         }
-        for index, network in enumerate(self.sources.networks[method]):
-            for part, corruption, severities in sets:
-                inputs[f"{part}/{corruption}/{index}"] = self._prediction(
-                    f"{method} {index + 1}", network, (part, corruption, severities)
+        for part, corruption, severities in sets:
+            images, shift = self._images(part, corruption, severities)
+            for index, network in enumerate(self.sources.networks[method]):
+                inputs[f"{part}/{corruption}/{index}"] = Task(
+                    f"predict {case.name} {method} {index + 1}: {part}, {corruption}",
+                    predict_images,
+                    self.sources.model_options | shift,
+                    images | {"model": network},
+                )
+            if function is stress_test:
+                label = f"describe {case.name}: {part}, {corruption}"
+                inputs[f"{part}/{corruption}/{PIXELS}"] = Task(
+                    label, describe_images, shift, images, ["model/_pixel_statistics.py"]
                 )
         settings |= {"surrogate": case.surrogate, "tested": case.tested, "seed": case.seed}
         label = f"analyse {case.name} {STRESS if function is stress_test else method}"
         return Task(label, function, settings, inputs, _ANALYSIS_CODE)
 
-    def _prediction(self, label: str, network: Task | Data, wanted: _Set) -> Task:
-        part, corruption, severities = wanted
-        inputs = {"model": network, "images": self.sources.images[part]}
-        settings = dict(self.sources.model_options)
-        if corruption != CLEAN:
-            seed = [self.case.seed, int(part == "test")]
-            settings |= {"corruption": corruption, "severities": severities, "seed": seed}
-            rows = self.sources.rows[part]
-            if self.published and (found := describe_published(self.published, corruption, rows)):
-                settings["published"], inputs["rows"] = found, Data({"rows": rows})
-        label = f"predict {self.case.name} {label}: {part}, {corruption}"
-        return Task(label, predict_images, settings, inputs)
+    def _images(
+        self, part: str, corruption: str, severities: Sequence[int]
+    ) -> tuple[dict[str, Task | Data], dict[str, Any]]:
+        """The inputs and the settings from which a task makes one set."""
+        inputs: dict[str, Task | Data] = {"images": self.sources.images[part]}
+        if corruption == CLEAN:
+            return inputs, {}
+        seed, rows = [self.case.seed, int(part == "test")], self.sources.rows[part]
+        settings = {"corruption": corruption, "severities": severities, "seed": seed}
+        if self.published and (found := describe_published(self.published, corruption, rows)):
+            settings["published"], inputs["rows"] = found, Data({"rows": rows})
+        return inputs, settings

@@ -23,23 +23,29 @@ def stress_test(
     inputs: dict[str, Arrays], surrogate: str, tested: list[str], natural: list[str], seed: int
 ) -> Arrays:
     trial = _Trial(CaseLogits(inputs), surrogate, seed)
-    logits, labels = trial.logits, trial.logits.labels["test"]
+    logits = trial.logits
     results: dict[str, list[Record]] = {"batches": [], "accuracy": [], "abstention": []}
-    sets = [(key, scores, labels, key[0]) for key, scores in logits.test_sets(tested)]
-    sets += [((name, 0), logits.clean(name), logits.labels[name], CLEAN) for name in natural]
-    for (name, severity), scores, truth, corruption in sets:
+    sets = [("test", key, scores) for key, scores in logits.test_sets(tested)]
+    sets += [(name, (CLEAN, 0), logits.clean(name)) for name in natural]
+    for part, (corruption, severity), scores in sets:
+        name = corruption if part == "test" else part
         where = {
             "images": "shifted" if severity else name,
             "corruption": name,
             "severity": severity,
         }
+        correct = scores.argmax(1) == logits.labels[part]
+        statistics = logits.statistics(part)[corruption, severity]
+        alone = logits.shift_aware.single_image(corruption, scores, statistics)
         for _ in range(_CLEAN_DRAWS if name == CLEAN else 1):
-            for kind, batches in _batches(truth, trial.rng, name == CLEAN):
+            for kind, batches in _batches(logits.labels[part], trial.rng, name == CLEAN):
                 about = where | {"batch": kind}
-                for table, measure in (("batches", trial.errors), ("accuracy", trial.estimates)):
-                    found = measure(corruption, scores, scores.argmax(1) == truth, batches)
-                    results[table] += [about | record for record in found]
-        if name not in natural:
+                errors = trial.errors(corruption, scores, correct, batches, alone)
+                results["batches"] += [about | record for record in errors]
+                results["accuracy"] += [
+                    about | trial.estimates(corruption, scores, correct, batches)
+                ]
+        if part == "test":
             results["abstention"] += [where | row for row in trial.abstention(corruption, scores)]
     return pack(results | {"max_error": trial.max_error})
 
@@ -76,33 +82,43 @@ class _Trial:
         self.estimators = self._estimators(scores)
 
     def errors(
-        self, corruption: str, scores: np.ndarray, correct: np.ndarray, batches: Batches
+        self,
+        corruption: str,
+        scores: np.ndarray,
+        correct: np.ndarray,
+        batches: Batches,
+        alone: np.ndarray,
     ) -> Iterator[Record]:
+        """``alone`` is the shift-aware confidence of each image on its own."""
         ways: dict[str, Confidence] = {
             "none": top_probability,
             "temperature": self.temperature.predict_confidence,
             "single_image": self.paper.predict_confidence,
             "multi_image": adapting(self.paper),
-            "shift_aware": adapting(self.logits.shift_aware(corruption)),
-            "shift_aware_stable": adapting(self.logits.shift_aware(corruption, "stable")),
+            "shift_aware": adapting(self.logits.shift_aware.calibrator(corruption)),
+            "shift_aware_stable": adapting(
+                self.logits.shift_aware.calibrator(corruption, "stable")
+            ),
         }
-        for name, way in ways.items():
-            confidence = np.concatenate([way(scores[rows]) for rows in batches])
-            yield {"recalibration": name} | judge(
-                correct[np.concatenate(batches)], confidence, N_BINS
-            )
+        pooled = np.concatenate(batches)
+        confidences = {
+            name: np.concatenate([way(scores[rows]) for rows in batches])
+            for name, way in ways.items()
+        } | {"shift_aware_single": alone[pooled]}
+        for name, confidence in confidences.items():
+            yield {"recalibration": name} | judge(correct[pooled], confidence, N_BINS)
 
     def estimates(
         self, corruption: str, scores: np.ndarray, correct: np.ndarray, batches: Batches
-    ) -> Iterator[Record]:
+    ) -> Record:
         truth = np.array([correct[rows].mean() for rows in batches])
-        calibrator = self.logits.shift_aware(corruption)
+        calibrator = self.logits.shift_aware.calibrator(corruption)
         ours = [calibrator.estimate_accuracy(scores[rows]) for rows in batches]
         guesses = {
             name: [estimate(scores[rows]) for rows in batches]
             for name, estimate in self.estimators.items()
         } | {"shift_aware": [one.accuracy for one in ours]}
-        yield {name: np.abs(truth - guess).mean() for name, guess in guesses.items()} | {
+        return {name: np.abs(truth - guess).mean() for name, guess in guesses.items()} | {
             "coverage": np.mean([one.low <= true <= one.high for one, true in zip(ours, truth)]),
             "width": np.mean([one.high - one.low for one in ours]),
         }
@@ -115,7 +131,7 @@ class _Trial:
         ways: dict[str, Confidence] = {
             "temperature": self.temperature.predict_confidence,
             "multi_image": adapting(self.paper),
-            "shift_aware": adapting(self.logits.shift_aware(corruption)),
+            "shift_aware": adapting(self.logits.shift_aware.calibrator(corruption)),
         }
         for name, way in ways.items():
             line = abstention_threshold(
