@@ -29,26 +29,22 @@ def labelled_data(part: Labelled) -> Data:
     return Data(part._asdict())
 
 
-def training_task(
-    label: str, settings: MethodSettings, data: Data, validation: Data, num_classes: int
-) -> Task:
-    plain = dataclasses.asdict(settings) | {"num_classes": num_classes}
-    return Task(f"train {label}", train_network, plain, {"train": data, "validation": validation})
-
-
-def member_tasks(
+def training_tasks(
     label: str, settings: MethodSettings, data: Data, validation: Data, num_classes: int
 ) -> list[Task]:
-    """Each is an ensemble of one, so that weak members are retrained. The first is the baseline."""
+    """One task for each of a method's networks."""
+
+    def task(name: str, own: MethodSettings) -> Task:
+        plain = dataclasses.asdict(own) | {"num_classes": num_classes}
+        inputs = {"train": data, "validation": validation}
+        return Task(f"train {label} {name}", train_network, plain, inputs)
+
+    if settings.method != "baseline":
+        return [task(settings.method, settings)]
+    # Each is an ensemble of one, so that weak members are retrained. The first is the baseline.
     single = dataclasses.replace(settings, method="ensemble", n_members=1, n_samples=1)
     return [
-        training_task(
-            f"{label} member {index + 1}",
-            dataclasses.replace(single, seed=1000 * settings.seed + index),
-            data,
-            validation,
-            num_classes,
-        )
+        task(f"member {index + 1}", dataclasses.replace(single, seed=1000 * settings.seed + index))
         for index in range(settings.n_members)
     ]
 

@@ -12,10 +12,9 @@ from est_cert.metrics import ece_noise_floor, summarize
 from est_cert.studies._certainty._lines import Line
 from est_cert.studies._network_tasks import (
     labelled_data,
-    member_tasks,
     pooled_logits,
     predict_images,
-    training_task,
+    training_tasks,
 )
 from est_cert.studies._runner import Runner
 from est_cert.studies._study import Record
@@ -45,14 +44,12 @@ class Trial:
             labelled_data, (splits.train, splits.calibration, splits.test)
         )
         data = (train, self.calibration, splits.num_classes)
-        self.networks: dict[str, list[Task]] = {}
-        for method in line.methods:
-            settings, label = line.training_of(method, seed), f"{line.name} seed {seed}"
-            self.networks[method] = (
-                member_tasks(label, settings, *data)
-                if settings.method == "baseline"
-                else [training_task(f"{label} {method}", settings, *data)]
+        self.networks = {
+            method: training_tasks(
+                f"{line.name} seed {seed}", line.training_of(method, seed), *data
             )
+            for method in line.methods
+        }
 
     def tasks_of(self, method: str) -> list[Task]:
         """Each network's test predictions; for temperature scaling, those for its fit come last."""

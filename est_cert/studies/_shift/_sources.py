@@ -11,12 +11,7 @@ import numpy as np
 
 from est_cert.corruptions import FAMILIES
 from est_cert.data import Labelled, load_dataset, load_splits, read_published_corruption
-from est_cert.studies._network_tasks import (
-    labelled_data,
-    member_tasks,
-    model_arrays,
-    training_task,
-)
+from est_cert.studies._network_tasks import labelled_data, model_arrays, training_tasks
 from est_cert.studies._shift._cases import Case
 from est_cert.studies._tasks import Data, Task
 from est_cert.studies._user_model import UserJob
@@ -45,14 +40,10 @@ def named_sources(case: Case) -> Sources:
     )
     # Members that failed to learn show that on training images, so held-out ones stay unused.
     data = (labelled_data(splits.train), labelled_data(splits.train.take(slice(_SCREENING_ROWS))))
-    networks: dict[str, Sequence[Task | Data]] = {}
-    for method in ("vanilla", *case.methods):
-        settings = case.training_of(method)
-        networks[method] = (
-            member_tasks(case.name, settings, *data, splits.num_classes)
-            if settings.method == "baseline"
-            else [training_task(f"{case.name} {method}", settings, *data, splits.num_classes)]
-        )
+    networks: dict[str, Sequence[Task | Data]] = {
+        method: training_tasks(case.name, case.training_of(method), *data, splits.num_classes)
+        for method in ("vanilla", *case.methods)
+    }
     parts = {"calibration": splits.calibration, "test": splits.test}
     notes = []
     for name in filter(None, (*case.foreign, case.natural_shift)):
