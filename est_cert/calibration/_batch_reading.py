@@ -20,7 +20,7 @@ class ExpectedBatch:
     """A clean batch with the expected class mix. Each array has one entry for each class."""
 
     mean_proba: np.ndarray
-    prior_weights: np.ndarray  # Bayes' rule, from the fit's class mix to this one
+    prior_weights: np.ndarray  # Bayes' rule, from the network's own class mix to this one
     predicted_shares: np.ndarray
     logit_variance: np.ndarray
     logit_skew: np.ndarray
@@ -31,16 +31,20 @@ class ExpectedBatch:
         cls, clean: Rows, labels: np.ndarray, frequencies: np.ndarray | None = None
     ) -> "ExpectedBatch":
         """``frequencies`` are the true ones of new batches, if they differ from the fit's."""
-        usual = np.maximum(clean.proba.mean(axis=0), TINY)
-        expected = usual if frequencies is None else np.maximum(frequencies, TINY)
-        ratios = expected / usual
-        shares = ratios[labels] / ratios[labels].sum()
+        n_rows, n_classes = clean.proba.shape
+        shares, prior_weights = np.full(n_rows, 1 / n_rows), np.ones(n_classes)
+        mean_proba = clean.proba.mean(axis=0)
+        if frequencies is not None:
+            shares = frequencies[labels] / np.bincount(labels)[labels]
+            prior_weights = matching_weights(clean.proba, frequencies, shares)
+            reweighted = clean.proba * prior_weights
+            mean_proba = (shares / reweighted.sum(axis=1)) @ reweighted
         variance, third_moment = _moments(clean.logits, shares)
         variance += 1e-6
         return cls(
-            mean_proba=expected,
-            prior_weights=np.maximum(ratios / ratios.max(), TINY),
-            predicted_shares=np.bincount(clean.top, shares, len(usual)),
+            mean_proba=np.maximum(mean_proba, TINY),
+            prior_weights=prior_weights,
+            predicted_shares=np.bincount(clean.top, shares, n_classes),
             logit_variance=variance,
             logit_skew=third_moment / variance**1.5,
             accuracy=float(shares @ (clean.top == labels)),
@@ -60,27 +64,27 @@ class BatchReading:
 
 
 def read_batch(rows: Rows, reference: CleanReference, expected: ExpectedBatch) -> BatchReading:
-    (n_rows, n_classes), usual = rows.proba.shape, expected.mean_proba
+    (n_rows, n_classes), clean_mean = rows.proba.shape, expected.mean_proba
     shift_score, distance = reference.evidence(rows, rows.proba.mean(axis=0, dtype=np.float64))
     proba = rows.proba * expected.prior_weights.astype(rows.proba.dtype)
     proba /= proba.sum(axis=1, keepdims=True)
 
     # Match only the part of the deviation that chance doesn't explain (James-Stein shrinkage).
     observed = proba.mean(axis=0, dtype=np.float64)
-    deviation = float(np.sum((observed - usual) ** 2 / usual)) + TINY
-    row_variance = np.einsum("nk,nk->k", proba, proba) @ (1 / usual) / n_rows - deviation - 1
+    deviation = float(np.sum((observed - clean_mean) ** 2 / clean_mean)) + TINY
+    row_variance = np.einsum("nk,nk->k", proba, proba) @ (1 / clean_mean) / n_rows - deviation - 1
     chance = 1 / n_rows + 1 / reference.class_counts.sum()
     noise = chance * max(row_variance, 0.5)
-    target = usual + min(1, noise / deviation) * (observed - usual)
+    target = clean_mean + min(1, noise / deviation) * (observed - clean_mean)
     matched = matching_weights(proba, target)
-    weights = np.column_stack([np.ones(n_classes), matched, mix_weights(proba, usual)])
+    weights = np.column_stack([np.ones(n_classes), matched, mix_weights(proba, clean_mean)])
 
     summaries = rows.residuals[:, :N_SUMMARIES]
     mean_summaries = summaries.mean(axis=0)
     class_summaries = proba.T @ summaries.astype(proba.dtype) / (n_rows * observed + 3)[:, None]
     drift = reference.logit_drift(rows)
     spread, skew = _changes_of_shape(rows.logits, expected)
-    surplus = np.log((observed + (0.02 + 1 / n_rows) / n_classes) / usual)
+    surplus = np.log((observed + (0.02 + 1 / n_rows) / n_classes) / clean_mean)
     surplus -= surplus.mean()
     direction = surplus / (np.linalg.norm(surplus) + TINY)
     matching_cost = target @ np.log(matched) - np.log(proba @ matched).mean()
@@ -96,7 +100,7 @@ def read_batch(rows: Rows, reference: CleanReference, expected: ExpectedBatch) -
         *(spread.mean(), math.log(spread.std() + 0.02), direction @ spread),
         *(skew.mean(), math.log(skew.std() + 0.02), direction @ skew),
         # Weighted by mass, so that a few classes among a thousand still show.
-        *((observed - usual) @ spread, (observed - usual) @ skew),
+        *((observed - clean_mean) @ spread, (observed - clean_mean) @ skew),
     ]
     class_features = [drift, class_summaries - mean_summaries, spread - spread.mean(), skew]
     return BatchReading(
@@ -132,7 +136,7 @@ def _moments(values: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.nda
 
 def _pile(top: np.ndarray, expected: ExpectedBatch, chance: float) -> float:
     """The share of predictions that lie in over-predicted classes, beyond what chance gives."""
-    usual = expected.predicted_shares
-    moved = np.abs(np.bincount(top, minlength=len(usual)) / len(top) - usual).sum() / 2
-    by_chance = np.sqrt(np.abs(usual * (1 - usual)) * chance / (2 * math.pi)).sum()
+    shares = expected.predicted_shares
+    moved = np.abs(np.bincount(top, minlength=len(shares)) / len(top) - shares).sum() / 2
+    by_chance = np.sqrt(np.abs(shares * (1 - shares)) * chance / (2 * math.pi)).sum()
     return float(max(moved - min(by_chance, _MAX_CHANCE_PILE), 0))

@@ -13,14 +13,17 @@ _STEPS = 20
 _PRIOR_ROWS = 5
 
 
-def matching_weights(proba: np.ndarray, target: np.ndarray) -> np.ndarray:
+def matching_weights(
+    proba: np.ndarray, target: np.ndarray, row_shares: np.ndarray | None = None
+) -> np.ndarray:
     """The weights under which the mean probabilities equal ``target``, by Sinkhorn's iteration.
 
     This is related to Lu et al., "Characterizing Out-of-Distribution Error via Optimal Transport".
     """
     weights = np.ones(len(target), proba.dtype)
     for _ in range(_STEPS):
-        weights = _rescaled(target / np.maximum(_mass(proba, weights), TINY), proba.dtype)
+        mass = _mass(proba, weights, row_shares)
+        weights = _rescaled(target / np.maximum(mass, TINY), proba.dtype)
     return weights
 
 
@@ -36,9 +39,13 @@ def mix_weights(proba: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return weights
 
 
-def _mass(proba: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _mass(
+    proba: np.ndarray, weights: np.ndarray, row_shares: np.ndarray | None = None
+) -> np.ndarray:
     """Each class's mean probability after reweighting, per unit of its own weight."""
-    return (1 / (proba @ weights)) @ proba / len(proba)
+    if row_shares is None:
+        return (1 / (proba @ weights)) @ proba / len(proba)
+    return (row_shares / (proba @ weights)) @ proba
 
 
 def _rescaled(weights: np.ndarray, dtype: np.dtype) -> np.ndarray:

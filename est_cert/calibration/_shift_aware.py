@@ -15,7 +15,7 @@ from est_cert.calibration._batch_reading import ExpectedBatch, read_batch
 from est_cert.calibration._class_matching import reweighted_confidence
 from est_cert.calibration._regime_gate import REGIMES
 from est_cert.calibration._shift_evidence import CleanReference
-from est_cert.calibration._shift_experts import Adaptation, Experts, interval_factor
+from est_cert.calibration._shift_experts import MIN_BATCH, Adaptation, Experts, interval_factor
 from est_cert.calibration._simulated_batches import simulate
 from est_cert.calibration._temperature import fit_temperature
 
@@ -38,7 +38,8 @@ class ShiftAwareCalibration(ShiftCalibrator):
     ----------
     temperature_ : float
     shift_score_ : float, or None until adapted
-        The z-score for a change in the images. Below 3 the batch counts as clean.
+        The z-score for a change in the images. Below 3 the batch counts as clean, unless the
+        class mix is known and the predictions stray from it.
     regime_weights_ : dict, or None until adapted
         The say given to "clean", "stable", "skewed" and "few_classes".
     """
@@ -56,12 +57,13 @@ class ShiftAwareCalibration(ShiftCalibrator):
         families of corruption, each from mild to severe, work best.
         """
         clean, labels = self._read_labelled(scores, y)
-        frequencies = self._stated_frequencies(clean.n_classes)
+        frequencies = self._stated_frequencies(labels, clean.n_classes)
         corrupted = self._read_shifted(shifted, clean)
         self.temperature_ = fit_temperature(clean, labels)
         self.reference_ = CleanReference.fit(clean.logits, labels, self.temperature_)
         rows = self.reference_.describe(clean.logits)
         self.expected_ = ExpectedBatch.fit(rows, labels, frequencies)
+        # The simulated batches are drawn from these rows, so a stated mix doesn't apply to them.
         trials = simulate(corrupted, labels, self.reference_, ExpectedBatch.fit(rows, labels))
         self.experts_ = Experts.fit(trials, len(labels))
         self.interval_factor_ = interval_factor(trials, len(labels), self._mix_is_known)
@@ -71,7 +73,10 @@ class ShiftAwareCalibration(ShiftCalibrator):
         return self._fitted_on(clean)
 
     def adapted_to(self, scores: ArrayLike) -> Self:
-        """A new calibrator for this unlabelled batch. A hundred rows help; under ten do nothing."""
+        """A new calibrator for this unlabelled batch.
+
+        A hundred rows help. With under ten, the result is plain temperature scaling.
+        """
         outputs = self._read_new(scores)
         rows = self.reference_.describe(outputs.logits)
         reading = read_batch(rows, self.reference_, self.expected_)
@@ -88,19 +93,22 @@ class ShiftAwareCalibration(ShiftCalibrator):
         """The mean confidence after adapting to these rows, with a 95% interval.
 
         The interval allows for the errors that the method made, during the fit, on families of
-        corruption that it had not seen.
+        corruption that it had not seen. Under ten rows can't show a shift, so their interval
+        runs from 0 to 1.
         """
         adaptation = self.adapted_to(scores).adaptation_
         assert adaptation is not None
         opinions = self._opinions(self._read_new(scores), adaptation)
         model_error = self.interval_factor_ * adaptation.error_scale(opinions)
+        if len(opinions) < MIN_BATCH:
+            model_error = 1.0
         return sampling_estimate(opinions @ adaptation.shares, self.n_rows_, model_error)
 
     @property
     def _mix_is_known(self) -> bool:
         return not (isinstance(self.class_mix, str) and self.class_mix == "unknown")
 
-    def _stated_frequencies(self, n_classes: int) -> np.ndarray | None:
+    def _stated_frequencies(self, labels: np.ndarray, n_classes: int) -> np.ndarray | None:
         if isinstance(self.class_mix, str):
             check_choice("class_mix", self.class_mix, ("unknown", "stable"))
             return None
@@ -109,6 +117,11 @@ class ShiftAwareCalibration(ShiftCalibrator):
             raise ValueError(
                 f"class_mix must hold {n_classes} non-negative frequencies, one for each class; "
                 f"got {self.class_mix!r}."
+            )
+        if len(unseen := np.setdiff1d(np.flatnonzero(given), labels)):
+            raise ValueError(
+                f"class_mix expects class {unseen[0]}, but y has no example of it. Fit on more "
+                "images, or use class_mix='stable' if new batches have the mix of these."
             )
         return given / given.sum()
 

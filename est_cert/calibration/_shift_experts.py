@@ -18,7 +18,7 @@ from est_cert.calibration._simulated_batches import Trial
 
 # Below the first z-score a batch counts as clean, and above the second as wholly shifted.
 _CLEAN_SCORE, _SHIFTED_SCORE = 3.0, 5.5
-_MIN_ROWS = 10  # with fewer, one odd image would pass for a shift
+MIN_BATCH = 10  # with fewer, one odd image would pass for a shift
 _OWN_VIEWS = [MATCHED, REMIXED, REMIXED]  # the view that follows from each regime
 _ROWS_KEPT = 100
 _RIDGE, _ROWS_PER_IMAGE, _NEWTON_STEPS = 3.0, 10, 30
@@ -74,7 +74,7 @@ class Experts:
         else:
             weight = shift_weight(reading.shift_score)
             regimes = self.gate.weigh(reading.regime_features)
-        if len(top) < _MIN_ROWS:
+        if len(top) < MIN_BATCH:
             weight = 0.0
         view_terms = _view_terms(reading)
         by_view, by_class = np.split(self.coefficients, [view_terms.shape[1]])

@@ -22,6 +22,7 @@ from est_cert.calibration import (
 )
 from est_cert.calibration._base import ShiftCalibrator
 from est_cert.calibration._evaluation import calibrated_outputs, evaluate_calibrator
+from est_cert.calibration._shift_experts import MIN_BATCH
 from est_cert.corruptions._corrupt import BYTE_RANGE, check_limits
 from est_cert.methods import Predictor
 from est_cert.methods._archive import write_archive
@@ -68,7 +69,7 @@ class CalibratedModel:
     calibrator_ : the fitted calibrator, such as a `TemperatureScaling` with its ``temperature_``
     image_temperature_ : None, unless the method is "shift_aware"
         Until the model is adapted, the most unusual images get 1 + its ``strength`` times the
-        calibrator's temperature.
+        calibrator's temperature. Its other fields are internal.
     image_shape_, pixel_range_ : the shape of one image of the fit, and its extreme values
     """
 
@@ -108,7 +109,7 @@ class CalibratedModel:
         calibrator = unfitted.set_params(from_logits=self._scorer.gives_logits)
         shifts = self._shifts(calibrator, x, y)
         is_shift_aware = isinstance(calibrator, ShiftAwareCalibration)
-        scored = self._score(x, y, shifts, progress, describe=is_shift_aware)
+        scored = self._score(x, y, shifts, progress, with_statistics=is_shift_aware)
         self._check_scores(scored)
         if shifts:
             plan.warn_if_harmless(scored, calibrator.from_logits)
@@ -150,14 +151,24 @@ class CalibratedModel:
         return self._scorer.scores(x)
 
     def adapted_to(self, x: Images) -> Self:
-        """A new model, calibrated for this unlabelled batch. This one stays as it is."""
+        """A new model, calibrated for this unlabelled batch. This one stays as it is.
+
+        The batch's correction takes the place of ``image_temperature_``.
+        """
         if not isinstance(calibrator := self._fitted(), ShiftCalibrator):
             raise ValueError(
                 f"{type(calibrator).__name__} can't adapt to a batch. Fit with the method "
                 "'shift_aware' or 'surrogate'."
             )
+        scores = self.scores(x)
+        if isinstance(calibrator, ShiftAwareCalibration) and len(scores) < MIN_BATCH:
+            warnings.warn(
+                f"Adapting needs at least {MIN_BATCH} images, but got {len(scores)}, so this is "
+                "plain temperature scaling. If you don't adapt, each image is judged alone.",
+                stacklevel=2,
+            )
         adapted = copy.copy(self)
-        adapted.calibrator_ = calibrator.adapted_to(self.scores(x))
+        adapted.calibrator_ = calibrator.adapted_to(scores)
         return adapted
 
     def evaluate(self, x: Images, y: Any = None) -> dict[str, float]:
@@ -210,6 +221,14 @@ class CalibratedModel:
     def _soften(self, scores: np.ndarray, images: np.ndarray) -> np.ndarray:
         if (softening := self._softening()) is None:
             return scores
+        if (*images.shape[1:], 1)[:3] != (*self.image_shape_, 1)[:3]:  # grey may lack its axis
+            warnings.warn(
+                f"The images have shape {images.shape[1:]}, and those of the fit had "
+                f"{self.image_shape_}. Their pixels can't be compared, so this is plain "
+                "temperature scaling. Resize them, or adapt to them.",
+                stacklevel=4,
+            )
+            return scores
         statistics = pixel_statistics(images, softening.value_range)
         return softening.soften(scores, statistics, self._scorer.gives_logits)
 
@@ -234,7 +253,7 @@ class CalibratedModel:
         return plan.shifts_of(corruptions, plan.resolve_severities(self.severities, calibrator))
 
     def _score(
-        self, x: Images, y: Any, shifts: Shifts, progress: bool, describe: bool = False
+        self, x: Images, y: Any, shifts: Shifts, progress: bool, with_statistics: bool = False
     ) -> Scored:
         total = x.shape[0] * (len(shifts) + 1) if hasattr(x, "shape") else None
         with progress_bar("Calibrating", total, shown=progress) as advance:
@@ -245,7 +264,7 @@ class CalibratedModel:
                 value_range=self.value_range,
                 seed=[self.seed],
                 advance=advance,
-                describe=describe,
+                with_statistics=with_statistics,
             )
 
     def _check_scores(self, scored: Scored) -> None:

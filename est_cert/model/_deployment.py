@@ -34,6 +34,8 @@ def deployable_model(
 ) -> keras.Model:
     scorer.refresh()
     own_shape = scorer.image_shape if scorer.preprocess is None else None
+    if own_shape and softening is not None:  # pixel statistics hold only at the size of the fit
+        own_shape = tuple(own or fitted for own, fitted in zip(own_shape, (*fitted_shape, 1)))
     with seeded(0):
         images = keras.Input(own_shape or fitted_shape, name="images")
         x = images

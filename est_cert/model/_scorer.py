@@ -104,13 +104,15 @@ class Scorer:
         value_range: ValueRange | None = None,
         seed: Sequence[int] = (0,),
         advance: Advance | None = None,
-        describe: bool = False,
+        with_statistics: bool = False,
     ) -> Scored:
         """Read the data once, and keep only outputs: each corrupted chunk is dropped after use."""
         self.refresh()
         shifts = shifts or {}
         outputs: dict[ShiftKey, list[np.ndarray]] = {key: [] for key in (CLEAN, *shifts)}
-        described: dict[ShiftKey, list[np.ndarray]] = {key: [] for key in outputs if describe}
+        described: dict[ShiftKey, list[np.ndarray]] = {
+            key: [] for key in outputs if with_statistics
+        }
         labels: list[Any] = []
         darkest, brightest = np.inf, -np.inf
         for images, chunk_labels in read_chunks(x, y, labelled=True):
@@ -119,7 +121,7 @@ class Scorer:
             )
             for key, version in zip(outputs, versions):
                 outputs[key].append(self._of_chunk(version))
-                if describe:
+                if with_statistics:
                     described[key].append(pixel_statistics(version, value_range or BYTE_RANGE))
                 if advance:
                     advance(len(images))

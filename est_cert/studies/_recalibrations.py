@@ -67,7 +67,7 @@ class ShiftAwareFits:
             self._calibrators[key] = unfitted.fit(self.scores, self.labels, shifted=shifted)
         return self._calibrators[key]
 
-    def single_image(self, tested: str, scores: np.ndarray, statistics: np.ndarray) -> np.ndarray:
+    def lone_images(self, tested: str, scores: np.ndarray, statistics: np.ndarray) -> np.ndarray:
         """The confidence that a `CalibratedModel` gives until it is adapted."""
         calibrator = self.calibrator(tested)
         if (family := _family(tested)) not in self._softenings:

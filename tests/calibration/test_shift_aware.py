@@ -64,6 +64,21 @@ def test_a_known_mix_gives_a_further_gain():
     assert errors(fitted(10, "stable")[0], 10, 0.8)[1] <= errors(fitted(10)[0], 10, 0.8)[1] + 1e-3
 
 
+def test_a_stated_mix_may_differ_from_that_of_the_fit():
+    network = SimulatedNetwork(10, 2.8)
+    y = network.labels(3000, np.repeat(np.arange(10), [8, 8, 4, 4, 2, 2, 1, 1, 1, 1]))
+    ours = ShiftAwareCalibration(class_mix=np.ones(10), from_logits=True)
+    ours.fit(network.logits(y), y, shifted=network.shifted(y))
+    assert ours.adapted_to(network.logits(network.labels(3000))).regime_weights_["clean"] == 1
+    # This network was "trained" on even classes, so Bayes' rule has nothing to correct.
+    assert ours.expected_.prior_weights.min() > 0.5
+
+
+def test_a_stated_class_needs_an_example():
+    with pytest.raises(ValueError, match="expects class 2, but y has no example"):
+        ShiftAwareCalibration(class_mix=[1, 1, 1]).fit(np.eye(3), [0, 1, 1], shifted={})
+
+
 def test_the_accuracy_interval_covers_the_truth():
     network, covered, misses = SimulatedNetwork(10, 2.8, seed=2), [], []
     for strength in np.linspace(0, 1, 40):
@@ -122,3 +137,5 @@ def test_a_handful_of_rows_changes_nothing(n_rows):
     adapted = ours.adapted_to(logits)
     assert adapted.shift_score_ > 6
     np.testing.assert_allclose(adapted.predict_confidence(logits), ours.predict_confidence(logits))
+    estimate = ours.estimate_accuracy(logits)
+    assert (estimate.low, estimate.high) == (0, 1)

@@ -1,6 +1,7 @@
 from dataclasses import replace
 from functools import cache
 
+import keras
 import numpy as np
 import pytest
 from scipy.spatial.distance import mahalanobis
@@ -101,3 +102,18 @@ def test_a_lone_image_is_judged_by_its_pixels_until_the_model_is_adapted():
     adapted = model.adapted_to(noisy)
     expected = adapted.calibrator_.predict_confidence(model.scores(noisy))
     assert (adapted.predict_confidence(noisy) == expected).all()
+    with pytest.warns(UserWarning, match="at least 10 images, but got 9"):
+        model.adapted_to(noisy[:9])
+
+
+@pytest.mark.filterwarnings("ignore:The corruption")
+def test_images_of_another_size_are_not_taken_for_degraded_ones():
+    layers = [keras.Input((None, None, 1)), keras.layers.Resizing(8, 8), trained_cnn()]
+    model = CalibratedModel(keras.Sequential(layers), method="shift_aware", corruption="rotation")
+    model.fit(*digits().calibration)
+    model.image_temperature_ = replace(model.image_temperature_, strength=1.0)
+    larger = TEST.x.repeat(2, axis=1).repeat(2, axis=2)
+    with pytest.warns(UserWarning, match=r"shape \(16, 16, 1\).*plain temperature scaling"):
+        confidence = model.predict_confidence(larger)
+    assert (confidence == model.calibrator_.predict_confidence(model.scores(larger))).all()
+    assert model.to_keras().input.shape == (None, 8, 8, 1)

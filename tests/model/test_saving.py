@@ -1,5 +1,6 @@
 import json
 import zipfile
+from dataclasses import astuple
 from pathlib import Path
 
 import keras
@@ -9,6 +10,7 @@ import pytest
 import est_cert
 from est_cert.calibration import CALIBRATORS, ShiftAwareCalibration, SurrogateCalibration
 from est_cert.methods._archive import FORMAT_VERSION, MANIFEST
+from est_cert.model._pixel_statistics import pixel_statistics
 from tests.support import digits, trained_cnn
 
 SAVED = Path(__file__).parent / "saved"
@@ -45,6 +47,18 @@ def test_files_of_every_format_version_still_give_their_results(path):
     if hasattr(getattr(model, "model", None), "n_samples") and keras.backend.backend() == "jax":
         pytest.skip("each backend draws its own random numbers")
     np.testing.assert_allclose(model.predict(expected["x"]), expected[path.stem], atol=1e-4)
+
+
+@pytest.mark.parametrize("folder", sorted(SAVED.glob("v*")), ids=lambda path: path.name)
+def test_saved_shift_aware_files_still_read_new_images_as_they_did(folder):
+    """Their weights mean nothing if the features that they weigh change."""
+    expected = np.load(folder / "expected.npz")
+    model, batch = est_cert.load(folder / "shift_aware_unadapted.estcert"), expected["batch"]
+    adapted, estimate = model.adapted_to(batch), model.estimate_accuracy(batch)
+    assert adapted.calibrator_.regime_weights_["clean"] == 0
+    np.testing.assert_allclose(adapted.predict_confidence(batch), expected["adapted"], atol=1e-3)
+    np.testing.assert_allclose(astuple(estimate), expected["estimate"], atol=1e-3)
+    np.testing.assert_allclose(pixel_statistics(expected["rgb"]), expected["statistics"], atol=1e-4)
 
 
 def test_the_current_format_has_its_files():

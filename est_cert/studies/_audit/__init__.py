@@ -167,5 +167,5 @@ def _score(
     job: UserJob, rows: np.ndarray, shifts: Shifts, seed: list[int], advance: Advance
 ) -> Scored:
     return job.scorer.score_labelled(
-        job.stream(rows), None, shifts, seed=seed, advance=advance, describe=bool(shifts)
+        job.stream(rows), None, shifts, seed=seed, advance=advance, with_statistics=bool(shifts)
     )

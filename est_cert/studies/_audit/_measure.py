@@ -53,7 +53,7 @@ class Audit:
                 held_out.clean, held_out.labels, held_out.shifted, held_out.statistics, from_logits
             )
             confidence["shift_aware_single"] = {
-                key: fits.single_image(key[0], scores, test.statistics[key])
+                key: fits.lone_images(key[0], scores, test.statistics[key])
                 for key, scores in sets.items()
             }
             confidence["shift_aware"] = {

@@ -36,7 +36,7 @@ def stress_test(
         }
         correct = scores.argmax(1) == logits.labels[part]
         statistics = logits.statistics(part)[corruption, severity]
-        alone = logits.shift_aware.single_image(corruption, scores, statistics)
+        alone = logits.shift_aware.lone_images(corruption, scores, statistics)
         for _ in range(_CLEAN_DRAWS if name == CLEAN else 1):
             for kind, batches in _batches(logits.labels[part], trial.rng, name == CLEAN):
                 about = where | {"batch": kind}
