@@ -47,10 +47,14 @@ def train_method(
     validation: Labelled,
     num_classes: int,
     *,
+    retrain_weak: bool = False,
     checkpoint_dir: PathLike | None = None,
     progress: bool = False,
 ) -> keras.Model | Predictor:
-    """``validation`` only screens ensemble members."""
+    """``validation`` only serves to find networks that failed to learn.
+
+    Such ensemble members are always retrained; with ``retrain_weak``, so is any but SWAG's.
+    """
     method, recipe, seed = settings.method, settings.recipe, settings.seed
     rate = (
         _DEFAULT_DROPOUT.get(method, 0) if settings.dropout_rate is None else settings.dropout_rate
@@ -64,31 +68,35 @@ def train_method(
         variational={"svi": "all", "ll_svi": "last"}.get(method),
         train_size=len(data.y),
     )
+    train_members = partial(
+        train_ensemble,
+        factory,
+        *data,
+        recipe=recipe,
+        validation_data=validation,
+        checkpoint_dir=checkpoint_dir,
+        seed=seed,
+        progress=progress,
+    )
     with _precision(settings.mixed_precision):
         if method == "ensemble":
-            return train_ensemble(
-                factory,
+            return train_members(n_members=settings.n_members)
+        if method == "swag":
+            return train_swag(
+                factory(seed=seed),
                 *data,
-                n_members=settings.n_members,
                 recipe=recipe,
-                validation_data=validation,
-                checkpoint_dir=checkpoint_dir,
+                start_epoch=settings.swag_start,
+                swag_rate=settings.swag_rate,
+                n_samples=settings.n_samples,
                 seed=seed,
                 progress=progress,
             )
-        model = factory(seed=seed)
-    if method == "swag":
-        return train_swag(
-            model,
-            *data,
-            recipe=recipe,
-            start_epoch=settings.swag_start,
-            swag_rate=settings.swag_rate,
-            n_samples=settings.n_samples,
-            seed=seed,
-            progress=progress,
-        )
-    train(model, *data, recipe=recipe, seed=seed, progress=progress)
+        if retrain_weak:
+            model = train_members(n_members=1).models[0]
+        else:
+            model = factory(seed=seed)
+            train(model, *data, recipe=recipe, seed=seed, progress=progress)
     if method == "baseline":
         return model
     sampler = MCDropout if method in _DEFAULT_DROPOUT else VariationalModel

@@ -41,7 +41,7 @@ def training_tasks(
 
     if settings.method != "baseline":
         return [task(settings.method, settings)]
-    # Each is an ensemble of one, so that weak members are retrained. The first is the baseline.
+    # Each member is a task, and the first is also the baseline.
     single = dataclasses.replace(settings, method="ensemble", n_members=1, n_samples=1)
     return [
         task(f"member {index + 1}", dataclasses.replace(single, seed=1000 * settings.seed + index))
@@ -54,9 +54,8 @@ def train_network(
 ) -> Arrays:
     started = time.perf_counter()
     data, validation = Labelled(**inputs["train"]), Labelled(**inputs["validation"])
-    trained = train_method(
-        MethodSettings(recipe=Recipe(**recipe), **settings), data, validation, num_classes
-    )
+    method = MethodSettings(recipe=Recipe(**recipe), **settings)
+    trained = train_method(method, data, validation, num_classes, retrain_weak=True)
     seconds = time.perf_counter() - started
     model = trained.models[0] if isinstance(trained, DeepEnsemble) else trained
     return model_arrays(model) | {"seconds": np.array(seconds)}

@@ -8,9 +8,13 @@ from est_cert.cli import main
 from est_cert.corruptions import corrupt
 from est_cert.metrics import expected_calibration_error
 from est_cert.studies import shift_study
+from est_cert.studies._certainty._lines import Line
+from est_cert.studies._certainty._report import _cautions
+from est_cert.studies._methods import MethodSettings, train_method
 from est_cert.studies._shift._cases import PAPER_CORRUPTIONS, PRESETS
 from est_cert.studies._shift._logits import SHIFT_AWARE_CORRUPTIONS, CaseLogits
 from est_cert.studies._study import mean_of
+from est_cert.training import Recipe, _ensemble
 from tests.support import SimulatedNetwork, digits, trained_cnn
 
 
@@ -31,6 +35,35 @@ def test_the_quick_certainty_study_and_its_redrawing(tmp_path, capsys):
     assert main(command) == 0
     assert "train lenet5" not in capsys.readouterr().err
     assert (tmp_path / "lenet5_reliability.png").exists()
+
+
+def test_a_dropout_network_that_failed_to_learn_is_retrained(monkeypatch):
+    fit, attempts = _ensemble.fit, []
+
+    def learns_at_the_second_attempt(model, *arguments):
+        attempts.append(model)
+        if len(attempts) == 1:
+            model.set_weights([np.zeros_like(weight) for weight in model.get_weights()])
+        else:
+            fit(model, *arguments)
+
+    monkeypatch.setattr(_ensemble, "fit", learns_at_the_second_attempt)
+    data = digits()
+    settings = MethodSettings(network="mlp", method="dropout", recipe=Recipe(epochs=6), n_samples=2)
+    dropout = train_method(settings, data.train, data.calibration, 10, retrain_weak=True)
+    assert len(attempts) == 2
+    assert np.mean(dropout.predict(data.test.x).argmax(axis=1) == data.test.y) > 0.75
+
+
+def test_a_network_that_failed_to_learn_is_pointed_out():
+    line = Line(name="deep", title="Deep", network="vgg16", train_size=640)
+    records = [
+        {"line": "deep", "seed": 0, "method": method, "accuracy": accuracy}
+        for method, accuracy in (("baseline", 0.8), ("swag", 0.7), ("dropout", 0.12))
+    ]
+    assert _cautions(line, records) == [
+        "Deep: Dropout (seed 0) is only 12% accurate, so its calibration error says little."
+    ]
 
 
 def test_the_quick_shift_study(tmp_path):

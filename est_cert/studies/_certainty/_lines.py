@@ -26,6 +26,7 @@ class Line:
     swag_epochs: int = 120
     n_members: int = 10
     n_samples: int = 30
+    dropout_rate: float | None = None
     n_seeds: int = 1
     mixed_precision: bool = False
 
@@ -42,6 +43,7 @@ class Line:
             recipe=Recipe(epochs=self.epochs),
             n_members=self.n_members if method == "ensemble" else 1,
             n_samples=self.n_samples,
+            dropout_rate=self.dropout_rate if method == "dropout" else None,
             mixed_precision=self.mixed_precision,
             seed=seed,
         )
@@ -51,9 +53,12 @@ class Line:
 
 
 _LENET = Line(name="lenet5", title="LeNet-5", network="lenet5", train_size=900, n_seeds=3)
+# Dropout comes before every layer, so such deep networks need a low rate to learn.
 _DEEP = [
-    Line(name="vgg16", title="VGG-16", network="vgg16", train_size=5000),
-    Line(name="resnet50", title="ResNet-50", network="resnet50", train_size=6000),
+    Line(name="vgg16", title="VGG-16", network="vgg16", train_size=5000, dropout_rate=0.02),
+    Line(
+        name="resnet50", title="ResNet-50", network="resnet50", train_size=6000, dropout_rate=0.02
+    ),
 ]
 
 

@@ -56,7 +56,21 @@ def certainty_report(
         ],
     )
     opening = f"Calibration on unshifted images, at the size of the preset '{results['preset']}'."
-    return Report("The certainty study", [opening, *problems, overview], sections, results)
+    cautions = [text for line in lines for text in _cautions(line, records)]
+    summary: list[str | Table] = [opening, *problems, *cautions, overview]
+    return Report("The certainty study", summary, sections, results)
+
+
+def _cautions(line: Line, records: list[Record]) -> list[str]:
+    """A network that only guesses is well calibrated, and would seem to win."""
+    own = select(records, line=line.name)
+    best = max((row["accuracy"] for row in own), default=0)
+    return [
+        f"{line.title}: {METHOD_NAMES[row['method']]} (seed {row['seed']}) is only "
+        f"{row['accuracy']:.0%} accurate, so its calibration error says little."
+        for row in own
+        if row["accuracy"] < best / 2
+    ]
 
 
 def _describe(line: Line, figures: list[Record]) -> str:
