@@ -1,0 +1,36 @@
+"""Files that earlier releases wrote, with the numbers that those releases gave for them."""
+
+from dataclasses import astuple
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import est_cert
+
+SAVED = Path(__file__).parent / "saved"
+QUESTIONS = {
+    "": lambda model, x, batch: model.predict(x),
+    ".confidence": lambda model, x, batch: model.predict_confidence(batch),
+    ".estimate": lambda model, x, batch: astuple(model.estimate_accuracy(batch)),
+    ".adapted": lambda model, x, batch: model.adapted_to(batch[::2]).predict_confidence(x),
+    ".top_k": lambda model, x, batch: model.predict_top_k_confidence(x),
+}
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize(
+    "path", sorted(SAVED.glob("v*/*.estcert")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
+def test_they_give_the_same_numbers_also_when_saved_again(path, tmp_path):
+    expected, model = np.load(path.with_name("expected.npz")), est_cert.load(path)
+    is_random = hasattr(getattr(model, "model", None), "seed")
+    if is_random and keras.backend.backend() == "jax":
+        pytest.skip("each backend draws its own random numbers")
+    model.save(tmp_path / "again.estcert")
+    asked = [question for question in QUESTIONS if not question or path.stem + question in expected]
+    for opened in (model, est_cert.load(tmp_path / "again.estcert")):
+        for question in asked:
+            answer = QUESTIONS[question](opened, expected["x"], expected["batch"])
+            np.testing.assert_allclose(answer, expected[path.stem + question], atol=1e-4)
