@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from est_cert._process import configure_process
+from est_cert._base.process import configure_process
 
 configure_process()
 
@@ -28,3 +28,9 @@ def no_network(monkeypatch):
         return resolve(host, *arguments, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve_loopback_only)
+
+
+@pytest.fixture(autouse=True)
+def examples_write_to_scratch(request, monkeypatch):
+    if isinstance(request.node, pytest.DoctestItem):
+        monkeypatch.chdir(request.getfixturevalue("tmp_path"))

@@ -3,18 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from est_cert._version import VERSION as __version__
+from est_cert._base.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from est_cert.model import CalibratedModel, load
-    from est_cert.studies._audit import audit
+    from est_cert._base.saving import load
+    from est_cert.model import CalibratedModel
+    from est_cert.studies import audit
 
 __all__ = ["CalibratedModel", "__version__", "audit", "load"]
 
 # Resolved on first use, so that the array modules and `est-cert --help` never load Keras.
-_HOMES = {"CalibratedModel": "model", "load": "model", "audit": "studies._audit"}
+_HOMES = {"CalibratedModel": "model", "load": "_base.saving", "audit": "studies"}
 _SUBPACKAGES = (
-    "metrics calibration corruptions data plots networks methods training model studies".split()  # noqa: SIM905
+    *("metrics", "calibration", "corruptions", "data", "plots"),
+    *("networks", "methods", "training", "model", "report", "studies", "cli"),
 )
 
 

@@ -1,5 +1,7 @@
 """Small models and data that many tests use."""
 
+import subprocess
+import sys
 from functools import cache
 
 import numpy as np
@@ -47,8 +49,8 @@ def small_cnn(seed=0, activation="softmax", n_outputs=10, variational=False):
     import keras
     from keras import layers
 
+    from est_cert._keras.seeding import seeded
     from est_cert.networks import FlipoutConv2D, FlipoutDense
-    from est_cert.networks._seeding import seeded
 
     with seeded(seed):
         conv, dense, options = layers.Conv2D, layers.Dense, {}
@@ -80,3 +82,11 @@ def trained_cnn(seed=0, variational=False):
 def state_of(model):
     """Every variable's bytes, including moving statistics and seed states."""
     return [variable.numpy().tobytes() for variable in model.variables]
+
+
+def modules_loaded_by(code):
+    script = f"import atexit, sys; atexit.register(lambda: print(*sys.modules)); {code}"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    return set(done.stdout.splitlines()[-1].split())

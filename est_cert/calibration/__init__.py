@@ -8,17 +8,10 @@ from est_cert.calibration._accuracy import AccuracyEstimate
 from est_cert.calibration._base import Calibrator
 from est_cert.calibration._histogram import HistogramBinning
 from est_cert.calibration._isotonic import IsotonicCalibration
-from est_cert.calibration._shift_aware import ShiftAwareCalibration
+from est_cert.calibration._registry import CALIBRATORS
+from est_cert.calibration._shift_aware._calibrator import ShiftAwareCalibration
 from est_cert.calibration._surrogate import SurrogateCalibration
 from est_cert.calibration._temperature import TemperatureScaling
-
-CALIBRATORS: dict[str, type[Calibrator]] = {
-    "temperature": TemperatureScaling,
-    "histogram": HistogramBinning,
-    "isotonic": IsotonicCalibration,
-    "surrogate": SurrogateCalibration,
-    "shift_aware": ShiftAwareCalibration,
-}
 
 __all__ = [
     "CALIBRATORS",

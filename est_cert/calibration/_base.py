@@ -2,53 +2,162 @@
 
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from est_cert._inputs import check_labels
-from est_cert._outputs import Outputs
+from est_cert._base.files import PathLike
+from est_cert._base.graph_outputs import GraphOutputs, Tensor
+from est_cert._base.inputs import check_labels
+from est_cert._base.outputs import Outputs, Scores
+from est_cert._base.saving import Saved, is_registered, save
+from est_cert._base.scored import Needs, ShiftKey
 from est_cert.calibration._accuracy import AccuracyEstimate, sampling_estimate
+from est_cert.metrics import summarize, summarize_confidence
 
 CONFIDENCE_MARGIN = 1e-12  # how far a confidence stays from 0 and 1
 CHANCE_MARGIN = 1e-5  # how far, as a share of 1/K, a row's top entry stays above 1/K
+_FLOAT32_MARGIN = 1e-7
 
-ShiftKey = tuple[str, float]
-Shifted = Mapping[ShiftKey, ArrayLike]
+Shifted = Mapping[ShiftKey, Scores]
 
 
-class Calibrator(BaseEstimator):
-    """The calibrators' base. They never change the predicted class, and treat each row alone."""
+class Calibrator(Saved, BaseEstimator):
+    """The calibrators' base. They never change the predicted class, and treat each row alone.
 
+    CONTRIBUTING.md shows how to add one.
+
+    Attributes
+    ----------
+    key : str
+        Its name in `CALIBRATORS`, on the command line and in saved files.
+    titles : dict
+        Its name in results.json and its title in reports; if it adapts, a second pair for that.
+    adapts : bool
+        Whether it has ``adapted_to``.
+    n_rows_, n_classes_ : int
+        The size of the fit.
+
+    Examples
+    --------
+    >>> from est_cert.calibration import CALIBRATORS
+    >>> [key for key, kind in CALIBRATORS.items() if kind.adapts][0]
+    'surrogate'
+    """
+
+    titles: ClassVar[dict[str, str]]
+    adapts: ClassVar[bool] = False
     from_logits: bool
     n_classes_: int
 
-    def predict_confidence(self, scores: ArrayLike) -> np.ndarray:
-        """The chance that each predicted class is right: shape (N,), strictly between 0 and 1.
+    @property
+    def needs(self) -> Needs:
+        """What it takes beside the scores. `CalibratedModel` and the audit provide that."""
+        return Needs()
 
-        Under heavy shift it can be below 1/K, which `predict_proba` can't express.
+    def predict_confidence(self, scores: Scores) -> np.ndarray:
+        """The chance that each predicted class is right.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+
+        Returns
+        -------
+        array of shape (N,)
+            Strictly between 0 and 1. Under heavy shift it can be below 1/K, which
+            `predict_proba` can't express.
         """
         return self._bounded_confidence(self._read_new(scores))
 
-    def predict_proba(self, scores: ArrayLike) -> np.ndarray:
-        """Calibrated probabilities, in the shape of ``scores``.
+    def predict_proba(self, scores: Scores) -> np.ndarray:
+        """Calibrated probabilities.
 
         Where a method gives only a confidence, the row is mixed with the uniform or the one-hot
         row until its top entry equals that confidence, stopping just above 1/K.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+
+        Returns
+        -------
+        array of the same shape
         """
         outputs = self._read_new(scores)
         return outputs.finish(self._proba(outputs))
 
-    def estimate_accuracy(self, scores: ArrayLike) -> AccuracyEstimate:
-        """The accuracy on unlabelled rows, with a 95% interval.
+    def estimate_accuracy(self, scores: Scores) -> AccuracyEstimate:
+        """The accuracy on unlabelled rows, which here is their mean confidence.
 
-        This is the mean confidence. Its interval assumes that the rows are like those of the
-        fit; `ShiftAwareCalibration` gives one that allows for shift.
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+
+        Returns
+        -------
+        AccuracyEstimate
+            Its interval assumes that the rows are like those of the fit.
         """
         return sampling_estimate(self.predict_confidence(scores), self.n_rows_)
+
+    def evaluate(self, scores: Scores, y: ArrayLike) -> dict[str, float]:
+        """Score the calibrated predictions on labelled rows.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+        y : array of shape (N,), or one-hot
+
+        Returns
+        -------
+        dict
+            As from `est_cert.metrics.summarize`. The calibration errors are those of
+            `predict_confidence`.
+        """
+        outputs, labels = self._read_labelled(scores, y)
+        confidence = self.predict_confidence(outputs)
+        if outputs.is_sigmoid:  # judged, as in summarize, on the probability of class 1
+            events = (labels == 1, np.where(outputs.top, confidence, 1 - confidence))
+        else:
+            events = (outputs.top == labels, confidence)
+        figures, errors = (
+            summarize(labels, self.predict_proba(outputs)),
+            summarize_confidence(*events),
+        )
+        return figures | {name: errors[name] for name in ("ece", "aece", "amce")}
+
+    def save(self, path: PathLike) -> None:
+        """Write one file, which `est_cert.load` opens without Keras.
+
+        Parameters
+        ----------
+        path : path
+            An old file there survives a failed write.
+        """
+        check_is_fitted(self, "n_classes_")
+        save(path, self)
+
+    def to_graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
+        """Restate this calibrator in stock ops. `CalibratedModel.to_keras` calls this.
+
+        Parameters
+        ----------
+        outputs : the network's symbolic outputs
+
+        Returns
+        -------
+        tensors of shapes (N, K) and (N, 1)
+            What `predict_proba` and `predict_confidence` give.
+        """
+        if not is_registered(self):  # it may differ from the class whose graph it inherits
+            raise ValueError(f"{type(self).__name__} can't be exported: it is not est_cert's own.")
+        limits = (_FLOAT32_MARGIN, 1 - _FLOAT32_MARGIN)
+        confidence = outputs.ops.clip(self._confidence_graph(outputs), *limits)
+        return self._proba_graph(outputs, confidence), confidence
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         raise NotImplementedError
@@ -73,17 +182,35 @@ class Calibrator(BaseEstimator):
         proba[top_entries] = wanted
         return proba
 
-    def _saved_fields(self) -> dict[str, Any]:
-        fitted = {name: value for name, value in vars(self).items() if name.endswith("_")}
-        return {"parameters": self.get_params(), "fitted": fitted}
+    def _confidence_graph(self, outputs: GraphOutputs) -> Tensor:
+        raise ValueError(f"{type(self).__name__} can't be exported: it has no graph.")
+
+    def _proba_graph(self, outputs: GraphOutputs, confidence: Tensor) -> Tensor:
+        ops, chance = outputs.ops, 1 / outputs.n_classes
+        proba = outputs.proba(self._row_temperature())
+        current, wanted = outputs.top(proba), ops.maximum(confidence, chance * (1 + CHANCE_MARGIN))
+        # A share of the way to the uniform row, or to the one-hot row; the other share is 0.
+        down = ops.relu(current - wanted) / ops.maximum(current - chance, _FLOAT32_MARGIN)
+        up = ops.relu(wanted - current) / ops.maximum(1 - current, _FLOAT32_MARGIN)
+        return (1 - down - up) * proba + down * chance + up * outputs.is_top
 
     @classmethod
-    def _from_saved_fields(cls, parameters: dict[str, Any], fitted: dict[str, Any]) -> Self:
-        restored = cls(**parameters)
-        restored.__dict__.update({key: value for key, value in fitted.items() if key.endswith("_")})
+    def _fields(cls, is_fitted: bool) -> list[str]:
+        """Of ``saved_fields``, those that end in an underscore exist only once it is fitted."""
+        names = ("from_logits", "n_rows_", "n_classes_", *cls.saved_fields)
+        return [name for name in names if is_fitted or not name.endswith("_")]
+
+    def _state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._fields(hasattr(self, "n_classes_"))}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        restored = cls()
+        for name in cls._fields("n_classes_" in state):
+            setattr(restored, name, state[name])
         return restored
 
-    def _read_labelled(self, scores: ArrayLike, y: ArrayLike) -> tuple[Outputs, np.ndarray]:
+    def _read_labelled(self, scores: Scores, y: ArrayLike) -> tuple[Outputs, np.ndarray]:
         outputs = Outputs.read(scores, self.from_logits)
         return outputs, check_labels(y, outputs.values.shape, "y")
 
@@ -91,7 +218,7 @@ class Calibrator(BaseEstimator):
         self.n_rows_, self.n_classes_ = len(outputs), outputs.n_classes
         return self
 
-    def _read_new(self, scores: ArrayLike) -> Outputs:
+    def _read_new(self, scores: Scores) -> Outputs:
         check_is_fitted(self, "n_classes_")
         outputs = Outputs.read(scores, self.from_logits)
         if outputs.n_classes != self.n_classes_:
@@ -105,12 +232,24 @@ class Calibrator(BaseEstimator):
 class ShiftCalibrator(Calibrator):
     """A calibrator that learns from shifted copies of its rows, and can adapt to a batch."""
 
-    def adapted_to(self, scores: ArrayLike) -> Self:
+    adapts = True
+
+    def adapted_to(self, scores: Scores) -> Self:
         """A new calibrator for this unlabelled batch. It always starts from the fitted state."""
         raise NotImplementedError
 
-    def estimate_accuracy(self, scores: ArrayLike) -> AccuracyEstimate:
-        """The mean confidence after adapting to these rows, with a 95% interval."""
+    def estimate_accuracy(self, scores: Scores) -> AccuracyEstimate:
+        """The mean confidence after adapting to these rows.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+
+        Returns
+        -------
+        AccuracyEstimate
+            Its interval allows for chance, and not for a shift that the fit never saw.
+        """
         return Calibrator.estimate_accuracy(self.adapted_to(scores), scores)
 
     def _read_shifted(self, shifted: Shifted, clean: Outputs) -> dict[ShiftKey, Outputs]:

@@ -7,17 +7,21 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._arguments import check_count
-from est_cert._outputs import Outputs
+from est_cert._base.arguments import check_count
+from est_cert._base.bins import quantile_bins
+from est_cert._base.graph_outputs import GraphOutputs, Tensor
+from est_cert._base.outputs import Outputs, Scores
+from est_cert._base.saving import Saved
 from est_cert.calibration._base import Calibrator
-from est_cert.metrics._bins import quantile_bins
 
 _ROWS_PER_BIN = 10
 
 
 @dataclass(frozen=True, eq=False)
-class DoubtHistogram:
+class DoubtHistogram(Saved):
     """Equal-count bins of doubt, which is one minus the confidence."""
+
+    key, saved_fields = "doubt_histogram", ("edges", "shares", "accuracy")
 
     edges: np.ndarray  # (B + 1,), from 0 to 1
     shares: np.ndarray  # (B,), of the rows
@@ -62,11 +66,14 @@ class HistogramBinning(Calibrator):
     array([[0.7, 0.3]])
     """
 
+    key, titles = "histogram", {"histogram": "Top-1 binning"}
+    saved_fields = ("n_bins", "histogram_")
+
     def __init__(self, *, n_bins: int = 30, from_logits: bool = False) -> None:
         self.n_bins = n_bins
         self.from_logits = from_logits
 
-    def fit(self, scores: ArrayLike, y: ArrayLike) -> Self:
+    def fit(self, scores: Scores, y: ArrayLike) -> Self:
         """Fit the bins on held-out scores."""
         outputs, labels = self._read_labelled(scores, y)
         self.histogram_ = DoubtHistogram.fit(outputs.doubt(), outputs.top == labels, self.n_bins)
@@ -74,3 +81,6 @@ class HistogramBinning(Calibrator):
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         return self.histogram_.accuracy[self.histogram_.bin_of(outputs.doubt())]
+
+    def _confidence_graph(self, outputs: GraphOutputs) -> Tensor:
+        return outputs.look_up(self.histogram_.edges[1:-1], self.histogram_.accuracy)

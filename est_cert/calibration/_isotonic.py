@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import isotonic_regression
 
-from est_cert._outputs import Outputs
+from est_cert._base.graph_outputs import GraphOutputs, Tensor
+from est_cert._base.outputs import DOUBT_FLOOR, Outputs, Scores
 from est_cert.calibration._base import Calibrator
 
 
@@ -28,10 +29,13 @@ class IsotonicCalibration(Calibrator):
     array([0.5, 0.9])
     """
 
+    key, titles = "isotonic", {"isotonic": "Isotonic"}
+    saved_fields = ("doubts_", "confidences_")
+
     def __init__(self, *, from_logits: bool = False) -> None:
         self.from_logits = from_logits
 
-    def fit(self, scores: ArrayLike, y: ArrayLike) -> Self:
+    def fit(self, scores: Scores, y: ArrayLike) -> Self:
         """Fit the map on held-out scores."""
         outputs, labels = self._read_labelled(scores, y)
         doubts, group, counts = np.unique(outputs.doubt(), return_inverse=True, return_counts=True)
@@ -46,3 +50,11 @@ class IsotonicCalibration(Calibrator):
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         return np.interp(outputs.doubt(), self.doubts_, self.confidences_)
+
+    def _confidence_graph(self, outputs: GraphOutputs) -> Tensor:
+        ops, x, y = outputs.ops, self.doubts_, self.confidences_
+        # Each segment as (start, width, first value, rise), with a flat one at either end.
+        segments = [np.r_[0, x], np.r_[1, np.diff(x), 1], np.r_[y[0], y], np.r_[0, np.diff(y), 0]]
+        found = outputs.look_up(x, np.column_stack(segments))
+        along = (outputs.doubt() - found[:, 0:1]) / ops.maximum(found[:, 1:2], DOUBT_FLOOR)
+        return found[:, 2:3] + ops.clip(along, 0, 1) * found[:, 3:4]

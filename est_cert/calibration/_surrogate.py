@@ -7,13 +7,13 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._arguments import check_choice, check_count
-from est_cert._outputs import DOUBT_FLOOR, Outputs
-from est_cert.calibration._base import ShiftCalibrator, Shifted, ShiftKey
+from est_cert._base.arguments import check_choice, check_count
+from est_cert._base.graph_outputs import GraphOutputs, Tensor
+from est_cert._base.outputs import DOUBT_FLOOR, Outputs, Scores
+from est_cert._base.scored import CLEAN, Needs, ShiftKey
+from est_cert.calibration._base import ShiftCalibrator, Shifted
 from est_cert.calibration._histogram import DoubtHistogram
 from est_cert.calibration._temperature_solver import solve_temperature
-
-CLEAN: ShiftKey = ("clean", 0)
 
 
 class SurrogateCalibration(ShiftCalibrator):
@@ -53,6 +53,12 @@ class SurrogateCalibration(ShiftCalibrator):
     ('fog', 5)
     """
 
+    key, titles = "surrogate", {"single_image": "Single-image", "multi_image": "Multi-image"}
+    saved_fields = (
+        *("n_bins", "per_set", "top_k", "sets_", "chosen_set_", "mean_confidences_"),
+        *("accuracies_", "histograms_", "top_k_histograms_", "temperatures_"),
+    )
+
     def __init__(
         self,
         *,
@@ -66,7 +72,12 @@ class SurrogateCalibration(ShiftCalibrator):
         self.top_k = top_k
         self.from_logits = from_logits
 
-    def fit(self, scores: ArrayLike, y: ArrayLike, *, shifted: Shifted) -> Self:
+    @property
+    def needs(self) -> Needs:
+        """The paper's surrogate: contrast, at five severities."""
+        return Needs(("contrast",), (1, 2, 3, 4, 5))
+
+    def fit(self, scores: Scores, y: ArrayLike, *, shifted: Shifted) -> Self:
         """Fit on held-out scores, and on the scores of the same images once corrupted.
 
         ``shifted`` maps (corruption name, severity) to those scores, row for row.
@@ -103,14 +114,14 @@ class SurrogateCalibration(ShiftCalibrator):
             ]
         return self._fitted_on(clean)
 
-    def adapted_to(self, scores: ArrayLike) -> Self:
+    def adapted_to(self, scores: Scores) -> Self:
         """The multi-image method for this unlabelled batch, as a new calibrator."""
         mean_confidence = 1 - self._read_new(scores).doubt().mean()
         adapted = copy.copy(self)
         adapted.chosen_set_ = self.sets_[np.abs(self.mean_confidences_ - mean_confidence).argmin()]
         return adapted
 
-    def predict_top_k_confidence(self, scores: ArrayLike) -> np.ndarray:
+    def predict_top_k_confidence(self, scores: Scores) -> np.ndarray:
         """The chance that the true class is among the ``top_k`` highest: shape (N,).
 
         It is the same method, with those classes' summed probability as p.
@@ -135,6 +146,20 @@ class SurrogateCalibration(ShiftCalibrator):
         active = self._active_sets()
         tempered = [1 - outputs.doubt(self.temperatures_[j]) for j in active if self.temperatures_]
         return _blend([self.histograms_[j] for j in active], outputs.doubt(), tempered)
+
+    def _confidence_graph(self, outputs: GraphOutputs) -> Tensor:
+        active = self._active_sets()
+        histograms = [self.histograms_[j] for j in active]
+        # Between the edges of all the sets together, every density and accuracy is constant.
+        upper = np.unique(np.concatenate([histogram.edges[1:] for histogram in histograms]))
+        weights = np.column_stack([h.density[h.bin_of(upper)] for h in histograms])
+        weights /= weights.sum(axis=1, keepdims=True)
+        if not self.temperatures_:
+            accuracies = np.column_stack([h.accuracy[h.bin_of(upper)] for h in histograms])
+            return outputs.look_up(upper[:-1], (weights * accuracies).sum(axis=1))
+        tempered = [outputs.top(outputs.proba(self.temperatures_[j])) for j in active]
+        found = outputs.look_up(upper[:-1], weights)
+        return outputs.row_sum(found * outputs.ops.concatenate(tempered, axis=-1))
 
 
 def _pooled(parts: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._outputs import Outputs
+from est_cert._base.graph_outputs import GraphOutputs, Tensor
+from est_cert._base.outputs import Outputs, Scores
 from est_cert.calibration._base import Calibrator
 from est_cert.calibration._temperature_solver import solve_temperature
 
@@ -33,10 +34,13 @@ class TemperatureScaling(Calibrator):
     (3.3147, array([0.8]))
     """
 
+    key, titles = "temperature", {"temperature": "Temperature"}
+    saved_fields = ("temperature_",)
+
     def __init__(self, *, from_logits: bool = False) -> None:
         self.from_logits = from_logits
 
-    def fit(self, scores: ArrayLike, y: ArrayLike) -> Self:
+    def fit(self, scores: Scores, y: ArrayLike) -> Self:
         """Fit T on held-out scores. A warning says when they can't determine it."""
         outputs, labels = self._read_labelled(scores, y)
         self.temperature_ = fit_temperature(outputs, labels)
@@ -46,6 +50,12 @@ class TemperatureScaling(Calibrator):
         return 1 - outputs.doubt(self.temperature_)
 
     def _proba(self, outputs: Outputs) -> np.ndarray:
+        return outputs.proba(self.temperature_)
+
+    def _confidence_graph(self, outputs: GraphOutputs) -> Tensor:
+        return outputs.top(outputs.proba(self.temperature_))
+
+    def _proba_graph(self, outputs: GraphOutputs, confidence: Tensor) -> Tensor:
         return outputs.proba(self.temperature_)
 
 

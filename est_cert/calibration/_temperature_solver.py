@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from est_cert._blocks import map_blocks, row_blocks
+from est_cert._base.blocks import map_blocks, row_blocks
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-3, 1e3
 _WARM_START_VALUES, _WARM_START_ROWS = 2**20, 500

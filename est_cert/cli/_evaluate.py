@@ -1,10 +1,10 @@
 """``est-cert evaluate``, which never imports Keras."""
 
-from est_cert._files import to_json
-from est_cert._progress import one_line, say
+from est_cert._base.events import checked, events
+from est_cert._base.files import to_json
+from est_cert._base.progress import one_line, say
 from est_cert.data import read_predictions
 from est_cert.metrics import bootstrap_interval, ece_noise_floor, expected_calibration_error
-from est_cert.metrics._events import checked, events
 from est_cert.report import Table
 
 _N_RESAMPLES = 200

@@ -1,8 +1,9 @@
 """Groups of flags that several commands take."""
 
 from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Iterator
 
-from est_cert._choices import PIXEL_SCALES, PRESETS
+from est_cert._base.choices import PIXEL_SCALES, PRESETS
 
 DATA_HELP = "a folder with one subfolder for each class, or an .npz file with x and y"
 
@@ -17,6 +18,23 @@ def fraction(text: str) -> float:
     if not 0 <= (value := float(text)) <= 1:
         raise ArgumentTypeError(f"must be from 0 to 1; got {text!r}")
     return value
+
+
+class _Calibrations:
+    """The registry's keys, read only when needed, so that ``est-cert --help`` stays quick."""
+
+    def __init__(self, more: tuple[str, ...]) -> None:
+        self.more = more
+
+    def __iter__(self) -> Iterator[str]:
+        from est_cert.calibration import CALIBRATORS
+
+        yield from (*CALIBRATORS, *self.more)
+
+
+def add_calibration(parser: ArgumentParser, *more: str) -> None:
+    shown = "%(choices)s (default temperature)"
+    parser.add_argument("--calibration", choices=_Calibrations(more), metavar="NAME", help=shown)
 
 
 def add_out_folder(parser: ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from est_cert import studies
-from est_cert._progress import say
+from est_cert._base.progress import say
 from est_cert.report import Report
 from est_cert.training import Recipe
 

@@ -1,24 +1,18 @@
 """The commands that write or use a calibrated model's file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from est_cert._files import writable_file
-from est_cert._outputs import Outputs
-from est_cert._progress import one_line, progress_bar, say
-from est_cert.calibration import CALIBRATORS, Calibrator, ShiftAwareCalibration
-from est_cert.calibration._base import ShiftCalibrator
+from est_cert._base.csv_files import write_csv
+from est_cert._base.files import writable_file
+from est_cert._base.outputs import Outputs
+from est_cert._base.progress import one_line, say
+from est_cert.calibration import CALIBRATORS
 from est_cert.data import ImageSet, open_images
-from est_cert.methods._chunks import read_chunks
-from est_cert.model import CalibratedModel, load
-from est_cert.report._parts import write_csv
-from est_cert.studies._image_stream import ImageStream
-from est_cert.studies._user_model import UserJob, preprocessing_for, shape_to_read
-
-_SCALES: dict[Any, str] = {(0, 255): "0-255", (0, 1): "0-1", (-1, 1): "signed"}
+from est_cert.model import CalibratedModel, UserJob, load, observe_files
 
 
 def calibrate(
@@ -35,7 +29,7 @@ def calibrate(
     _check_output(out, model, data)
     method = CALIBRATORS[calibration]()
     if class_mix is not None:
-        if calibration != "shift_aware":
+        if "class_mix" not in method.get_params():
             raise ValueError("--class-mix applies only to --calibration shift_aware.")
         method.set_params(class_mix=class_mix)
     job = UserJob.open(model, data, from_logits=from_logits, **reading)
@@ -70,14 +64,11 @@ def predict(
     pixel_scale: str | None = None,
 ) -> None:
     _check_output(out, file, images)
-    model = _load_calibrated(file)
-    adaptable = _adaptable(model, file) if adapt else None  # refused before the long work
-    read = model.scores if adapt else model._softened_scores
-    found, scores = _score_files(model, read, images, pixel_scale)
-    calibrator = model.calibrator_ if adaptable is None else adaptable.adapted_to(scores)
-    _say_if_unadapted(calibrator, "--adapt")
-    confidence = calibrator.predict_confidence(scores)
-    classes = Outputs.read(scores, calibrator.from_logits).top.tolist()
+    model = _load_calibrated(file, adapt)
+    found, outputs = _observe(model, images, pixel_scale)
+    model = model.adapted_to(outputs) if adapt else model
+    _say_if_unadapted(model, "--adapt")
+    confidence, classes = model.predict_confidence(outputs), outputs.top.tolist()
     columns: dict[str, list[Any]] = {
         "file": found.names,
         "class": [model.class_names[k] for k in classes] if model.class_names else classes,
@@ -90,7 +81,7 @@ def predict(
     if abstain_below is not None:
         print(f"Abstained on {sum(columns['abstain']):,} of them.")
     if adapt:
-        print(f"Estimated accuracy: {model.calibrator_.estimate_accuracy(scores)}")
+        print(f"Estimated accuracy: {model.estimate_accuracy(outputs)}")
 
 
 def export(
@@ -102,14 +93,12 @@ def export(
     pixel_scale: str | None = None,
 ) -> None:
     _check_output(out, file, is_folder=format == "saved_model")
-    model = _load_calibrated(file)
+    model = _load_calibrated(file, adapt_to is not None)
     if adapt_to is not None:
-        calibrator = _adaptable(model, file)
-        _, scores = _score_files(model, model.scores, adapt_to, pixel_scale)
-        model.calibrator_ = calibrator.adapted_to(scores)
+        model = model.adapted_to(_observe(model, adapt_to, pixel_scale)[1])
     elif pixel_scale is not None:
         raise ValueError("--pixel-scale applies only to the images of --adapt-to.")
-    _say_if_unadapted(model.calibrator_, "--adapt-to IMAGES")
+    _say_if_unadapted(model, "--adapt-to IMAGES")
     model.export(out, format, with_confidence)
     outputs = "probabilities, and then the confidence" if with_confidence else "probabilities"
     low, high = model.value_range or model.pixel_range_
@@ -126,61 +115,29 @@ def _check_output(out: str, *inputs: str, is_folder: bool = False) -> None:
         writable_file(out)
 
 
-def _load_calibrated(file: str) -> CalibratedModel:
+def _load_calibrated(file: str, to_adapt: bool) -> CalibratedModel:
     if not isinstance(model := load(file), CalibratedModel):
         raise ValueError(f"{file} is not calibrated yet. Run est-cert calibrate on it first.")
-    return model
-
-
-def _adaptable(model: CalibratedModel, file: str) -> ShiftCalibrator:
-    if not isinstance(model.calibrator_, ShiftCalibrator):
+    if to_adapt and not model.calibrator_.adapts:  # refused before the long work
         raise ValueError(
             f"{file} holds {type(model.calibrator_).__name__}, which can't adapt to a batch. "
             "Calibrate with --calibration shift_aware."
         )
-    return model.calibrator_
+    return model
 
 
-def _score_files(
-    model: CalibratedModel,
-    read: Callable[[np.ndarray], np.ndarray],
-    path: str,
-    pixel_scale: str | None,
-) -> tuple[ImageSet, np.ndarray]:
+def _observe(
+    model: CalibratedModel, path: str, pixel_scale: str | None
+) -> tuple[ImageSet, Outputs]:
     images = open_images(path, labelled=False)
-    shape = shape_to_read(model.image_shape_, images)
-    prepare = preprocessing_for(model.image_shape_, _scale_for(model, pixel_scale), shape)
-    stream, scores = ImageStream(images, shape, np.arange(len(images))), []
-    with progress_bar("Predicting", len(images)) as advance:
-        for pixels, _ in read_chunks(stream):
-            x = pixels if prepare is None else prepare.predict_on_batch(pixels)
-            scores.append(read(x))
-            advance(len(pixels))
+    outputs = observe_files(model, images, pixel_scale=pixel_scale, progress=True)
     _say_notes(images)
-    return images, np.concatenate(scores)
+    return images, outputs
 
 
-def _scale_for(model: CalibratedModel, given: str | None) -> str:
-    stated = _SCALES.get(model.value_range)
-    if stated and given not in (None, stated):
-        raise ValueError(
-            f"The file already holds its pixel scaling, and takes the scale {stated}. "
-            "Leave --pixel-scale out."
-        )
-    if scale := stated or given:
-        return scale
-    darkest, brightest = model.pixel_range_
-    if model.value_range is None and darkest >= 0 and 16 < brightest <= 255:
-        return "0-255"
-    raise ValueError(
-        f"The model was fitted on pixels from {darkest:.4g} to {brightest:.4g}, so image files "
-        "need scaling first. Say how, with --pixel-scale."
-    )
-
-
-def _say_if_unadapted(calibrator: Calibrator, flag: str) -> None:
-    if isinstance(calibrator, ShiftAwareCalibration) and calibrator.shift_score_ is None:
-        say(f"Without {flag}, shift_aware judges each image alone, which gains less.")
+def _say_if_unadapted(model: CalibratedModel, flag: str) -> None:
+    if (calibrator := model.calibrator_).adapts and calibrator.needs.pixel_statistics:
+        say(f"Without {flag}, {calibrator.key} judges each image alone, which gains less.")
 
 
 def _say_notes(images: ImageSet) -> None:

@@ -3,9 +3,9 @@
 import argparse
 from typing import Any, NoReturn
 
-from est_cert import _choices as choices
-from est_cert._progress import one_line
-from est_cert._version import VERSION
+from est_cert._base import choices
+from est_cert._base.progress import one_line
+from est_cert._base.version import VERSION
 from est_cert.cli import _flags as flags
 
 _MODEL_HELP = "a .keras or .h5 file"
@@ -16,6 +16,11 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # Without abbreviations, a flag that is added later can't break a command.
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+
+    def flags(self) -> dict[tuple[str, object], str]:
+        """Each flag, by its Python argument and the value that it sets."""
+        named = [action for action in self._actions if action.option_strings]
+        return {(action.dest, action.const): action.option_strings[0] for action in named}
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"est-cert: error: {one_line(message)}. See {self.prog} --help.\n")
@@ -37,7 +42,7 @@ def _command(commands: Any, name: str, run: str, purpose: str) -> argparse.Argum
     parser = commands.add_parser(
         name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, parser=parser)
     return parser
 
 
@@ -89,7 +94,7 @@ def _calibrate(commands: Any) -> None:
     add("model", metavar="MODEL", help=_MODEL_HELP)
     add("--data", required=True, help=f"held-out images: {flags.DATA_HELP}")
     add("--out", required=True, metavar="FILE", help="such as model.estcert")
-    add("--calibration", choices=choices.CALIBRATIONS, help="default temperature")
+    flags.add_calibration(parser)
     add("--corruption", nargs="+", metavar="NAME", help="what surrogate or shift_aware learns from")
     add(
         "--class-mix",
@@ -154,7 +159,7 @@ def _train(commands: Any) -> None:
     add(
         "--method", choices=choices.METHODS, help="how it is trained and sampled (default baseline)"
     )
-    add("--calibration", choices=(*choices.CALIBRATIONS, "none"), help="default temperature")
+    flags.add_calibration(parser, "none")
     add(
         "--corruption", metavar="NAME", help="the surrogate (default contrast; rotation for digits)"
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from est_cert._arguments import check_choice
+from est_cert._base.arguments import check_choice
 from est_cert.corruptions import _blur, _digital, _geometric, _light, _noise, _weather
 
 CIFAR_SIDE, IMAGENET_SIDE = 32, 224

@@ -11,10 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from est_cert._archives import read_npz
-from est_cert._files import PathLike
-from est_cert._inputs import check_labels
-from est_cert.data._image_files import SUFFIXES, ImageShape, fit_image, open_image, read_image
+from est_cert._base.archives import read_npz
+from est_cert._base.files import PathLike
+from est_cert._base.inputs import check_labels
+from est_cert._base.options import option
+from est_cert._base.pixels import ImageShape
+from est_cert.data._class_names import read_class_names
+from est_cert.data._image_files import SUFFIXES, fit_image, open_image, read_image
 
 _ARRAY_NAMES = (
     ("x", "y"),
@@ -88,14 +91,14 @@ def open_images(
     path: PathLike | tuple[ArrayLike, ArrayLike],
     *,
     labelled: bool = True,
-    class_names: Sequence[str] | None = None,
+    class_names: PathLike | Sequence[str] | None = None,
 ) -> ImageSet:
     """Find the images in a folder, an .npz file, one image file, or a pair of arrays (x, y).
 
     Labelled images lie in one subfolder for each class. The classes are numbered in the
     subfolders' alphabetical order, as Keras does, or in the order of ``class_names``.
     """
-    names = None if class_names is None else [_composed(name) for name in class_names]
+    names = None if class_names is None else list(map(_composed, read_class_names(class_names)))
     if isinstance(path, tuple):
         return _from_arrays(dict(zip("xy", map(np.asarray, path))), "the data", labelled, names)
     if not isinstance(path, str | os.PathLike):
@@ -224,7 +227,7 @@ def _as_bytes(x: np.ndarray, where: str, notes: list[str]) -> tuple[np.ndarray, 
     if not (darkest >= -0.001 * white and brightest <= 1.001 * white):
         raise ValueError(
             f"{where} runs from {darkest:.4g} to {brightest:.4g}. Save raw pixels, from 0 to 255 "
-            "or 0 to 1, and give the model's own scale with --pixel-scale."
+            f"or 0 to 1, and give the model's own scale with {option('pixel_scale')}."
         )
     notes.append(f"Read the {x.dtype} values as pixels from 0 to {white}, and rounded to 8 bits.")
     return np.rint(x.astype(np.float32) * (255 / white)).astype(np.uint8), white == 1

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from est_cert._archives import read_npz
-from est_cert._arguments import check_choice
-from est_cert._files import atomic_path
+from est_cert._base.archives import read_npz
+from est_cert._base.arguments import check_choice
+from est_cert._base.files import atomic_path
 from est_cert.data._download import DOWNLOADS, Arrays
 
 DATASETS = ("mnist", "fashion_mnist", "cifar10", "digits", "svhn", "notmnist", "cinic10")

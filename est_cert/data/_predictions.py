@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from est_cert._archives import read_npy, read_npz
-from est_cert._files import PathLike
-from est_cert._inputs import check_labels, check_probabilities
-from est_cert._outputs import Outputs
+from est_cert._base.archives import read_npy, read_npz
+from est_cert._base.files import PathLike
+from est_cert._base.inputs import check_labels, check_probabilities
+from est_cert._base.options import option
+from est_cert._base.outputs import Outputs, logits_advice
 from est_cert.data._prediction_columns import (
     Column,
     class_columns,
@@ -21,7 +22,6 @@ from est_cert.metrics import summarize, summarize_confidence
 
 _LOGIT_KEYS = ("logits", "testlogits", "logitstest")
 _SCORE_KEYS = ("probs", "probabilities", "proba", "yproba", "yprob", "scores", "predictions")
-_LOGITS_ADVICE = "If these are logits, say so with --logits."
 _MAX_ROUNDING = 0.05
 
 
@@ -82,7 +82,7 @@ def _from_scores(
     if from_logits:
         outputs = Outputs.read(scores, True, "the score array")
         scores = outputs.finish(outputs.proba())
-    proba = check_probabilities(scores, "the score array", logits_advice=_LOGITS_ADVICE)
+    proba = check_probabilities(scores, "the score array", logits_advice=logits_advice())
     return Predictions(check_labels(y, proba.shape, "the label array"), proba, False, notes)
 
 
@@ -128,14 +128,14 @@ def _from_arrays(arrays: dict[str, np.ndarray], from_logits: bool) -> Prediction
 def _from_matrix(array: np.ndarray, from_logits: bool) -> Predictions:
     if array.ndim != 2 or array.shape[1] < 2 or not array.size or array.dtype.kind not in "iuf":
         raise ValueError(
-            f"An array of shape {array.shape} holds no labels. Pass them with --labels."
+            f"An array of shape {array.shape} holds no labels. Pass them with {option('labels')}."
         )
     is_whole = (array % 1 == 0).all(axis=0)
     if array.shape[1] == 3 and is_whole.tolist() == [True, True, False]:
         return _from_outcomes(array[:, 0] == array[:, 1], array[:, 2], [])
     if is_whole[0] == is_whole[-1]:
         raise ValueError(
-            "Neither the first nor the last column is clearly the labels. Pass --labels."
+            f"Neither the first nor the last column is clearly the labels. Pass {option('labels')}."
         )
     labels, scores = (array[:, 0], array[:, 1:]) if is_whole[0] else (array[:, -1], array[:, :-1])
     note = f"Read the {'first' if is_whole[0] else 'last'} column as the labels."
@@ -251,7 +251,7 @@ def _as_probabilities(scores: np.ndarray, lines: list[int], where: str) -> np.nd
     if outside.any():
         raise ValueError(
             f"{where}, line {lines[outside.argmax()]}: a probability is outside 0 to 1. "
-            f"{_LOGITS_ADVICE} Percentages need a % sign."
+            f"{logits_advice()} Percentages need a % sign."
         )
     if scores.shape[1] == 1:
         return scores
@@ -261,7 +261,7 @@ def _as_probabilities(scores: np.ndarray, lines: list[int], where: str) -> np.nd
     if (wrong := np.abs(sums - 1) > allowance).any():
         raise ValueError(
             f"{where}, line {lines[wrong.argmax()]}: the probabilities sum to "
-            f"{sums[wrong][0]:.6g}, not 1. {_LOGITS_ADVICE}"
+            f"{sums[wrong][0]:.6g}, not 1. {logits_advice()}"
         )
     return np.where(np.abs(sums - 1)[:, None] > 1e-6, scores / sums[:, None], scores)
 

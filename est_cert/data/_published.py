@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from est_cert._archives import read_npy
-from est_cert._arguments import check_count
-from est_cert._files import PathLike
+from est_cert._base.archives import read_npy
+from est_cert._base.arguments import check_count
+from est_cert._base.files import PathLike
 from est_cert.data._images import open_images
 from est_cert.data._named import Labelled
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from est_cert._arguments import check_count
+from est_cert._base.arguments import check_count
 from est_cert.data._named import Labelled, load_dataset
 
 _MAX_DEFAULT_CALIBRATION = 5000

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from est_cert._files import PathLike, existing_file
+from est_cert._base.files import PathLike, existing_file
 
 # Commas come last, since the others are used where the comma is the decimal mark.
 _DELIMITERS = ("\t", ";", "|", ",", " ")

@@ -1,13 +1,12 @@
 """Monte Carlo dropout."""
 
 import math
-from typing import Any
 
 import keras
 from keras import layers, ops
 
-from est_cert.methods._graph import all_layers, check_model
-from est_cert.methods._inference import Tensor
+from est_cert._keras.graph import all_layers, check_model
+from est_cert._keras.inference import Tensor
 from est_cert.methods._layer_sampling import LayerSampler
 
 _DROPOUTS = (layers.Dropout, layers.GaussianDropout, layers.AlphaDropout)
@@ -33,6 +32,8 @@ class MCDropout(LayerSampler):
     batch_size : int
     """
 
+    key, saved_fields = "mc_dropout", (*LayerSampler.saved_fields, "last_layer_only")
+
     def __init__(
         self,
         model: keras.Model,
@@ -53,9 +54,6 @@ class MCDropout(LayerSampler):
         self.last_layer_only = bool(last_layer_only)
         sampled = dropouts[-1:] if last_layer_only else dropouts
         super().__init__(model, sampled, _drop, n_samples, seed, from_logits, batch_size)
-
-    def _saved_fields(self) -> dict[str, Any]:
-        return super()._saved_fields() | {"last_layer_only": self.last_layer_only}
 
 
 def _noise_shape(layer: layers.Layer, n_axes: int) -> tuple[int | None, ...]:

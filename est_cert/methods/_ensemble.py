@@ -1,15 +1,13 @@
 """Deep ensembles."""
 
-import hashlib
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import keras
 import numpy as np
 
-from est_cert.methods._graph import check_model, has_graph, image_shape_of
-from est_cert.methods._inference import Inference
+from est_cert._keras.graph import check_model, has_graph, image_shape_of, weights_digest
+from est_cert._keras.inference import Inference
 from est_cert.methods._predictor import Predictor
 
 
@@ -26,6 +24,8 @@ class DeepEnsemble(Predictor):
         Whether they give logits.
     batch_size : int
     """
+
+    key, saved_fields = "deep_ensemble", ("models", "from_logits", "batch_size")
 
     def __init__(
         self, models: Iterable[keras.Model], *, from_logits: bool = False, batch_size: int = 64
@@ -53,17 +53,7 @@ class DeepEnsemble(Predictor):
             _require_same_classes(shapes)
             yield outputs[None]
 
-    def _saved_fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("models", "from_logits", "batch_size")}
-
 
 def _require_same_classes(shapes: list[tuple[int, ...]]) -> None:
     if len(set(shapes)) > 1:
         raise ValueError(f"The members must have the same classes; their outputs are {shapes}.")
-
-
-def weights_digest(model: keras.Model) -> str:
-    digest = hashlib.sha256()
-    for weight in model.weights:
-        digest.update(weight.numpy().tobytes())
-    return digest.hexdigest()

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 
-from est_cert.methods._graph import all_layers, copy_of, final_chain, has_graph, image_shape_of
-from est_cert.methods._inference import Inference, Tensor
-from est_cert.methods._predictor import Predictor, resolve_seed
-from est_cert.networks._seeding import seeded
+from est_cert._keras.graph import all_layers, copy_of, final_chain, has_graph, image_shape_of
+from est_cert._keras.inference import Inference, Tensor
+from est_cert._keras.seeding import resolve_seed, seeded
+from est_cert.methods._predictor import Predictor
 
 _MAX_GROUP = 128
 _DRAWS_PER_GROUP = 2**16  # keeps apart the stretches of the random stream that groups use
@@ -21,6 +21,14 @@ NoisyCall = Callable[[Any, Tensor, keras.random.SeedGenerator, int], Tensor]
 
 class LayerSampler(Predictor):
     """Runs a view of ``model`` in which ``noisy_call`` stands in for each of ``noisy_layers``."""
+
+    saved_fields: ClassVar[tuple[str, ...]] = (
+        "model",
+        "n_samples",
+        "seed",
+        "from_logits",
+        "batch_size",
+    )
 
     def __init__(
         self,
@@ -56,10 +64,6 @@ class LayerSampler(Predictor):
             )
             outputs = self._network.run(images, self.batch_size, rewind)
             yield outputs.reshape(self._group, len(images), -1)[: self.n_samples - done]
-
-    def _saved_fields(self) -> dict[str, Any]:
-        names = ("model", "n_samples", "seed", "from_logits", "batch_size")
-        return {name: getattr(self, name) for name in names}
 
 
 def _is_only_in_head(model: keras.Model, noisy_layers: list[keras.Layer]) -> bool:

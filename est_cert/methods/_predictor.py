@@ -5,18 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from est_cert._arguments import check_count
-from est_cert._blocks import row_blocks
-from est_cert._files import PathLike
-from est_cert._inputs import check_probabilities
-from est_cert._outputs import Outputs
-from est_cert.methods._archive import write_archive
-from est_cert.methods._chunks import MAX_CHUNK_ROWS, Images, read_chunks
-from est_cert.methods._graph import Shape
+from est_cert._base.arguments import check_count
+from est_cert._base.blocks import row_blocks
+from est_cert._base.files import PathLike
+from est_cert._base.inputs import check_probabilities
+from est_cert._base.options import option
+from est_cert._base.outputs import Outputs, unrounded
+from est_cert._base.saving import Saved, save
+from est_cert._keras.chunks import MAX_CHUNK_ROWS, Images, read_chunks
+from est_cert._keras.graph import Shape
 from est_cert.metrics import predictive_entropy
 
 
-class Predictor:
+class Predictor(Saved):
     """Averages the probabilities of ``n_samples`` fixed versions of a network.
 
     ``x`` is an array, a ``tf.data.Dataset`` or a ``keras.utils.PyDataset``. An image gets the
@@ -52,14 +53,10 @@ class Predictor:
 
     def save(self, path: PathLike) -> None:
         """Write one file, which `est_cert.load` reads."""
-        write_archive(path, self)
+        save(path, self)
 
     def _draws(self, images: np.ndarray) -> Iterator[np.ndarray]:
         """The network's outputs, in groups of shape (some samples, rows, K)."""
-        raise NotImplementedError
-
-    def _saved_fields(self) -> dict[str, Any]:
-        """The arguments that make an equal predictor."""
         raise NotImplementedError
 
     def _map(self, compute: Callable[[np.ndarray], np.ndarray], x: Images) -> list[np.ndarray]:
@@ -76,7 +73,7 @@ class Predictor:
                 outputs = Outputs.read(rows, True, name)
                 rows = outputs.finish(outputs.proba(), np.float32)
             else:
-                advice = "If it gives logits, set from_logits=True."
+                advice = f"If it gives logits, set {option('from_logits', True)}."
                 rows = check_probabilities(unrounded(rows), name, logits_advice=advice)
             yield rows.reshape(group.shape)
 
@@ -93,16 +90,3 @@ class Predictor:
             total += group.sum(axis=0, dtype=np.float64)
             entropy += sum(predictive_entropy(sample) for sample in group)
         return np.maximum(predictive_entropy(total / self.n_samples) - entropy / self.n_samples, 0)
-
-
-def unrounded(rows: np.ndarray) -> np.ndarray:
-    """Make rows sum to 1 again where a half-precision softmax left them a little off."""
-    sums = np.einsum("nk->n", rows)[:, None]
-    return rows / sums if rows.shape[1] > 1 and 1e-5 < np.abs(sums - 1).max() < 0.02 else rows
-
-
-def resolve_seed(seed: int | None) -> int:
-    """Draw a seed if there is none, so that a predictor stays one fixed function."""
-    if seed is None:
-        return int(np.random.default_rng().integers(2**31 - 1))
-    return check_count("seed", seed, minimum=0)

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from est_cert._arguments import check_count, check_number
-from est_cert._blocks import row_blocks
+from est_cert._base.arguments import check_count, check_number
+from est_cert._base.blocks import row_blocks
 from est_cert.methods._swag_posterior import SWAGPosterior
 
 

@@ -1,16 +1,17 @@
 """Prediction with weights drawn from a SWAG posterior."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 
-from est_cert._arguments import check_number
-from est_cert.methods._chunks import Images, read_chunks
-from est_cert.methods._graph import all_layers, check_model, image_shape_of
-from est_cert.methods._inference import Inference, Tensor, call_for_inference, conform
-from est_cert.methods._predictor import Predictor, resolve_seed
+from est_cert._base.arguments import check_number
+from est_cert._keras.chunks import Images, read_chunks
+from est_cert._keras.graph import all_layers, check_model, image_shape_of
+from est_cert._keras.inference import Inference, Tensor, call_for_inference, conform
+from est_cert._keras.seeding import resolve_seed
+from est_cert.methods._predictor import Predictor
 from est_cert.methods._swag_posterior import SWAGPosterior
 
 _LARGE = 2.0**20
@@ -36,6 +37,12 @@ class SWAGModel(Predictor):
     from_logits : bool
     batch_size : int
     """
+
+    key = "swag_model"
+    saved_fields = (
+        *("model", "posterior", "n_samples", "scale", "seed", "diagonal"),
+        *("from_logits", "batch_size"),
+    )
 
     def __init__(
         self,
@@ -147,16 +154,14 @@ class SWAGModel(Predictor):
         low, high = (updated(np.where(is_live, start, trained)) for start in (0, _LARGE))
         return np.where(is_live, 1 - (high - low) / _LARGE, 0)
 
-    def _saved_fields(self) -> dict[str, Any]:
-        names = "model posterior n_samples scale seed diagonal from_logits batch_size"
-        fields = {name: getattr(self, name) for name in names.split()}
-        return fields | {"statistics": self._statistics}
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"statistics": self._statistics}
 
     @classmethod
-    def _from_saved_fields(cls, statistics: np.ndarray, **fields: Any) -> "SWAGModel":
+    def _from_state(cls, state: dict[str, Any]) -> Self:
         restored = cls.__new__(cls)
-        restored._set_up(**fields)
-        restored._statistics = statistics
+        restored._set_up(**{name: state[name] for name in cls.saved_fields})
+        restored._statistics = state["statistics"]
         return restored
 
 

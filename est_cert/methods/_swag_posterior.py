@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from est_cert._arguments import check_number
-from est_cert._blocks import map_blocks, row_blocks
+from est_cert._base.arguments import check_number
+from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.saving import Saved
 
 _VARIANCE_FLOOR = 1e-30
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SWAGPosterior:
+class SWAGPosterior(Saved):
     """N(mean, scale (diag(variance) + D D^T / (K - 1))), where D holds K deviations as columns.
 
     Attributes
@@ -25,6 +26,8 @@ class SWAGPosterior:
         The latest snapshots, each less the running mean at its time.
     n_snapshots : int
     """
+
+    key, saved_fields = "swag_posterior", ("mean", "variance", "deviations", "n_snapshots")
 
     mean: np.ndarray
     variance: np.ndarray

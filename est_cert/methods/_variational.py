@@ -3,10 +3,12 @@
 import keras
 from keras import ops
 
-from est_cert.methods._graph import all_layers, check_model
-from est_cert.methods._inference import Tensor
+from est_cert._keras.graph import all_layers, check_model
+from est_cert._keras.inference import Tensor
 from est_cert.methods._layer_sampling import LayerSampler
-from est_cert.networks._variational import FlipoutLayer
+from est_cert.networks import FlipoutConv2D, FlipoutDense
+
+FlipoutLayer = FlipoutDense | FlipoutConv2D
 
 
 class VariationalModel(LayerSampler):
@@ -24,6 +26,8 @@ class VariationalModel(LayerSampler):
     from_logits : bool
     batch_size : int
     """
+
+    key = "variational_model"
 
     def __init__(
         self,

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._arguments import check_fraction
-from est_cert.metrics._events import checked_outcomes
+from est_cert._base.arguments import check_fraction
+from est_cert._base.events import checked_outcomes
 
 _CANDIDATE_COVERAGES = np.arange(1, 21) / 20
 

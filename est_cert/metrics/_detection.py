@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._arguments import check_fraction
-from est_cert.metrics._events import checked_confidence
+from est_cert._base.arguments import check_fraction
+from est_cert._base.events import checked_confidence
 
 
 def foreign_auroc(familiar: ArrayLike, foreign: ArrayLike) -> float:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._inputs import as_numbers, check_probabilities
+from est_cert._base.inputs import as_numbers, check_probabilities
 
 
 def predictive_entropy(y_proba: ArrayLike) -> np.ndarray:

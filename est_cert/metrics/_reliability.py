@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._arguments import check_choice, check_count
-from est_cert._blocks import map_blocks, row_blocks
+from est_cert._base.arguments import check_choice, check_count
+from est_cert._base.bins import quantile_bins, uniform_bins
+from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.events import checked, events
 from est_cert.metrics._adaptive_bins import adaptive_bin_sizes
-from est_cert.metrics._bins import quantile_bins, uniform_bins
-from est_cert.metrics._events import checked, events
 
 _Z_95 = 1.959963984540054
 BINNINGS = {"uniform": uniform_bins, "quantile": quantile_bins}

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._arguments import check_choice, check_count, check_fraction
-from est_cert._inputs import check_probabilities
-from est_cert.metrics._events import checked
+from est_cert._base.arguments import check_choice, check_count, check_fraction
+from est_cert._base.events import checked
+from est_cert._base.inputs import check_probabilities
 from est_cert.metrics._reliability import BINNINGS
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._blocks import map_blocks, row_blocks
-from est_cert.metrics._events import checked
+from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.events import checked
 
 PROBABILITY_FLOOR = 1e-15
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert.metrics._events import checked, checked_outcomes, events
+from est_cert._base.events import checked, checked_outcomes, events
 from est_cert.metrics._reliability import curve_of
 from est_cert.metrics._scores import brier_of, nll_of
 

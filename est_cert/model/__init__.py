@@ -1,6 +1,8 @@
-"""The wrapper around a trained classifier: fit, predict, save and deploy."""
+"""The wrapper around a trained classifier, and the way in for users' models and files."""
 
+from est_cert._base.saving import load
 from est_cert.model._calibrated import CalibratedModel
-from est_cert.model._loading import load
+from est_cert.model._user._job import UserJob
+from est_cert.model._user._new_images import observe_files
 
-__all__ = ["CalibratedModel", "load"]
+__all__ = ["CalibratedModel", "UserJob", "load", "observe_files"]

@@ -8,19 +8,19 @@ from pathlib import Path
 import keras
 from keras import KerasTensor, layers, ops
 
-from est_cert._arguments import check_choice
-from est_cert._choices import EXPORT_SUFFIXES
-from est_cert._files import PathLike, atomic_path
+from est_cert._base.arguments import check_choice
+from est_cert._base.choices import EXPORT_SUFFIXES
+from est_cert._base.files import PathLike, atomic_path
+from est_cert._base.graph_outputs import GraphOutputs
+from est_cert._base.pixel_statistics import statistics_with
+from est_cert._base.pixels import BYTE_RANGE, ValueRange
+from est_cert._keras.graph import all_layers
+from est_cert._keras.inference import call_for_inference
+from est_cert._keras.model_files import require_safe_to_load
+from est_cert._keras.scorer import Scorer
+from est_cert._keras.seeding import seeded
 from est_cert.calibration import Calibrator
 from est_cert.methods import DeepEnsemble
-from est_cert.methods._graph import all_layers
-from est_cert.methods._inference import call_for_inference
-from est_cert.methods._keras_files import require_safe_to_load
-from est_cert.model._calibration_graph import calibrate_tensor
-from est_cert.model._image_temperature import ImageTemperature
-from est_cert.model._pixel_statistics import statistics_with
-from est_cert.model._scorer import Scorer
-from est_cert.networks._seeding import seeded
 
 _SMALLEST_NORMAL = 1.2e-38  # runtimes flush smaller float32 values to 0
 
@@ -28,13 +28,14 @@ _SMALLEST_NORMAL = 1.2e-38  # runtimes flush smaller float32 values to 0
 def deployable_model(
     scorer: Scorer,
     calibrator: Calibrator,
-    softening: ImageTemperature | None,
     fitted_shape: tuple[int, ...],
+    value_range: ValueRange | None,
     with_confidence: bool,
 ) -> keras.Model:
     scorer.refresh()
     own_shape = scorer.image_shape if scorer.preprocess is None else None
-    if own_shape and softening is not None:  # pixel statistics hold only at the size of the fit
+    reads_pixels = calibrator.needs.pixel_statistics
+    if own_shape and reads_pixels:  # pixel statistics hold only at the size of the fit
         own_shape = tuple(own or fitted for own, fitted in zip(own_shape, (*fitted_shape, 1)))
     with seeded(0):
         images = keras.Input(own_shape or fitted_shape, name="images")
@@ -47,10 +48,10 @@ def deployable_model(
             negative = 0 * scores if scorer.gives_logits else 1 - scores
             scores = ops.concatenate([negative, scores], axis=-1)
         logits = scores if scorer.gives_logits else ops.log(ops.maximum(scores, _SMALLEST_NORMAL))
-        if softening is not None:
-            statistics = statistics_with(ops, images, softening.value_range)
-            logits = logits / ops.expand_dims(softening.temperatures(statistics, ops), -1)
-        proba, confidence = calibrate_tensor(calibrator, logits)
+        statistics = (
+            statistics_with(ops, images, value_range or BYTE_RANGE) if reads_pixels else None
+        )
+        proba, confidence = calibrator.to_graph(GraphOutputs(keras, logits, statistics))
         proba = layers.Identity(name="probabilities", dtype="float32")(
             proba[:, 1:] if is_sigmoid else proba
         )

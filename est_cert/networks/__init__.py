@@ -16,14 +16,11 @@ seed : int or None
     Repeats the initial weights and the training noise. Global random state is left alone.
 """
 
-from est_cert.networks._fast_cpu import fast_on_cpu
+from est_cert._keras.fast_cpu import fast_on_cpu
 from est_cert.networks._plain import lenet5, mlp, small_cnn, vgg16
+from est_cert.networks._registry import FACTORIES
 from est_cert.networks._resnets import resnet20, resnet50
 from est_cert.networks._variational import FlipoutConv2D, FlipoutDense
-
-FACTORIES = {
-    factory.__name__: factory for factory in (lenet5, vgg16, resnet50, resnet20, small_cnn, mlp)
-}
 
 __all__ = [
     "FACTORIES",

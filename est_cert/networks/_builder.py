@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import keras
 from keras import KerasTensor, layers
 
-from est_cert._arguments import check_choice, check_count, check_number
-from est_cert.networks._seeding import seeded
+from est_cert._base.arguments import check_choice, check_count, check_number
+from est_cert._keras.seeding import reseeded, seeded
 from est_cert.networks._variational import FlipoutConv2D, FlipoutDense
 
 
@@ -32,13 +32,13 @@ class Builder:
         self, x: KerasTensor, plain: type, flipout: type, *sizes: int, **options: Any
     ) -> KerasTensor:
         if self.hidden_dropout and not self.on_raw_input:
-            x = layers.Dropout(self.hidden_dropout)(x)
+            x = reseeded(layers.Dropout(self.hidden_dropout))(x)
         self.on_raw_input = False
         options["kernel_initializer"] = self.initializer
         if not self.variational:
-            return plain(*sizes, **options)(x)
+            return reseeded(plain(*sizes, **options))(x)
         options.pop("kernel_regularizer", None)  # the prior takes its place
-        return flipout(*sizes, train_size=self.train_size, **options)(x)
+        return reseeded(flipout(*sizes, train_size=self.train_size, **options))(x)
 
 
 def batch_norm(x: KerasTensor, **options: Any) -> KerasTensor:
@@ -90,13 +90,13 @@ def network(*, initializer: str, min_side: int = 1) -> Callable[[Trunk], Factory
                 pixels, x = _scaled_input(input_shape, min_side)
                 x = trunk(x, builder)
                 if dropout_rate:
-                    x = layers.Dropout(dropout_rate)(x)
+                    x = reseeded(layers.Dropout(dropout_rate))(x)
                 # float32 even under mixed precision: calibration needs exact logits.
                 head = {"activation": "softmax", "dtype": "float32", "name": "probabilities"}
                 if variational:
-                    x = FlipoutDense(num_classes, train_size=kl_rows, **head)(x)
+                    x = reseeded(FlipoutDense(num_classes, train_size=kl_rows, **head))(x)
                 else:
-                    x = layers.Dense(num_classes, **head)(x)
+                    x = reseeded(layers.Dense(num_classes, **head))(x)
                 return keras.Model(pixels, x, name=trunk.__name__)
 
         # Not functools.wraps, which would show the trunk's signature in help().

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from est_cert._arguments import check_count, check_number
+from est_cert._base.arguments import check_count, check_number
 
 Tensor = Any
 

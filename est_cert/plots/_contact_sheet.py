@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
+from est_cert._base.pixels import check_value_range
+from est_cert._base.plot_style import figure_or_new
 from est_cert.corruptions import NAMES, corrupt
-from est_cert.corruptions._corrupt import check_value_range
-from est_cert.plots._style import figure_or_new
 
 _NAMES_PER_ROW = 3
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from matplotlib.axes import Axes
 
+from est_cert._base.plot_style import add_legend, axes_or_new, finish, series_style
 from est_cert.metrics import ReliabilityCurve
-from est_cert.plots._style import add_legend, axes_or_new, finish, series_style
 
 _ERROR_NAMES = {"adaptive": "AECE"}
 

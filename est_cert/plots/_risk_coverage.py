@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
+from est_cert._base.plot_style import add_legend, axes_or_new, finish, series_style
 from est_cert.metrics import RiskCoverageCurve
-from est_cert.plots._style import add_legend, axes_or_new, finish, series_style
 
 _MIN_COVERAGE = 0.02  # below it, a single error swings the curve across the plot
 

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-from est_cert._outputs import Outputs
-from est_cert.plots._style import (
+from est_cert._base.outputs import Outputs
+from est_cert._base.plot_style import (
     COLOURS,
     add_legend,
     axes_or_new,

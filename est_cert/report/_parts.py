@@ -1,22 +1,18 @@
 """The pieces of a report. All their strings are plain text, and are escaped where written."""
 
-import csv
 import io
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
-
-from est_cert._files import PathLike, atomic_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _WIDE_PIXELS = 800
-_FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -26,28 +22,6 @@ def format_cell(value: Any) -> str:
     if isinstance(value, Integral):
         return f"{int(value):,}"
     return f"{float(value):.4f}" if isinstance(value, Real) else str(value)
-
-
-def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """UTF-8 with the mark that Excel needs. Text that would run as a formula gets an apostrophe."""
-
-    def as_text(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and _FORMULA_START.match(cell) else cell
-
-    with (
-        atomic_path(path) as draft,
-        draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as stream,
-    ):
-        writer = csv.writer(stream)
-        writer.writerow(map(as_text, header))
-        for row in rows:
-            cells = [as_text(cell) for cell in row]
-            # Where the list separator is a semicolon, a bare one would start a new cell.
-            has_separator = any(
-                isinstance(cell, str) and re.search("[;\t]", cell) for cell in cells
-            )
-            quoting: Any = csv.QUOTE_NONNUMERIC if has_separator else csv.QUOTE_MINIMAL
-            csv.writer(stream, quoting=quoting).writerow(cells)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
-from est_cert._files import PathLike, atomic_path, to_json, writable_folder, write_text
-from est_cert._version import VERSION
-from est_cert.report._parts import Picture, Section, Table, format_cell, write_csv
+from est_cert._base.csv_files import write_csv
+from est_cert._base.files import PathLike, atomic_path, to_json, writable_folder, write_text
+from est_cert._base.version import VERSION
+from est_cert.report._parts import Picture, Section, Table, format_cell
 
 RESULTS_VERSION = 1
 _LIBRARIES = ("keras", "tensorflow", "jax", "numpy", "scipy", "scikit-learn")

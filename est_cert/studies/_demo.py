@@ -1,25 +1,27 @@
 """The whole idea in under a minute, on images that need no download."""
 
+from typing import Any
+
 from matplotlib.figure import Figure
 
-from est_cert._files import PathLike, writable_folder
-from est_cert.calibration import SurrogateCalibration, TemperatureScaling
-from est_cert.calibration._base import Shifted
+from est_cert._base.files import PathLike, writable_folder
+from est_cert._base.scored import Scored
+from est_cert.calibration import ShiftAwareCalibration
 from est_cert.corruptions import corrupt, family_of
 from est_cert.data import load_splits
 from est_cert.metrics import ece_noise_floor, summarize_confidence
 from est_cert.model import CalibratedModel
-from est_cert.model._shift_plan import SHIFT_AWARE_CORRUPTIONS
 from est_cert.networks import lenet5
 from est_cert.plots import confidence_under_shift
 from est_cert.report import Picture, Report, Section, Table
 from est_cert.studies._diagrams import reliability_picture
-from est_cert.studies._recalibrations import RECALIBRATION_NAMES, adapting, top_probability
+from est_cert.studies._recalibrations import RECALIBRATION_NAMES, Recalibrations
 from est_cert.studies._study import Record, distinct, mean_of
 from est_cert.training import Recipe, train
 
 _UNSEEN = "fog"
 _LEVELS = range(6)
+_OTHER_WAYS = ("none", "temperature", "single_image", "multi_image")
 
 
 def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
@@ -28,31 +30,22 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
     network = lenet5(splits.train.x.shape[1:], splits.num_classes, seed=seed)
     train(network, *splits.train, recipe=Recipe(epochs=15), seed=seed, progress=progress)
 
-    others = [name for name in SHIFT_AWARE_CORRUPTIONS if family_of(name) != family_of(_UNSEEN)]
+    usual = ShiftAwareCalibration().needs.corruptions
     # Few of those harm digits, so it also gets rotation, as the surrogate method does.
-    model = CalibratedModel(network, method="shift_aware", corruption=[*others, "rotation"])
-    model.fit(*splits.calibration)
-    model.save(folder / "model.estcert")
-    # The array classes work on the same logits, so the network is traced only once.
+    learnt = [*(name for name in usual if family_of(name) != family_of(_UNSEEN)), "rotation"]
+    model = CalibratedModel(network, method="shift_aware", corruption=learnt)
+    model.fit(*splits.calibration).save(folder / "model.estcert")
+    # The other methods work on the same outputs, so the network is traced only once.
     x, y = splits.calibration
-    rotated: Shifted = {
-        ("rotation", s): model.scores(corrupt(x, "rotation", s)) for s in _LEVELS[1:]
-    }
-    clean = model.scores(x)
-    surrogate = SurrogateCalibration(from_logits=True).fit(clean, y, shifted=rotated)
-    scaling = TemperatureScaling(from_logits=True).fit(clean, y)
+    rotated: Any = {("rotation", s): model.observe(corrupt(x, "rotation", s)) for s in _LEVELS[1:]}
+    fits = Recalibrations(Scored(model.observe(x), y, rotated), {"surrogate": ["rotation"]})
 
     records, clean_events = [], {}
     for severity in _LEVELS:
-        logits = model.scores(corrupt(splits.test.x, _UNSEEN, severity, seed=seed))
-        correct = logits.argmax(axis=1) == splits.test.y
-        confidences = {
-            "none": top_probability(logits),
-            "temperature": scaling.predict_confidence(logits),
-            "single_image": surrogate.predict_confidence(logits),
-            "multi_image": adapting(surrogate)(logits),
-            "shift_aware": adapting(model.calibrator_)(logits),
-        }
+        outputs = model.observe(corrupt(splits.test.x, _UNSEEN, severity, seed=seed))
+        correct = outputs.top == splits.test.y
+        confidences = {name: fits.confidence(name, outputs) for name in _OTHER_WAYS}
+        confidences["shift_aware"] = model.adapted_to(outputs).predict_confidence(outputs)
         for name, confidence in confidences.items():
             about = {"severity": severity, "recalibration": name, "confidence": confidence.mean()}
             floor = {"ece_noise_floor": ece_noise_floor(confidence)}

@@ -7,13 +7,13 @@ from functools import partial
 
 import keras
 
-from est_cert._arguments import check_choice, check_count
-from est_cert._choices import METHODS
-from est_cert._files import PathLike
+from est_cert._base.arguments import check_choice, check_count
+from est_cert._base.choices import METHODS
+from est_cert._base.files import PathLike
+from est_cert._keras.device import device_name
 from est_cert.data import Labelled
 from est_cert.methods import MCDropout, Predictor, VariationalModel
 from est_cert.networks import FACTORIES
-from est_cert.networks._fast_cpu import device_name
 from est_cert.training import Recipe, train, train_ensemble, train_swag
 
 _DEFAULT_DROPOUT = {"dropout": 0.1, "ll_dropout": 0.3}

@@ -11,15 +11,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from est_cert._outputs import Outputs, log_of, softmax
+from est_cert._base.outputs import Outputs, log_of, softmax
+from est_cert._base.pixel_statistics import pixel_statistics
+from est_cert._base.scored import shifts_of
+from est_cert._keras.scorer import Scorer, measure_shifted
 from est_cert.data import Labelled, open_images, read_published_corruption
 from est_cert.methods import DeepEnsemble, Predictor
-from est_cert.model._pixel_statistics import pixel_statistics
-from est_cert.model._scorer import Scorer, measure_shifted
-from est_cert.model._shift_plan import shifts_of
+from est_cert.model import UserJob
+from est_cert.studies._engine._tasks import Arrays, Data, Task, as_array
 from est_cert.studies._methods import MethodSettings, train_method
-from est_cert.studies._tasks import Arrays, Data, Task, as_array
-from est_cert.studies._user_model import input_shape_of, load_user_model, preprocessing_for
 from est_cert.training import Recipe
 
 CLEAN = "clean"
@@ -73,10 +73,7 @@ def _scorer(
 ) -> Scorer:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.keras")).write_bytes(file)
-        model = load_user_model(path)
-    return Scorer(
-        model, from_logits, preprocessing_for(input_shape_of(model), pixel_scale, image_shape)
-    )
+        return UserJob.scorer_for(path, image_shape, pixel_scale, from_logits)
 
 
 def predict_images(

@@ -1,91 +1,98 @@
-"""Ways from a batch of scores to confidences, under the names that reports give them."""
+"""Every way from outputs to confidences, under the names that reports give them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from est_cert._outputs import Outputs
-from est_cert.calibration import ShiftAwareCalibration
-from est_cert.calibration._base import ShiftCalibrator, ShiftKey
+from est_cert._base.outputs import Outputs
+from est_cert._base.plot_style import series_style
+from est_cert._base.scored import CLEAN, Scored, ShiftKey
+from est_cert.calibration import CALIBRATORS
 from est_cert.corruptions import NAMES, family_of
-from est_cert.model._image_temperature import ImageTemperature
-from est_cert.model._shift_plan import SHIFT_AWARE_SEVERITIES
-from est_cert.plots._style import series_style
 
-Confidence = Callable[[np.ndarray], np.ndarray]
 
-RECALIBRATION_NAMES = {
-    "none": "Uncalibrated",
-    "temperature": "Temperature",
-    "histogram": "Top-1 binning",
-    "isotonic": "Isotonic",
-    "single_image": "Single-image",
-    "multi_image": "Multi-image",
-    "multi_image_100": "Multi-image, from 100",
-    "shift_aware_single": "Shift-aware (one image)",
-    "shift_aware": "Shift-aware",
-    "shift_aware_stable": "Shift-aware (stable mix)",
+@dataclass(frozen=True)
+class Way:
+    """A calibrator as it was fitted, or adapted to each batch that it judges."""
+
+    title: str
+    key: str | None  # None leaves the network's own confidence
+    adapts: bool = False
+    parameters: tuple[tuple[str, Any], ...] = ()
+    n_rows: int | None = None  # adapt to only this many of the batch
+
+
+def _registered(adapts: bool) -> dict[str, Way]:
+    return {
+        name: Way(title, key, adapts)
+        for key, kind in CALIBRATORS.items()
+        for name, title in list(kind.titles.items())[adapts : adapts + 1]
+    }
+
+
+# From the simplest to the most involved: those that need a batch come last.
+REGISTERED_WAYS = {"none": Way("Uncalibrated", None), **_registered(False), **_registered(True)}
+WAYS = REGISTERED_WAYS | {
+    "multi_image_100": Way("Multi-image, from 100", "surrogate", True, n_rows=100),
+    "shift_aware_stable": Way(
+        "Shift-aware (stable mix)", "shift_aware", True, (("class_mix", "stable"),)
+    ),
 }
+RECALIBRATION_NAMES = {name: way.title for name, way in WAYS.items()}
 
 
 def style_of(name: str) -> dict[str, Any]:
     """The same colour and marker in every picture."""
-    order = ("none", "temperature", "single_image", "multi_image", "shift_aware", "histogram")
-    return series_style(order.index(name))
-
-
-def top_probability(scores: np.ndarray, from_logits: bool = True) -> np.ndarray:
-    return 1 - Outputs.read(scores, from_logits).doubt()
-
-
-def adapting(calibrator: ShiftCalibrator, n_rows: int | None = None) -> Confidence:
-    """Adapts to each batch, or to its first ``n_rows``, before it judges that batch."""
-    return lambda scores: calibrator.adapted_to(scores[:n_rows]).predict_confidence(scores)
+    first = ("none", "temperature", "single_image", "multi_image", "shift_aware", "histogram")
+    return series_style([*first, *(other for other in WAYS if other not in first)].index(name))
 
 
 @dataclass
-class ShiftAwareFits:
-    """The shift-aware method, fitted without the family of each corruption that it is tested on.
+class Recalibrations:
+    """The calibrators on one held-out set. Each is fitted once, when it is first asked for.
 
-    The family's other members would make the test easy. Each fit is made once.
+    ``corruptions`` replaces, by key, those that a calibrator would choose to learn from.
     """
 
-    scores: np.ndarray
-    labels: np.ndarray
-    shifted: Mapping[ShiftKey, np.ndarray]
-    statistics: Mapping[ShiftKey, np.ndarray]
-    from_logits: bool = True
-    _calibrators: dict[Any, ShiftAwareCalibration] = field(default_factory=dict)
-    _softenings: dict[str | None, ImageTemperature] = field(default_factory=dict)
+    held_out: Scored
+    corruptions: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    _fitted: dict[Any, Any] = field(default_factory=dict)
 
-    def calibrator(self, tested: str, class_mix: str = "unknown") -> ShiftAwareCalibration:
-        if (key := (_family(tested), class_mix)) not in self._calibrators:
-            unfitted = ShiftAwareCalibration(class_mix=class_mix, from_logits=self.from_logits)
-            shifted = self._unrelated_to(tested)
-            self._calibrators[key] = unfitted.fit(self.scores, self.labels, shifted=shifted)
-        return self._calibrators[key]
+    def can_fit(self, name: str) -> bool:
+        """Whether the held-out set has corrupted copies, if this way needs any."""
+        key = WAYS[name].key
+        return key is None or not CALIBRATORS[key]().needs.corruptions or bool(self._sets(key))
 
-    def lone_images(self, tested: str, scores: np.ndarray, statistics: np.ndarray) -> np.ndarray:
-        """The confidence that a `CalibratedModel` gives until it is adapted."""
-        calibrator = self.calibrator(tested)
-        if (family := _family(tested)) not in self._softenings:
-            self._softenings[family] = ImageTemperature.fit(
-                calibrator, self.scores, self.labels, self._unrelated_to(tested), self.statistics
-            )
-        softened = self._softenings[family].soften(scores, statistics, self.from_logits)
-        return calibrator.predict_confidence(softened)
+    def confidence(self, name: str, outputs: Outputs, tested: str = CLEAN[0]) -> np.ndarray:
+        """``tested`` is the corruption that these outputs come from, if any."""
+        if (way := WAYS[name]).key is None:
+            return 1 - outputs.doubt()
+        calibrator = self.calibrator(name, tested)
+        if way.adapts:
+            calibrator = calibrator.adapted_to(outputs[: way.n_rows])
+        return calibrator.predict_confidence(outputs)
 
-    def _unrelated_to(self, tested: str) -> Mapping[ShiftKey, np.ndarray]:
-        unrelated = {
-            (name, severity): scores
-            for (name, severity), scores in self.shifted.items()
-            if severity in SHIFT_AWARE_SEVERITIES and family_of(name) != _family(tested)
+    def calibrator(self, name: str, tested: str = CLEAN[0]) -> Any:
+        way, held_out = WAYS[name], self.held_out
+        assert way.key is not None
+        shifted = self._sets(way.key)
+        # The tested family's other members would make the test easy. It stays only if alone.
+        family = family_of(tested) if tested in NAMES else None
+        shifted = {k: v for k, v in shifted.items() if family_of(k[0]) != family} or shifted
+        if (identity := (way.key, way.parameters, *shifted)) not in self._fitted:
+            parameters = dict(way.parameters, from_logits=held_out.clean.are_logits)
+            options = {"shifted": shifted} if shifted else {}
+            calibrator = CALIBRATORS[way.key]().set_params(**parameters)
+            self._fitted[identity] = calibrator.fit(held_out.clean, held_out.labels, **options)
+        return self._fitted[identity]
+
+    def _sets(self, key: str) -> dict[ShiftKey, Outputs]:
+        needs = CALIBRATORS[key]().needs
+        names = self.corruptions.get(key, needs.corruptions)
+        return {
+            (name, severity): outputs
+            for (name, severity), outputs in self.held_out.shifted.items()
+            if name in names and severity in needs.severities
         }
-        return unrelated or self.shifted  # an audit may test every other family too
-
-
-def _family(tested: str) -> str | None:
-    """None for images that we did not corrupt."""
-    return family_of(tested) if tested in NAMES else None

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from est_cert._arguments import check_choice, refuse_unused
-from est_cert._choices import CALIBRATIONS
-from est_cert._files import PathLike, atomic_path, writable_folder
-from est_cert._outputs import Outputs
-from est_cert.calibration._evaluation import evaluate_calibrator
+from est_cert._base.arguments import check_choice, refuse_unused
+from est_cert._base.files import PathLike, atomic_path, writable_folder
+from est_cert._base.outputs import Outputs
+from est_cert._base.pixel_statistics import pixel_statistics
+from est_cert._keras.device import device_name
+from est_cert._keras.scorer import Classifier, Scorer
+from est_cert.calibration import CALIBRATORS
 from est_cert.corruptions import NAMES
 from est_cert.data import Labelled, load_splits
 from est_cert.methods import DeepEnsemble
@@ -24,13 +26,10 @@ from est_cert.metrics import (
     summarize,
 )
 from est_cert.model import CalibratedModel
-from est_cert.model._scorer import Scorer
-from est_cert.networks._fast_cpu import device_name
 from est_cert.report import Report, Section, Table
 from est_cert.studies._diagrams import reliability_picture
 from est_cert.studies._methods import MethodSettings, train_method
 from est_cert.studies._study import Record, overridden
-from est_cert.studies._user_model import Classifier
 from est_cert.training import Recipe
 
 _DIGIT_SETS = ("mnist", "digits")  # contrast barely harms them, so the paper uses rotation
@@ -143,11 +142,12 @@ def train_and_calibrate(
 
 
 def _corruption_for(calibration: str, corruption: str | None, dataset: str) -> str | None:
-    check_choice("calibration", calibration, (*CALIBRATIONS, "none"))
+    check_choice("calibration", calibration, (*CALIBRATORS, "none"))
     if corruption is None:
         return "rotation" if calibration == "surrogate" and dataset in _DIGIT_SETS else None
-    if calibration not in ("surrogate", "shift_aware"):
-        raise ValueError("A corruption applies only to the calibrations surrogate and shift_aware.")
+    takers = [key for key, kind in CALIBRATORS.items() if kind().needs.corruptions]
+    if calibration not in takers:
+        raise ValueError(f"A corruption applies only to the calibrations {' and '.join(takers)}.")
     check_choice("corruption", corruption, NAMES)
     return corruption
 
@@ -169,10 +169,11 @@ def _test(
     arrays = {"labels": test.y, "probs": proba}
     events = {"before": (correct, proba.max(axis=1))}
     if model is not None:
-        calibrator, scores = model.calibrator_, model._soften(scores, test.x)
-        figures["after"] = evaluate_calibrator(calibrator, scores, test.y)
-        events["after"] = (correct, calibrator.predict_confidence(scores))
-        arrays |= {"uncalibrated": proba, "probs": calibrator.predict_proba(scores)}
+        if (calibrator := model.calibrator_).needs.pixel_statistics:
+            outputs = dataclasses.replace(outputs, pixel_statistics=pixel_statistics(test.x))
+        figures["after"] = calibrator.evaluate(outputs, test.y)
+        events["after"] = (correct, calibrator.predict_confidence(outputs))
+        arrays |= {"uncalibrated": proba, "probs": calibrator.predict_proba(outputs)}
         if hasattr(calibrator, "temperature_"):
             figures["temperature"] = calibrator.temperature_
     for stage, pair in events.items():

@@ -10,16 +10,14 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._arguments import check_count, check_number
-from est_cert._files import PathLike, atomic_path, writable_folder
-from est_cert._inputs import as_numbers, check_labels
-from est_cert._outputs import Outputs
+from est_cert._base.arguments import check_count, check_number
+from est_cert._base.files import PathLike, atomic_path, writable_folder
+from est_cert._base.inputs import as_numbers, check_labels
+from est_cert._base.outputs import Outputs
+from est_cert._keras.graph import all_layers, check_model, copy_weights, weights_digest
+from est_cert._keras.inference import Inference
+from est_cert._keras.seeding import resolve_seed, seeded
 from est_cert.methods import DeepEnsemble
-from est_cert.methods._ensemble import weights_digest
-from est_cert.methods._graph import all_layers, check_model, copy_weights
-from est_cert.methods._inference import Inference
-from est_cert.methods._predictor import resolve_seed
-from est_cert.networks._seeding import seeded
 from est_cert.training._fit import DivergedError, fit
 from est_cert.training._recipe import Recipe
 

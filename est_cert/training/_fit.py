@@ -8,11 +8,11 @@ import numpy as np
 from keras import ops
 from numpy.typing import ArrayLike
 
-from est_cert._inputs import as_numbers, check_labels
-from est_cert._progress import progress_bar
-from est_cert.methods._graph import all_layers, check_model, image_shape_of
-from est_cert.methods._inference import Tensor, conform
-from est_cert.methods._predictor import resolve_seed
+from est_cert._base.inputs import as_numbers, check_labels
+from est_cert._base.progress import progress_bar
+from est_cert._keras.graph import all_layers, check_model, image_shape_of
+from est_cert._keras.inference import Tensor, conform
+from est_cert._keras.seeding import resolve_seed
 from est_cert.networks import fast_on_cpu
 from est_cert.training._feed import TrainingBatches
 from est_cert.training._recipe import Recipe

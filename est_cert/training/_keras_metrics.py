@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from est_cert._arguments import check_count
+from est_cert._base.arguments import check_count
 
 Tensor = Any
 

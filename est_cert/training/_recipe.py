@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import keras
 from keras.optimizers import schedules
 
-from est_cert._arguments import check_choice, check_count, check_number
+from est_cert._base.arguments import check_choice, check_count, check_number
 
 _WARM_UP_SHARE = 0.15
 # Ovadia et al.'s factors, at epochs 80, 120, 160 and 180 of 200.

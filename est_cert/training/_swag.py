@@ -4,8 +4,8 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
+from est_cert._keras.seeding import resolve_seed
 from est_cert.methods import SWAG, SWAGModel, SWAGSchedule
-from est_cert.methods._predictor import resolve_seed
 from est_cert.training._fit import fit
 from est_cert.training._recipe import Recipe
 

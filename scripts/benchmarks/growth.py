@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from scipy.special import softmax
 
-from est_cert._process import configure_process
+from est_cert._base.process import configure_process
 from est_cert.calibration import TemperatureScaling
 from est_cert.metrics import expected_calibration_error, summarize
 from scripts.benchmarks.timing import Work, overconfident_logits, peak_megabytes, race, report

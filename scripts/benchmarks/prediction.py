@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from est_cert._process import configure_process
+from est_cert._base.process import configure_process
 from scripts.benchmarks.timing import agreement, race, report
 
 N_IMAGES, BATCH_SIZE = 1024, 64

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from est_cert._process import configure_process
+from est_cert._base.process import configure_process
 from scripts.benchmarks.timing import agreement, race, report
 
 STEPS = {"resnet50": 4, "vgg16": 3, "resnet20": 12, "lenet5": 60}

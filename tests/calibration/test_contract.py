@@ -1,11 +1,16 @@
 """What every calibrator promises."""
 
+import copy
+from inspect import signature
+
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
+import est_cert
+from est_cert._base.graph_outputs import GraphOutputs
 from est_cert.calibration import CALIBRATORS, SurrogateCalibration
 from est_cert.metrics import expected_calibration_error, negative_log_likelihood
 from tests.support import overconfident
@@ -21,7 +26,7 @@ def fit(kind, logits, y, transform=None):
     transform = transform or (lambda scores: scores)
     noise = np.random.default_rng(0).normal(size=logits.shape)
     shifted = {("noise", level): transform(logits + level * noise) for level in (1, 3)}
-    options = {"shifted": shifted} if hasattr(calibrator, "adapted_to") else {}
+    options = {"shifted": shifted} if calibrator.needs.corruptions else {}
     assert calibrator.fit(transform(logits), y, **options) is calibrator
     return calibrator
 
@@ -66,12 +71,52 @@ def test_a_row_never_depends_on_the_others(fitted):
         np.testing.assert_allclose(alone, calibrator.predict_proba(NEW_LOGITS)[:20])
 
 
+@pytest.mark.parametrize(
+    "kind", [name for name, one in KINDS.items() if one.adapts], scope="module"
+)
 def test_adapting_leaves_the_original_and_starts_from_the_fit(fitted):
     before = fitted.predict_confidence(NEW_LOGITS)
-    for calibrator in states_of(fitted)[1:]:
-        again, direct = calibrator.adapted_to(LOGITS), fitted.adapted_to(LOGITS)
-        assert (again.predict_confidence(LOGITS) == direct.predict_confidence(LOGITS)).all()
+    adapted = fitted.adapted_to(NEW_LOGITS / 3 + np.arange(5))
+    assert (adapted.predict_confidence(NEW_LOGITS) != before).any()
+    again, direct = adapted.adapted_to(LOGITS), fitted.adapted_to(LOGITS)
+    assert (again.predict_confidence(LOGITS) == direct.predict_confidence(LOGITS)).all()
     assert (fitted.predict_confidence(NEW_LOGITS) == before).all()
+
+
+def test_it_describes_itself_truly(fitted):
+    assert fitted.adapts == hasattr(fitted, "adapted_to") == (len(fitted.titles) == 2)
+    assert bool(fitted.needs.corruptions) == ("shifted" in signature(fitted.fit).parameters)
+
+
+def test_a_file_keeps_all_of_it(fitted, tmp_path):
+    for calibrator in states_of(fitted):
+        calibrator.save(tmp_path / "saved.estcert")
+        loaded = est_cert.load(tmp_path / "saved.estcert")
+        assert type(loaded) is type(calibrator)
+        assert vars(loaded).keys() == vars(calibrator).keys(), "add the missing to saved_fields"
+        assert (loaded.predict_proba(NEW_LOGITS) == calibrator.predict_proba(NEW_LOGITS)).all()
+
+
+@pytest.mark.slow
+def test_its_graph_gives_its_results(fitted):
+    import keras
+
+    rows = NEW_LOGITS[:200].astype("float32")
+    for calibrator in states_of(fitted):
+        logits = keras.Input((5,))
+        model = keras.Model(logits, calibrator.to_graph(GraphOutputs(keras, logits)))
+        proba, confidence = map(np.asarray, model(rows))
+        np.testing.assert_allclose(proba, calibrator.predict_proba(rows), atol=1e-4)
+        np.testing.assert_allclose(confidence[:, 0], calibrator.predict_confidence(rows), atol=1e-4)
+
+
+def test_a_subclass_is_not_saved_or_exported_as_its_parent(fitted, tmp_path):
+    other = copy.copy(fitted)
+    other.__class__ = type("Mine", (type(fitted),), {})
+    with pytest.raises(ValueError, match="Mine can't be saved"):
+        other.save(tmp_path / "mine.estcert")
+    with pytest.raises(ValueError, match="Mine can't be exported"):
+        other.to_graph(None)
 
 
 def test_probabilities_give_the_result_of_their_logits(kind, fitted):
@@ -101,6 +146,6 @@ def test_misuse_is_explained(fitted):
         clone(fitted).predict_proba(LOGITS)
     with pytest.raises(ValueError, match="3 classes.*fitted on 5"):
         fitted.predict_proba(LOGITS[:, :3])
-    options = {"shifted": {("a", 1): LOGITS}} if hasattr(fitted, "adapted_to") else {}
+    options = {"shifted": {("a", 1): LOGITS}} if fitted.needs.corruptions else {}
     with pytest.raises(ValueError, match="from_logits=True"):
         clone(fitted).set_params(from_logits=False).fit(LOGITS, LABELS, **options)

@@ -1,8 +1,4 @@
-import ast
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,42 +6,7 @@ import pytest
 import est_cert
 from est_cert.cli import main
 from est_cert.metrics import summarize
-from tests.support import digits, overconfident
-
-LAYERS = [
-    ("metrics", "calibration", "corruptions", "data", "plots"),
-    ("networks", "methods", "training", "model"),
-    ("studies", "report", "cli"),
-]
-
-
-def modules_loaded_by(code):
-    script = f"import atexit, sys; atexit.register(lambda: print(*sys.modules)); {code}"
-    done = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=True
-    )
-    return set(done.stdout.splitlines()[-1].split())
-
-
-@pytest.mark.parametrize(
-    ("code", "unwanted"),
-    [
-        ("from est_cert.cli import main; main(['--help'])", {"sklearn", "numpy"}),
-        ("import est_cert.metrics", {"sklearn"}),
-        (f"import {', '.join(f'est_cert.{name}' for name in LAYERS[0])}", set()),
-    ],
-)
-def test_light_parts_import_nothing_heavy(code, unwanted):
-    assert not modules_loaded_by(code) & {"keras", "tensorflow", *unwanted}
-
-
-def test_no_layer_imports_from_a_higher_one():
-    level = {name: index for index, names in enumerate(LAYERS) for name in names}
-    for name, own in level.items():
-        for path in (Path(est_cert.__file__).parent / name).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.ImportFrom) and node.module.startswith("est_cert."):
-                    assert level.get(node.module.split(".")[1], 0) <= own, path
+from tests.support import digits, modules_loaded_by, overconfident
 
 
 def test_evaluate(tmp_path, capsys):

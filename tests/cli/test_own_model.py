@@ -11,7 +11,7 @@ from PIL import Image
 
 import est_cert
 from est_cert.cli import main
-from est_cert.studies._user_model import preprocessing_for
+from est_cert.model._user._pixel_scales import preprocessing_for
 from tests.support import digits, trained_cnn
 
 NAMES = ["0 <b>", "1 $x$", "2 é", *"3456", "=7", "a8", "b9"]  # in alphabetical order

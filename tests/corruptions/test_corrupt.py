@@ -20,9 +20,15 @@ def change(images, *arguments):
     return np.abs(corrupt(images, *arguments, seed=0).astype(float) - images).mean()
 
 
-def test_the_families_divide_the_21_names():
-    assert sorted(name for names in FAMILIES.values() for name in names) == sorted(set(NAMES))
-    assert len(NAMES) == 21
+def test_each_family_does_what_its_name_says():
+    def roughness(name):
+        return np.abs(np.diff(corrupt(images, name, 5, seed=0).astype(float), axis=2)).mean()
+
+    images = photos(32, 32)
+    own = np.abs(np.diff(images.astype(float), axis=2)).mean()
+    assert all(roughness(name) > 1.1 * own for name in FAMILIES["noise"])
+    # Glass blur also shuffles pixels, which at 32 px outweighs its blur.
+    assert all(roughness(name) < 0.9 * own for name in set(FAMILIES["blur"]) - {"glass_blur"})
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -11,11 +11,11 @@ import pytest
 from keras import layers
 
 from est_cert import CalibratedModel
+from est_cert._base.pixel_statistics import pixel_statistics, statistics_with
 from est_cert.calibration import CALIBRATORS, SurrogateCalibration
 from est_cert.corruptions import corrupt
 from est_cert.methods import DeepEnsemble, MCDropout
 from est_cert.model._deployment import export_model
-from est_cert.model._pixel_statistics import pixel_statistics, statistics_with
 from tests.support import digits, small_cnn, trained_cnn
 
 CALIBRATION = digits().calibration

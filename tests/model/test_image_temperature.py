@@ -8,14 +8,18 @@ from scipy.spatial.distance import mahalanobis
 from scipy.special import expit, softmax
 
 from est_cert import CalibratedModel
+from est_cert._base.outputs import Outputs
+from est_cert._base.pixel_statistics import pixel_statistics
 from est_cert.calibration import TemperatureScaling
-from est_cert.calibration._surrogate import CLEAN
+from est_cert.calibration._shift_aware._image_temperature import ImageTemperature, _fit_distance
 from est_cert.corruptions import corrupt
-from est_cert.model._image_temperature import ImageTemperature, _fit_distance
-from est_cert.model._pixel_statistics import pixel_statistics
 from tests.support import SimulatedNetwork, digits, trained_cnn
 
 TEST = digits().test
+
+
+def outputs_of(scores, statistics, from_logits=True):
+    return replace(Outputs.read(scores, from_logits), pixel_statistics=statistics)
 
 
 @cache
@@ -25,10 +29,9 @@ def simulated(overconfidence, clean_spread=1.0):
     y = network.labels(3000)
     clean = network.logits(y)
     usual = rng.normal(size=(3000, 6)) * clean_spread ** rng.normal(size=(3000, 1))
-    shifted = {("far", 5): overconfidence * network.logits(y)}
-    scaling = TemperatureScaling(from_logits=True).fit(clean, y)
-    statistics = {CLEAN: usual, ("far", 5): usual + 1000}
-    return ImageTemperature.fit(scaling, clean, y, shifted, statistics), clean, usual
+    far = outputs_of(overconfidence * network.logits(y), usual + 1000)
+    temperature = TemperatureScaling(from_logits=True).fit(clean, y).temperature_
+    return ImageTemperature.fit(temperature, outputs_of(clean, usual), y, [far]), clean, usual
 
 
 @pytest.mark.parametrize(("overconfidence", "strength"), [(1.5, 0.5), (1, 0), (0.5, 0)])
@@ -40,7 +43,7 @@ def test_clean_images_lose_at_most_a_point_of_confidence():
     softening, clean, usual = simulated(8, clean_spread=2.0)
     before, after = (
         softmax(logits, axis=1).max(axis=1)
-        for logits in (clean, softening.soften(clean, usual, True))
+        for logits in (clean, softening.soften(outputs_of(clean, usual)).logits)
     )
     assert np.mean(before - after) == pytest.approx(0.01, abs=0.001)
     assert np.mean(before == after) == pytest.approx(0.8, abs=0.01)
@@ -61,8 +64,9 @@ def test_probabilities_and_logits_soften_alike(shape):
     to_proba = expit if logits.size == 7 else lambda values: softmax(values, axis=1)
     far = np.full((7, 6), 1000.0)
     expected = logits / (1 + softening.strength)
-    np.testing.assert_allclose(softening.soften(logits, far, True), expected)
-    np.testing.assert_allclose(softening.soften(to_proba(logits), far, False), to_proba(expected))
+    for given in (outputs_of(logits, far), outputs_of(to_proba(logits), far, False)):
+        softened = softening.soften(given)
+        np.testing.assert_allclose(softened.finish(softened.proba()), to_proba(expected))
 
 
 def test_the_statistics_of_stripes_have_a_closed_form():

@@ -5,15 +5,14 @@ import keras
 import numpy as np
 import pytest
 
-from est_cert import _choices
-from est_cert.calibration import CALIBRATORS
+from est_cert._base import choices
+from est_cert._keras.seeding import seeded
 from est_cert.networks import FACTORIES, lenet5, resnet20
-from est_cert.networks._seeding import seeded
 from tests.support import state_of
 
 
 def test_the_command_line_offers_what_exists():
-    assert (tuple(FACTORIES), tuple(CALIBRATORS)) == (_choices.NETWORKS, _choices.CALIBRATIONS)
+    assert tuple(FACTORIES) == choices.NETWORKS
 
 
 @pytest.mark.parametrize(
@@ -46,10 +45,13 @@ def test_a_seed_repeats_the_weights():
 
 
 def test_other_threads_draws_do_not_disturb_a_seed():
-    def layer_seed(meanwhile):
+    def weights(meanwhile):
         with seeded(3):
+            assert random.randint.__self__ is random.random.__self__  # nothing is patched
             (thread := Thread(target=meanwhile)).start()
             thread.join()
-            return keras.initializers.HeNormal().seed
+            return state_of(lenet5((8, 8), 3, dropout_rate=0.1, variational="last", train_size=9))
 
-    assert layer_seed(lambda: (random.random(), random.randint(1, 9))) == layer_seed(lambda: None)
+    before = random.getstate()
+    assert weights(lambda: (random.random(), random.randint(1, 9))) == weights(lambda: None)
+    assert random.getstate() == before

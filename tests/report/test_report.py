@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from est_cert._files import atomic_path
+from est_cert._base.files import atomic_path
 from est_cert.report import Report, Section, Table, Thumbnail
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "-2", "a;=b", "{{ 7 * 7 }}", 'naïve, "so"']

@@ -1,18 +1,22 @@
 import numpy as np
 import pytest
 
-from est_cert.model._scorer import Scored
+from est_cert._base.outputs import Outputs
+from est_cert._base.scored import Scored
 from est_cert.studies._audit._measure import Audit
 from est_cert.studies._audit._verdict import reach_verdict
 from tests.support import overconfident
 
 
+def scored_of(logits, y):
+    return Scored(Outputs.read(logits, True), y)
+
+
 def verdict_for(temperature, n_rows):
     held_out, test = (
-        Scored(*overconfident(n_rows, temperature=temperature, seed=seed), {}, (), (0, 255))
-        for seed in (0, 1)
+        scored_of(*overconfident(n_rows, temperature=temperature, seed=seed)) for seed in (0, 1)
     )
-    audit = Audit(held_out, test, True, [0.1])
+    audit = Audit(held_out, test, [0.1])
     return reach_verdict(audit, {name: audit.clean_figures(name) for name in audit.confidence}, [])
 
 
@@ -37,8 +41,8 @@ def test_no_winner_is_named_within_noise():
 
 def test_per_class_figures_match_a_count():
     logits, y = overconfident(300)
-    scored = Scored(logits, y, {}, (), (0, 255))
-    row = Audit(scored, scored, True, []).per_class("none")[2]
+    scored = scored_of(logits, y)
+    row = Audit(scored, scored, []).per_class("none")[2]
     hits = np.sum((logits.argmax(axis=1) == 2) & (y == 2))
     assert row["recall"] == hits / np.sum(y == 2)
     assert row["precision"] == hits / np.sum(logits.argmax(axis=1) == 2)

@@ -11,8 +11,8 @@ from est_cert.studies import shift_study
 from est_cert.studies._certainty._lines import Line
 from est_cert.studies._certainty._report import _cautions
 from est_cert.studies._methods import MethodSettings, train_method
-from est_cert.studies._shift._cases import PAPER_CORRUPTIONS, PRESETS
-from est_cert.studies._shift._logits import SHIFT_AWARE_CORRUPTIONS, CaseLogits
+from est_cert.studies._shift._cases import PRESETS
+from est_cert.studies._shift._logits import SHIFT_AWARE, CaseLogits
 from est_cert.studies._study import mean_of
 from est_cert.training import Recipe, _ensemble
 from tests.support import SimulatedNetwork, digits, trained_cnn
@@ -118,19 +118,22 @@ def test_the_tested_family_never_reaches_the_shift_aware_fit(monkeypatch):
     y = network.labels(50)
     inputs = {
         f"calibration/{name}/0": {"logits": np.stack([network.logits(y)] * 3)}
-        for name in (*SHIFT_AWARE_CORRUPTIONS, "clean")
+        for name in SHIFT_AWARE.corruptions
     }
     monkeypatch.setattr(
         "est_cert.calibration.ShiftAwareCalibration.fit", lambda *_, shifted: shifted
     )
-    seen = CaseLogits(inputs | {"labels": {"calibration": y}}).shift_aware.calibrator("shot_noise")
-    assert {name for name, _ in seen} == set(SHIFT_AWARE_CORRUPTIONS) - {
+    inputs["calibration/clean/0"] = {"logits": network.logits(y)[None]}
+    fits = CaseLogits(inputs | {"labels": {"calibration": y}}).recalibrations("contrast")
+    seen = fits.calibrator("shift_aware", "shot_noise")
+    assert {name for name, _ in seen} == set(SHIFT_AWARE.corruptions) - {
         "gaussian_noise",
         "impulse_noise",
     }
 
 
-def test_the_cpu_preset_is_large_enough():
-    cifar = PRESETS["cpu"][0]
-    assert len(set(PAPER_CORRUPTIONS)) == len(cifar.tested) == 15
-    assert min(cifar.calibration_size, cifar.test_size) >= 2000
+def test_the_full_presets_test_on_the_papers_corruptions_and_never_on_the_surrogate():
+    table_6 = """brightness defocus_blur elastic_transform fog frost gaussian_blur gaussian_noise
+        glass_blur impulse_noise pixelate saturate shot_noise spatter speckle_noise zoom_blur"""
+    for case in (PRESETS["cpu"][0], PRESETS["paper"][0]):
+        assert (case.surrogate, sorted(case.tested)) == ("contrast", table_6.split())

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from est_cert.networks._seeding import seeded
+from est_cert._keras.seeding import seeded
 from est_cert.training import Recipe, _ensemble, train, train_ensemble
 from tests.support import digits, state_of
 

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from est_cert._outputs import Outputs
-from est_cert.calibration import CALIBRATORS, SurrogateCalibration
-from est_cert.calibration._base import ShiftKey
-from est_cert.calibration._surrogate import CLEAN
+from est_cert._base.scored import CLEAN, Scored, ShiftKey
 from est_cert.metrics import (
     abstention_threshold,
     bootstrap_interval,
@@ -15,51 +12,25 @@ from est_cert.metrics import (
     expected_calibration_error,
     summarize_confidence,
 )
-from est_cert.metrics._sampling_noise import central_interval
-from est_cert.model._scorer import Scored
-from est_cert.model._shift_plan import SURROGATE_CORRUPTION
-from est_cert.studies._recalibrations import Confidence, ShiftAwareFits, adapting, top_probability
+from est_cert.studies._recalibrations import REGISTERED_WAYS, Recalibrations
 from est_cert.studies._study import Record
 
 _N_RESAMPLES = 400
-# From the simplest method to the most involved. The last two need a batch.
-_BY_EFFORT = (
-    *("none", "temperature", "isotonic", "histogram"),
-    *("single_image", "shift_aware_single", "multi_image", "shift_aware"),
-)
 
 
 class Audit:
     """``correct[set]`` and ``confidence[method][set]`` hold one entry for each test image."""
 
-    def __init__(
-        self, held_out: Scored, test: Scored, from_logits: bool, max_errors: Sequence[float]
-    ) -> None:
-        sets = {CLEAN: test.clean, **test.shifted}
+    def __init__(self, held_out: Scored, test: Scored, max_errors: Sequence[float]) -> None:
+        sets, fits = {CLEAN: test.clean, **test.shifted}, Recalibrations(held_out)
         self.labels, self.max_errors = test.labels, max_errors
         self.n_calibration = len(held_out.labels)
-        self.predicted = Outputs.read(test.clean, from_logits).top
-        self.shifted = list(test.shifted)
-        self.correct = {
-            key: Outputs.read(scores, from_logits).top == test.labels
-            for key, scores in sets.items()
+        self.predicted, self.shifted = test.clean.top, list(test.shifted)
+        self.correct = {key: outputs.top == test.labels for key, outputs in sets.items()}
+        self.confidence = {
+            name: {key: fits.confidence(name, outputs, key[0]) for key, outputs in sets.items()}
+            for name in filter(fits.can_fit, REGISTERED_WAYS)
         }
-        confidence = {
-            name: {key: way(scores) for key, scores in sets.items()}
-            for name, way in _fit_all(held_out, from_logits).items()
-        }
-        if held_out.shifted:
-            fits = ShiftAwareFits(
-                held_out.clean, held_out.labels, held_out.shifted, held_out.statistics, from_logits
-            )
-            confidence["shift_aware_single"] = {
-                key: fits.lone_images(key[0], scores, test.statistics[key])
-                for key, scores in sets.items()
-            }
-            confidence["shift_aware"] = {
-                key: adapting(fits.calibrator(key[0]))(scores) for key, scores in sets.items()
-            }
-        self.confidence = {name: confidence[name] for name in _BY_EFFORT if name in confidence}
 
     def clean_figures(self, method: str) -> Record:
         pair = (self.correct[CLEAN], self.confidence[method][CLEAN])
@@ -130,23 +101,12 @@ class Audit:
         ]
 
 
-def _fit_all(held_out: Scored, from_logits: bool) -> dict[str, Confidence]:
-    data = (held_out.clean, held_out.labels)
-    ways: dict[str, Confidence] = {"none": lambda scores: top_probability(scores, from_logits)}
-    for name in ("temperature", "isotonic", "histogram"):
-        calibrator = CALIBRATORS[name]().set_params(from_logits=from_logits)
-        ways[name] = calibrator.fit(*data).predict_confidence
-    if held_out.shifted:
-        one = {k: v for k, v in held_out.shifted.items() if k[0] == SURROGATE_CORRUPTION}
-        paper = SurrogateCalibration(from_logits=from_logits).fit(*data, shifted=one)
-        ways |= {"single_image": paper.predict_confidence, "multi_image": adapting(paper)}
-    return ways
-
-
 def _mean(values: np.ndarray) -> float:
     return float(values.mean()) if len(values) else np.nan
 
 
 def _mean_interval(values: np.ndarray) -> tuple[float, float]:
     rng = np.random.default_rng(0)
-    return central_interval([rng.choice(values, len(values)).mean() for _ in range(_N_RESAMPLES)])
+    means = [rng.choice(values, len(values)).mean() for _ in range(_N_RESAMPLES)]
+    low, high = np.quantile(means, [0.025, 0.975])
+    return float(low), float(high)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from est_cert.metrics import risk_coverage_curve
+from est_cert.model import UserJob
 from est_cert.plots import confidence_under_shift, risk_coverage_plot
 from est_cert.report import Picture, Report, Section, Table, Thumbnail
 from est_cert.studies._audit._measure import CLEAN, Audit
@@ -17,7 +18,6 @@ from est_cert.studies._audit._verdict import reach_verdict
 from est_cert.studies._diagrams import reliability_picture
 from est_cert.studies._recalibrations import RECALIBRATION_NAMES as NAMES
 from est_cert.studies._study import Record, distinct, mean_of
-from est_cert.studies._user_model import UserJob
 
 _N_MISTAKES = 12
 _THUMBNAIL_SIZE = (128, 128)

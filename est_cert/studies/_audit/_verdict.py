@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from est_cert.studies._audit._measure import CLEAN, Audit
-from est_cert.studies._recalibrations import RECALIBRATION_NAMES
+from est_cert.studies._recalibrations import RECALIBRATION_NAMES, WAYS
 from est_cert.studies._study import Record, mean_of
 
 _NEGLIGIBLE_ECE = 0.02  # a real gap below two points rarely changes a decision
@@ -97,9 +97,8 @@ def _advice(method: str, clean: dict[str, Record], shifted: list[Record], flags:
     if shifted:
         before, after = (mean_of(shifted, "ece", recalibration=name) for name in ("none", method))
         effect += f", and from {before:.3f} to {after:.3f} under shift"
-    calibration = "surrogate" if method.endswith("_image") else method.removesuffix("_single")
-    options = f"--calibration {calibration} {flags}".strip()
-    then = ", then predict with --adapt" * (method in ("multi_image", "shift_aware"))
+    options = f"--calibration {WAYS[method].key} {flags}".strip()
+    then = ", then predict with --adapt" * WAYS[method].adapts
     return (
         f"Recommended: {RECALIBRATION_NAMES[method].lower()}, the simplest of the best. {effect}. "
         f"Run est-cert calibrate with {options}{then}."

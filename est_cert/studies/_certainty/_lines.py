@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from est_cert._arguments import check_choice, check_count
-from est_cert._choices import CERTAINTY_METHODS
+from est_cert._base.arguments import check_choice, check_count
+from est_cert._base.choices import CERTAINTY_METHODS
 from est_cert.studies._methods import MethodSettings
 from est_cert.training import Recipe
 

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from est_cert._outputs import softmax
+from est_cert._base.outputs import softmax
 from est_cert.calibration import TemperatureScaling
 from est_cert.data import load_splits
 from est_cert.metrics import ece_noise_floor, summarize
 from est_cert.studies._certainty._lines import Line
+from est_cert.studies._engine._runner import Runner
+from est_cert.studies._engine._tasks import Data, Task
 from est_cert.studies._network_tasks import (
     labelled_data,
     pooled_logits,
     predict_images,
     training_tasks,
 )
-from est_cert.studies._runner import Runner
 from est_cert.studies._study import Record
-from est_cert.studies._tasks import Data, Task
 
 N_BINS = 20  # as in the report
 

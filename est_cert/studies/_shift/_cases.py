@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from est_cert._arguments import check_choice
-from est_cert._choices import SHIFT_METHODS
+from est_cert._base.arguments import check_choice
+from est_cert._base.choices import SHIFT_METHODS
 from est_cert.corruptions import NAMES
 from est_cert.studies._methods import MethodSettings
 from est_cert.training import Recipe

@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from est_cert.calibration import HistogramBinning, SurrogateCalibration
+from est_cert._base.scored import Scored
 from est_cert.metrics import foreign_auroc, foreign_false_positive_rate
-from est_cert.studies._network_tasks import CLEAN
-from est_cert.studies._recalibrations import Confidence, adapting, top_probability
+from est_cert.studies._engine._tasks import Arrays, pack
+from est_cert.studies._recalibrations import Recalibrations
 from est_cert.studies._shift._logits import CaseLogits, judge
 from est_cert.studies._study import Record, select
-from est_cert.studies._tasks import Arrays, pack
 
 N_BINS = 30
 HISTOGRAM_EDGES = np.linspace(0, 1, 21)
+_PAPERS_WAYS = ("none", "single_image", "multi_image")
+_WAYS = ("none", "histogram", "single_image", "multi_image", "multi_image_100", "shift_aware")
 
 
 def compare_recalibrations(
@@ -23,34 +24,23 @@ def compare_recalibrations(
     seed: int,
 ) -> Arrays:
     logits = CaseLogits(inputs, scale_first)
-    paper = logits.surrogate(surrogate)
-    histogram = HistogramBinning(from_logits=True).fit(*logits.held_out)
-
-    def recalibrations(corruption: str) -> dict[str, Confidence]:
-        ways: dict[str, Confidence] = {
-            "none": top_probability,
-            "histogram": histogram.predict_confidence,
-            "single_image": paper.predict_confidence,
-            "multi_image": adapting(paper),
-            "multi_image_100": adapting(paper, 100),
-        }
-        if logits.can_fit_shift_aware:
-            ways["shift_aware"] = adapting(logits.shift_aware.calibrator(corruption))
-        return ways
-
+    fits = logits.recalibrations(surrogate)
+    ways = list(filter(fits.can_fit, _WAYS))
     sets = [
         {"corruption": corruption, "severity": severity, "recalibration": name}
-        | judge(scores.argmax(1) == logits.labels["test"], way(scores), N_BINS)
-        for (corruption, severity), scores in logits.test_sets(tested)
-        for name, way in recalibrations(corruption).items()
+        | judge(
+            outputs.top == logits.labels["test"], fits.confidence(name, outputs, corruption), N_BINS
+        )
+        for (corruption, severity), outputs in logits.test_sets(tested)
+        for name in ways
     ]
     on_foreign = [
         {"dataset": dataset, "recalibration": name}
-        | _tell_apart(way(logits.clean("test")), way(logits.clean(dataset)))
+        | _tell_apart(*(fits.confidence(name, logits.clean(part)) for part in ("test", dataset)))
         for dataset in foreign
-        for name, way in recalibrations(CLEAN).items()
+        for name in ways
     ]
-    usual = top_probability(logits.clean("calibration")).mean()
+    usual = fits.confidence("none", logits.clean("calibration")).mean()
     as_it_is = select(sets, recalibration="none")
     return pack(
         {
@@ -81,18 +71,13 @@ def _other_surrogates(logits: CaseLogits, tested: list[str], seed: int) -> list[
     records = []
     for surrogate in tested:
         shifted = {key: part[fitted] for key, part in logits.shifted("test", surrogate).items()}
-        paper = SurrogateCalibration(from_logits=True)
-        paper.fit(logits.clean("test")[fitted], labels[fitted], shifted=shifted)
-        ways: dict[str, Confidence] = {
-            "none": top_probability,
-            "single_image": paper.predict_confidence,
-            "multi_image": adapting(paper),
-        }
+        held_out = Scored(logits.clean("test")[fitted], labels[fitted], shifted)
+        fits = Recalibrations(held_out, {"surrogate": [surrogate]})
         errors: dict[tuple[str, float], list[float]] = {}
         for (_, severity), scores in logits.test_sets([n for n in tested if n != surrogate]):
-            correct = scores[judged].argmax(1) == labels[judged]
-            for name, way in ways.items():
-                ece = judge(correct, way(scores[judged]), N_BINS)["ece"]
+            correct = scores[judged].top == labels[judged]
+            for name in _PAPERS_WAYS:
+                ece = judge(correct, fits.confidence(name, scores[judged]), N_BINS)["ece"]
                 errors.setdefault((name, severity), []).append(ece)
         records += [
             {"surrogate": surrogate, "recalibration": name, "severity": level, "ece": np.mean(ece)}

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from est_cert.plots._style import finish
+from est_cert._base.plot_style import finish
 from est_cert.report import Picture
 from est_cert.studies._recalibrations import RECALIBRATION_NAMES, style_of
 from est_cert.studies._shift._comparison import HISTOGRAM_EDGES

@@ -4,21 +4,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from est_cert.model._shift_plan import SHIFT_AWARE_CORRUPTIONS, SHIFT_AWARE_SEVERITIES
+from est_cert.studies._engine._tasks import Arrays, Data, Task
 from est_cert.studies._network_tasks import CLEAN, describe_images, predict_images
 from est_cert.studies._shift._cases import Case
 from est_cert.studies._shift._comparison import compare_recalibrations
-from est_cert.studies._shift._logits import PIXELS, SEVERITIES
+from est_cert.studies._shift._logits import PIXELS, SEVERITIES, SHIFT_AWARE
 from est_cert.studies._shift._sources import Sources, describe_published
 from est_cert.studies._shift._stress import stress_test
-from est_cert.studies._tasks import Arrays, Data, Task
 
 STRESS = "stress"
 # So that a researcher who changes a calibrator gets new figures from the cached predictions.
 _ANALYSIS_CODE = (
-    "calibration/*.py",
-    "metrics/*.py",
-    "model/_image_temperature.py",
+    *(f"{package}/**/*.py" for package in ("_base", "calibration", "metrics")),
     "studies/_recalibrations.py",
     *(f"studies/_shift/_{name}.py" for name in ("logits", "comparison", "stress")),
 )
@@ -59,8 +56,8 @@ class _Plan:
         sets += [("test", name, SEVERITIES) for name in case.tested]
         with_shift_aware = function is stress_test or method not in case.without_shift_aware
         if with_shift_aware:
-            more = [name for name in SHIFT_AWARE_CORRUPTIONS if name != case.surrogate]
-            sets += [("calibration", name, SHIFT_AWARE_SEVERITIES) for name in more]
+            more = [name for name in SHIFT_AWARE.corruptions if name != case.surrogate]
+            sets += [("calibration", name, SHIFT_AWARE.severities) for name in more]
         inputs: dict[str, Task | Data] = {
             "labels": Data({part: self.sources.images[part].arrays["y"] for part, _, _ in sets})
         }
@@ -76,7 +73,7 @@ class _Plan:
             if function is stress_test:
                 label = f"describe {case.name}: {part}, {corruption}"
                 inputs[f"{part}/{corruption}/{PIXELS}"] = Task(
-                    label, describe_images, shift, images, ["model/_pixel_statistics.py"]
+                    label, describe_images, shift, images, ["_base/pixel_statistics.py"]
                 )
         settings |= {"surrogate": case.surrogate, "tested": case.tested, "seed": case.seed}
         label = f"analyse {case.name} {STRESS if function is stress_test else method}"

@@ -11,10 +11,10 @@ import numpy as np
 
 from est_cert.corruptions import FAMILIES
 from est_cert.data import Labelled, load_dataset, load_splits, read_published_corruption
+from est_cert.model import UserJob
+from est_cert.studies._engine._tasks import Data, Task
 from est_cert.studies._network_tasks import labelled_data, model_arrays, training_tasks
 from est_cert.studies._shift._cases import Case
-from est_cert.studies._tasks import Data, Task
-from est_cert.studies._user_model import UserJob
 
 _SCREENING_ROWS = 1000
 _PHOTO_PATCHES = 300

@@ -5,16 +5,20 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy.special import entr
 
+from est_cert._base.outputs import Outputs
 from est_cert.metrics import abstention_threshold, risk_coverage_curve
+from est_cert.studies._engine._tasks import Arrays, pack
 from est_cert.studies._network_tasks import CLEAN
-from est_cert.studies._recalibrations import Confidence, adapting, top_probability
 from est_cert.studies._shift._logits import CaseLogits, judge
 from est_cert.studies._study import Record
-from est_cert.studies._tasks import Arrays, pack
 
 N_BINS = 15
 _CLEAN_DRAWS = 10  # there is one clean set, against dozens of shifted ones
 _SKEW = 10
+_WAYS = (
+    *("none", "temperature", "single_image", "multi_image"),
+    *("shift_aware", "shift_aware_stable", "shift_aware_single"),
+)
 
 Batches = list[np.ndarray]
 
@@ -34,13 +38,11 @@ def stress_test(
             "corruption": name,
             "severity": severity,
         }
-        correct = scores.argmax(1) == logits.labels[part]
-        statistics = logits.statistics(part)[corruption, severity]
-        alone = logits.shift_aware.lone_images(corruption, scores, statistics)
+        correct = scores.top == logits.labels[part]
         for _ in range(_CLEAN_DRAWS if name == CLEAN else 1):
             for kind, batches in _batches(logits.labels[part], trial.rng, name == CLEAN):
                 about = where | {"batch": kind}
-                errors = trial.errors(corruption, scores, correct, batches, alone)
+                errors = trial.errors(corruption, scores, correct, batches)
                 results["batches"] += [about | record for record in errors]
                 results["accuracy"] += [
                     about | trial.estimates(corruption, scores, correct, batches)
@@ -75,44 +77,26 @@ def _batches(
 class _Trial:
     def __init__(self, logits: CaseLogits, surrogate: str, seed: int) -> None:
         self.logits, self.rng = logits, np.random.default_rng(seed)
-        self.temperature, self.paper = logits.temperature(), logits.surrogate(surrogate)
-        scores, labels = logits.held_out
-        self.clean_accuracy = float(np.mean(scores.argmax(1) == labels))
+        self.fits = logits.recalibrations(surrogate)
+        self.temperature, self.paper = map(self.fits.calibrator, ("temperature", "multi_image"))
+        scores, labels = self.fits.held_out.clean, self.fits.held_out.labels
+        self.clean_accuracy = float(np.mean(scores.top == labels))
         self.max_error = max(0.01, round((1 - self.clean_accuracy) / 2, 2))
         self.estimators = self._estimators(scores)
 
     def errors(
-        self,
-        corruption: str,
-        scores: np.ndarray,
-        correct: np.ndarray,
-        batches: Batches,
-        alone: np.ndarray,
+        self, corruption: str, scores: Outputs, correct: np.ndarray, batches: Batches
     ) -> Iterator[Record]:
-        """``alone`` is the shift-aware confidence of each image on its own."""
-        ways: dict[str, Confidence] = {
-            "none": top_probability,
-            "temperature": self.temperature.predict_confidence,
-            "single_image": self.paper.predict_confidence,
-            "multi_image": adapting(self.paper),
-            "shift_aware": adapting(self.logits.shift_aware.calibrator(corruption)),
-            "shift_aware_stable": adapting(
-                self.logits.shift_aware.calibrator(corruption, "stable")
-            ),
-        }
-        pooled = np.concatenate(batches)
-        confidences = {
-            name: np.concatenate([way(scores[rows]) for rows in batches])
-            for name, way in ways.items()
-        } | {"shift_aware_single": alone[pooled]}
-        for name, confidence in confidences.items():
-            yield {"recalibration": name} | judge(correct[pooled], confidence, N_BINS)
+        pooled = correct[np.concatenate(batches)]
+        for name in _WAYS:
+            parts = [self.fits.confidence(name, scores[rows], corruption) for rows in batches]
+            yield {"recalibration": name} | judge(pooled, np.concatenate(parts), N_BINS)
 
     def estimates(
-        self, corruption: str, scores: np.ndarray, correct: np.ndarray, batches: Batches
+        self, corruption: str, scores: Outputs, correct: np.ndarray, batches: Batches
     ) -> Record:
         truth = np.array([correct[rows].mean() for rows in batches])
-        calibrator = self.logits.shift_aware.calibrator(corruption)
+        calibrator = self.fits.calibrator("shift_aware", corruption)
         ours = [calibrator.estimate_accuracy(scores[rows]) for rows in batches]
         guesses = {
             name: [estimate(scores[rows]) for rows in batches]
@@ -123,23 +107,18 @@ class _Trial:
             "width": np.mean([one.high - one.low for one in ours]),
         }
 
-    def abstention(self, corruption: str, scores: np.ndarray) -> Iterator[Record]:
+    def abstention(self, corruption: str, scores: Outputs) -> Iterator[Record]:
         """The threshold comes from half of the clean test images, and is tried on the others."""
         labels, clean = self.logits.labels["test"], self.logits.clean("test")
         chosen, tried = np.array_split(np.arange(len(labels)), 2)
-        correct = scores[tried].argmax(1) == labels[tried]
-        ways: dict[str, Confidence] = {
-            "temperature": self.temperature.predict_confidence,
-            "multi_image": adapting(self.paper),
-            "shift_aware": adapting(self.logits.shift_aware.calibrator(corruption)),
-        }
-        for name, way in ways.items():
+        correct = scores[tried].top == labels[tried]
+        for name in ("temperature", "multi_image", "shift_aware"):
             line = abstention_threshold(
-                clean[chosen].argmax(1) == labels[chosen],
-                way(clean[chosen]),
+                clean[chosen].top == labels[chosen],
+                self.fits.confidence(name, clean[chosen], corruption),
                 max_error=self.max_error,
             )
-            confidence = way(scores[tried])
+            confidence = self.fits.confidence(name, scores[tried], corruption)
             answered = confidence >= line.threshold
             yield {
                 "recalibration": name,
@@ -148,13 +127,13 @@ class _Trial:
                 "area": risk_coverage_curve(correct, confidence).area,
             }
 
-    def _estimators(self, held_out: np.ndarray) -> dict[str, Callable[[np.ndarray], float]]:
+    def _estimators(self, held_out: Outputs) -> dict[str, Callable[[Outputs], float]]:
         """The usual label-free estimates, each after temperature scaling, as in Garg et al."""
 
-        def mean_confidence(scores: np.ndarray) -> float:
+        def mean_confidence(scores: Outputs) -> float:
             return float(self.temperature.predict_confidence(scores).mean())
 
-        def certainty(scores: np.ndarray) -> np.ndarray:
+        def certainty(scores: Outputs) -> np.ndarray:
             return -entr(self.temperature.predict_proba(scores)).sum(axis=1)
 
         offset = self.clean_accuracy - mean_confidence(held_out)

@@ -1,0 +1,16 @@
+"""Names that the command line offers. They live here so that `--help` imports nothing heavy."""
+
+NETWORKS = ("lenet5", "vgg16", "resnet50", "resnet20", "small_cnn", "mlp")
+TRAINABLE_DATASETS = ("mnist", "fashion_mnist", "cifar10", "digits")
+METHODS = ("baseline", "ensemble", "swag", "dropout", "ll_dropout", "svi", "ll_svi")
+CERTAINTY_METHODS = ("baseline", "temperature", "ensemble", "swag", "dropout")
+SHIFT_METHODS = ("vanilla", "temperature", "ensemble", "dropout", "ll_dropout", "svi", "ll_svi")
+PRESETS = ("quick", "cpu", "paper")
+EXPORT_SUFFIXES = {"keras": ".keras", "saved_model": "", "litert": ".tflite", "onnx": ".onnx"}
+PIXEL_SCALES = {
+    "0-255": "raw pixels",
+    "0-1": "pixels / 255",
+    "signed": "from -1 to 1, as for MobileNet and Inception",
+    "imagenet": "standardised by ImageNet's mean and deviation, as for DenseNet and timm",
+    "caffe": "BGR less ImageNet's mean, as for VGG and ResNet50",
+}

@@ -1,0 +1,42 @@
+"""Every calibration metric judges pairs of (did it happen, its stated probability)."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.inputs import check_labels, check_probabilities
+
+Pair = tuple[np.ndarray, np.ndarray]
+
+
+def checked(y_true: ArrayLike, y_proba: ArrayLike) -> Pair:
+    proba = check_probabilities(y_proba, "y_proba")
+    return check_labels(y_true, proba.shape, "y_true"), proba
+
+
+def checked_confidence(values: ArrayLike, name: str = "confidence") -> np.ndarray:
+    confidence = check_probabilities(values, name, logits_advice="Is it a percentage, or a logit?")
+    if confidence.ndim != 1:
+        raise ValueError(f"{name} must have one value for each row; got shape {confidence.shape}.")
+    return confidence.astype(np.float64, copy=False)
+
+
+def checked_outcomes(correct: ArrayLike, confidence: ArrayLike) -> Pair:
+    values = checked_confidence(confidence)
+    return check_labels(correct, values.shape, "correct") == 1, values
+
+
+def events(labels: np.ndarray, proba: np.ndarray) -> Pair:
+    """From checked input to boolean outcomes and float64 probabilities."""
+    if proba.ndim == 1:
+        return labels == 1, proba.astype(np.float64, copy=False)
+    correct, confidence = np.empty(len(proba), bool), np.empty(len(proba))
+
+    def read_top_label(rows: slice) -> None:
+        block = proba[rows]
+        top = block.argmax(axis=1)
+        correct[rows] = top == labels[rows]
+        confidence[rows] = block.take(top + np.arange(0, block.size, block.shape[1]))
+
+    map_blocks(read_top_label, row_blocks(*proba.shape))
+    return correct, confidence

@@ -1,0 +1,60 @@
+"""`Outputs` as symbolic tensors, in which a calibrator restates itself for export.
+
+Only ops that survive LiteRT and ONNX are used, and every tensor keeps two axes: (N, K) or (N, 1).
+"""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from est_cert._base.outputs import DOUBT_FLOOR
+
+Tensor = Any
+
+
+class GraphOutputs:
+    """``keras`` is handed in, so that the calibrators never import it."""
+
+    def __init__(self, keras: ModuleType, logits: Tensor, pixel_statistics: Tensor = None) -> None:
+        self.keras, self.ops = keras, keras.ops
+        self.logits, self.pixel_statistics = logits, pixel_statistics
+        self.n_classes = logits.shape[-1]
+        # The first of the largest. Keras's argmax uses bit operations, which ONNX lacks.
+        ranks = self.constant(np.arange(self.n_classes, 0, -1))
+        self.is_top = self._is_largest(self._is_largest(logits) * ranks)
+        self._proba: dict[float, Tensor] = {}
+
+    def proba(self, temperature: float = 1.0) -> Tensor:
+        if temperature not in self._proba:
+            name = f"temperature_{len(self._proba)}" if self._proba else "temperature"
+            scaling = self.keras.layers.Rescaling(1 / temperature, name=name, dtype="float32")
+            self._proba[temperature] = self.ops.softmax(scaling(self.logits))
+        return self._proba[temperature]
+
+    def top(self, values: Tensor) -> Tensor:
+        """Each row's entry for the predicted class."""
+        return self.row_sum(values * self.is_top)
+
+    def doubt(self) -> Tensor:
+        return self.ops.maximum(self.row_sum(self.proba() * (1 - self.is_top)), DOUBT_FLOOR)
+
+    def look_up(self, edges: np.ndarray, table: np.ndarray) -> Tensor:
+        """The row of ``table`` for each doubt's bin. There is one row more than there are edges.
+
+        It counts edges, since ``searchsorted`` survives neither LiteRT nor ONNX.
+        """
+        ops, never_empty = self.ops, self.constant([*edges, 2])
+        bins = ops.sum(ops.cast(ops.greater(self.doubt(), never_empty), "int32"), axis=-1)
+        return ops.take(self.constant(table).reshape(len(table), -1), bins, axis=0)
+
+    def row_sum(self, values: Tensor) -> Tensor:
+        return self.ops.sum(values, axis=-1, keepdims=True)
+
+    @staticmethod
+    def constant(values: Any) -> np.ndarray:
+        return np.asarray(values, np.float32)
+
+    def _is_largest(self, values: Tensor) -> Tensor:
+        largest = self.ops.max(values, axis=-1, keepdims=True)
+        return self.ops.cast(self.ops.equal(values, largest), "float32")

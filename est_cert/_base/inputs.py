@@ -1,0 +1,142 @@
+"""Checks of labels, probabilities and logits. Each error names the cause and the first bad row."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from est_cert._base.blocks import map_blocks, row_blocks
+
+# float64 gets float32's allowance: it usually holds the outputs of a float32 network.
+_ROUNDING = {"float16": 4e-3, "bfloat16": 2e-2}
+_SINGLE_ROUNDING = 1e-4
+
+
+def as_numbers(values: Any, name: str) -> np.ndarray:
+    if hasattr(values, "detach"):  # a PyTorch tensor
+        values = values.detach().cpu()
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a regular array; its rows differ in length.") from error
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise ValueError(f"{name} must hold numbers; got dtype {array.dtype}.")
+    if array.ndim == 0:
+        raise ValueError(f"{name} must be an array with one row for each example; got {values!r}.")
+    if array.size == 0:
+        raise ValueError(f"{name} has no rows; got shape {array.shape}.")
+    return array
+
+
+def _as_scores(values: ArrayLike, name: str) -> np.ndarray:
+    """Shape (N, K), or (N,) for one column."""
+    array = as_numbers(values, name)
+    if array.ndim > 2:
+        raise ValueError(f"{name} must have shape (N, K), (N, 1) or (N,); got {array.shape}.")
+    return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def _as_float(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
+
+
+def _first_row(bad: np.ndarray) -> int:
+    return int(bad.reshape(len(bad), -1).any(axis=1).argmax())
+
+
+def _require_finite(array: np.ndarray, name: str) -> None:
+    bad = ~np.isfinite(array)
+    if bad.any():
+        row = _first_row(bad)
+        what = "NaN" if np.isnan(array[row]).any() else "an infinite value"
+        raise ValueError(f"{name} holds {what}, first in row {row}.")
+
+
+def check_logits(values: ArrayLike, name: str) -> np.ndarray:
+    logits = _as_float(_as_scores(values, name))
+    blocks = row_blocks(len(logits), logits[0].size)
+    if not all(map_blocks(lambda rows: np.isfinite(logits[rows]).all(), blocks)):
+        _require_finite(logits, name)
+    return logits
+
+
+def check_probabilities(values: ArrayLike, name: str, *, logits_advice: str = "") -> np.ndarray:
+    """Return float32 or float64 probabilities, copied only if rounding has to be undone."""
+    given = _as_scores(values, name)
+    tolerance = _ROUNDING.get(given.dtype.name, _SINGLE_ROUNDING)
+    proba = _as_float(given)
+
+    def extremes(rows: slice) -> tuple[float, float, float]:
+        block = proba[rows]
+        sum_error = np.abs(np.einsum("nk->n", block) - 1).max() if block.ndim == 2 else 0.0
+        return -block.min(), block.max() - 1, sum_error
+
+    with np.errstate(all="ignore"):
+        excess = np.max(map_blocks(extremes, row_blocks(len(proba), proba[0].size)), axis=0)
+    if not (excess <= tolerance).all():
+        _explain(proba, name, tolerance, logits_advice or "If these are logits, apply a softmax.")
+    if excess[:2].max() > 0:
+        proba = np.clip(proba, 0, 1)
+    if tolerance > _SINGLE_ROUNDING and proba.ndim == 2:
+        proba = proba / proba.sum(axis=1, keepdims=True)
+    return proba
+
+
+def _explain(proba: np.ndarray, name: str, tolerance: float, advice: str) -> NoReturn:
+    _require_finite(proba, name)
+    outside = (proba < -tolerance) | (proba > 1 + tolerance)
+    if outside.any():
+        raise ValueError(
+            f"{name} must hold probabilities from 0 to 1, but row {_first_row(outside)} holds "
+            f"{proba[outside][0]:.6g}. {advice}"
+        )
+    sums = np.einsum("nk->n", proba)
+    row = _first_row(np.abs(sums - 1) > tolerance)
+    raise ValueError(
+        f"Each row of {name} must sum to 1, but row {row} sums to {sums[row]:.6g}. {advice}"
+    )
+
+
+def check_labels(values: ArrayLike, scores_shape: tuple[int, ...], name: str) -> np.ndarray:
+    """Return class indices of shape (N,), from indices, booleans or one-hot rows."""
+    labels = _as_scores(values, name)
+    n_rows, n_classes = scores_shape[0], max((2, *scores_shape[1:]))
+    if len(labels) != n_rows:
+        raise ValueError(
+            f"{name} and the predictions differ in length: {len(labels)} and {n_rows} rows."
+        )
+    if labels.dtype.kind not in "biu":
+        labels = _as_float(labels)
+        _require_finite(labels, name)
+    if labels.ndim == 2:
+        return _from_one_hot(labels, n_classes, name)
+    if labels.dtype.kind == "f" and (fractional := labels % 1 != 0).any():
+        row = _first_row(fractional)
+        raise ValueError(
+            f"{name} must hold whole class numbers, but row {row} holds {labels[row]:.6g}. "
+            "Are the labels and the predictions swapped?"
+        )
+    lowest, highest = int(labels.min()), int(labels.max())
+    if lowest < 0 or highest >= n_classes:
+        row = _first_row((labels < 0) | (labels >= n_classes))
+        from_one = lowest >= 1 and highest == n_classes
+        raise ValueError(
+            f"{name} must hold labels from 0 to {n_classes - 1} for {n_classes} classes, but row "
+            f"{row} holds {int(labels[row])}."
+            + (" If they are numbered from 1, subtract 1." if from_one else "")
+        )
+    return labels.astype(np.intp, copy=False)
+
+
+def _from_one_hot(labels: np.ndarray, n_classes: int, name: str) -> np.ndarray:
+    if labels.shape[1] != n_classes:
+        raise ValueError(
+            f"{name} has {labels.shape[1]} one-hot columns, but there are {n_classes} classes."
+        )
+    bad = (np.count_nonzero(labels, axis=1) != 1) | (labels.max(axis=1) != 1)
+    if bad.any():
+        raise ValueError(
+            f"{name} has several columns, so it must be one-hot, but row {_first_row(bad)} is not. "
+            "Are the labels and the predictions swapped?"
+        )
+    return labels.argmax(axis=1)

@@ -1,0 +1,211 @@
+"""Calibration that reads an unlabelled batch to see how the network is failing on it."""
+
+import copy
+import warnings
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from est_cert._base.arguments import check_choice
+from est_cert._base.graph_outputs import GraphOutputs, Tensor
+from est_cert._base.inputs import as_numbers
+from est_cert._base.outputs import Outputs, Scores
+from est_cert._base.scored import Needs
+from est_cert.calibration._accuracy import AccuracyEstimate, sampling_estimate
+from est_cert.calibration._base import ShiftCalibrator, Shifted
+from est_cert.calibration._shift_aware._batch_reading import ExpectedBatch, read_batch
+from est_cert.calibration._shift_aware._class_matching import reweighted_confidence
+from est_cert.calibration._shift_aware._evidence import CleanReference
+from est_cert.calibration._shift_aware._experts import (
+    MIN_BATCH,
+    Adaptation,
+    Experts,
+    interval_factor,
+)
+from est_cert.calibration._shift_aware._image_temperature import ImageTemperature
+from est_cert.calibration._shift_aware._regime_gate import REGIMES
+from est_cert.calibration._shift_aware._simulated_batches import simulate
+from est_cert.calibration._temperature import fit_temperature
+
+# From every family, so that the fit sees many ways for a network to fail. Rotation is left out:
+# it turns some classes into others, and so teaches a pessimism that other shifts don't earn.
+_CORRUPTIONS = (
+    *("gaussian_noise", "impulse_noise", "gaussian_blur", "glass_blur", "contrast", "frost"),
+    *("jpeg_compression", "pixelate", "elastic_transform"),
+)
+
+
+class ShiftAwareCalibration(ShiftCalibrator):
+    """Temperature scaling that `adapted_to` corrects for the shift in an unlabelled batch.
+
+    Adapting first tests whether the images have changed, in a way that ignores the class mix.
+    If they have, it takes confidence from the classes into which errors have piled, as far as a
+    changed mix can't explain the pile. docs/shift.md gives the method and its limits.
+
+    Parameters
+    ----------
+    class_mix : "unknown", "stable", or an array of shape (K,)
+        The classes' frequencies in new batches: not known; as in the fit; or as given. Knowing
+        them gives the full gain, and stating them wrongly does much harm.
+    from_logits : bool
+
+    Attributes
+    ----------
+    temperature_ : float
+    shift_score_ : float, or None until adapted
+        The z-score for a change in the images. Below 3 the batch counts as clean, unless the
+        class mix is known and the predictions stray from it.
+    regime_weights_ : dict, or None until adapted
+        The say given to "clean", "stable", "skewed" and "few_classes".
+    """
+
+    key = "shift_aware"
+    titles = {"shift_aware_single": "Shift-aware (one image)", "shift_aware": "Shift-aware"}
+    saved_fields = (
+        *("class_mix", "temperature_", "reference_", "expected_", "experts_", "interval_factor_"),
+        *("image_temperature_", "adaptation_", "shift_score_", "regime_weights_"),
+    )
+
+    def __init__(
+        self, *, class_mix: str | ArrayLike = "unknown", from_logits: bool = False
+    ) -> None:
+        self.class_mix = class_mix
+        self.from_logits = from_logits
+
+    @property
+    def needs(self) -> Needs:
+        """Nine corruptions at three severities; and, until it is adapted, pixel statistics."""
+        reads_pixels = not hasattr(self, "n_classes_") or self._softening is not None
+        return Needs(_CORRUPTIONS, (1, 3, 5), pixel_statistics=reads_pixels)
+
+    def fit(self, scores: Scores, y: ArrayLike, *, shifted: Shifted) -> Self:
+        """Fit on held-out scores, and on the scores of the same images once corrupted.
+
+        ``shifted`` maps (corruption name, severity) to those scores, row for row. Several
+        families of corruption, each from mild to severe, work best.
+        """
+        clean, labels = self._read_labelled(scores, y)
+        frequencies = self._stated_frequencies(labels, clean.n_classes)
+        corrupted = self._read_shifted(shifted, clean)
+        self.temperature_ = fit_temperature(clean, labels)
+        self.reference_ = CleanReference.fit(clean.logits, labels, self.temperature_)
+        rows = self.reference_.describe(clean.logits)
+        self.expected_ = ExpectedBatch.fit(rows, labels, frequencies)
+        # The simulated batches are drawn from these rows, so a stated mix doesn't apply to them.
+        trials = simulate(corrupted, labels, self.reference_, ExpectedBatch.fit(rows, labels))
+        self.experts_ = Experts.fit(trials, len(labels))
+        self.interval_factor_ = interval_factor(trials, len(labels), self._mix_is_known)
+        self.image_temperature_: ImageTemperature | None = None
+        if clean.pixel_statistics is not None:
+            self.image_temperature_ = ImageTemperature.fit(
+                self.temperature_, clean, labels, corrupted.values()
+            )
+        self.adaptation_: Adaptation | None = None
+        self.shift_score_: float | None = None
+        self.regime_weights_: dict[str, float] | None = None
+        return self._fitted_on(clean)
+
+    def adapted_to(self, scores: Scores) -> Self:
+        """A new calibrator for this unlabelled batch.
+
+        A hundred rows help. With under ten, the result is plain temperature scaling.
+        """
+        outputs = self._read_new(scores)
+        if len(outputs) < MIN_BATCH:
+            warnings.warn(
+                f"Adapting needs at least {MIN_BATCH} images, but got {len(outputs)}, so this is "
+                "plain temperature scaling. If you don't adapt, each image is judged alone.",
+                stacklevel=2,
+            )
+        return self._adapted(outputs)
+
+    def _adapted(self, outputs: Outputs) -> Self:
+        rows = self.reference_.describe(outputs.logits)
+        reading = read_batch(rows, self.reference_, self.expected_)
+        views = reweighted_confidence(rows.proba, rows.top, reading.class_weights)
+        adapted = copy.copy(self)
+        adapted.adaptation_ = self.experts_.adapt(reading, rows.top, views, self._mix_is_known)
+        adapted.shift_score_ = reading.shift_score
+        adapted.regime_weights_ = dict(
+            zip(("clean", *REGIMES), adapted.adaptation_.shares.tolist())
+        )
+        return adapted
+
+    def estimate_accuracy(self, scores: Scores) -> AccuracyEstimate:
+        """The mean confidence after adapting to these rows, with a 95% interval.
+
+        The interval allows for the errors that the method made, during the fit, on families of
+        corruption that it had not seen. Under ten rows can't show a shift, so their interval
+        runs from 0 to 1.
+        """
+        outputs = self._read_new(scores)
+        adaptation = self._adapted(outputs).adaptation_
+        assert adaptation is not None
+        opinions = self._opinions(outputs, adaptation)
+        model_error = self.interval_factor_ * adaptation.error_scale(opinions)
+        if len(opinions) < MIN_BATCH:
+            model_error = 1.0
+        return sampling_estimate(opinions @ adaptation.shares, self.n_rows_, model_error)
+
+    def to_graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
+        """As `Calibrator.to_graph`, after each image's own temperature."""
+        if self._softening is not None:
+            heat = self._softening.temperatures(outputs.pixel_statistics, outputs.ops)
+            outputs = GraphOutputs(
+                outputs.keras, outputs.logits / outputs.ops.expand_dims(heat, -1)
+            )
+        return super().to_graph(outputs)
+
+    @property
+    def _softening(self) -> ImageTemperature | None:
+        """A batch says more than one image's pixels do, so adapting replaces this."""
+        return self.image_temperature_ if self.adaptation_ is None else None
+
+    def _softened(self, outputs: Outputs) -> Outputs:
+        if self._softening is None or outputs.pixel_statistics is None:
+            return outputs
+        return self._softening.soften(outputs)
+
+    @property
+    def _mix_is_known(self) -> bool:
+        return not (isinstance(self.class_mix, str) and self.class_mix == "unknown")
+
+    def _stated_frequencies(self, labels: np.ndarray, n_classes: int) -> np.ndarray | None:
+        if isinstance(self.class_mix, str):
+            check_choice("class_mix", self.class_mix, ("unknown", "stable"))
+            return None
+        given = as_numbers(self.class_mix, "class_mix").astype(np.float64)
+        if given.shape != (n_classes,) or not (given >= 0).all() or not 0 < given.sum() < np.inf:
+            raise ValueError(
+                f"class_mix must hold {n_classes} non-negative frequencies, one for each class; "
+                f"got {self.class_mix!r}."
+            )
+        if len(unseen := np.setdiff1d(np.flatnonzero(given), labels)):
+            raise ValueError(
+                f"class_mix expects class {unseen[0]}, but y has no example of it. Fit on more "
+                "images, or use class_mix='stable' if new batches have the mix of these."
+            )
+        return given / given.sum()
+
+    def _row_temperature(self) -> float:
+        return self.temperature_
+
+    def _confidence(self, outputs: Outputs) -> np.ndarray:
+        if self.adaptation_ is None:
+            return 1 - self._softened(outputs).doubt(self.temperature_)
+        return self._opinions(outputs, self.adaptation_) @ self.adaptation_.shares
+
+    def _proba(self, outputs: Outputs) -> np.ndarray:
+        return super()._proba(self._softened(outputs))
+
+    def _confidence_graph(self, outputs: GraphOutputs) -> Tensor:
+        proba = outputs.proba(self.temperature_)
+        if self.adaptation_ is None:
+            return outputs.top(proba)
+        return self.adaptation_.confidence_graph(outputs, proba)
+
+    def _opinions(self, outputs: Outputs, adaptation: Adaptation) -> np.ndarray:
+        proba = outputs.proba(self.temperature_)
+        views = reweighted_confidence(proba, outputs.top, adaptation.class_weights)
+        return adaptation.opinions(outputs.top, views)

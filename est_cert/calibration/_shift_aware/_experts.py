@@ -1,0 +1,184 @@
+"""Learning, from simulated batches, what a batch's reading says about each of its rows.
+
+Each regime of the class mix has an expert: a logistic model of whether a row is right, given
+three views of it. These are its confidence as it is, after matching, and under a new class mix.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit
+
+from est_cert._base.graph_outputs import GraphOutputs, Tensor
+from est_cert._base.saving import Saved
+from est_cert.calibration._accuracy import Z_95
+from est_cert.calibration._shift_aware._batch_reading import MATCHED, PLAIN, REMIXED, BatchReading
+from est_cert.calibration._shift_aware._class_matching import ODDS_MARGIN, log_odds
+from est_cert.calibration._shift_aware._regime_gate import REGIME_PRIOR, REGIMES, STABLE, RegimeGate
+from est_cert.calibration._shift_aware._simulated_batches import Trial
+
+# Below the first z-score a batch counts as clean, and above the second as wholly shifted.
+_CLEAN_SCORE, _SHIFTED_SCORE = 3.0, 5.5
+MIN_BATCH = 10  # with fewer, one odd image would pass for a shift
+_OWN_VIEWS = [MATCHED, REMIXED, REMIXED]  # the view that follows from each regime
+_ROWS_KEPT = 100
+_RIDGE, _ROWS_PER_IMAGE, _NEWTON_STEPS = 3.0, 10, 30
+
+
+def shift_weight(z_score: float) -> float:
+    return float(np.clip((z_score - _CLEAN_SCORE) / (_SHIFTED_SCORE - _CLEAN_SCORE), 0, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Adaptation(Saved):
+    """A row's confidence is a weighted mean of its plain probability and each expert's."""
+
+    key = "shift_aware.adaptation"
+    saved_fields = ("class_weights", "offsets", "slopes", "shares", "distance")
+
+    class_weights: np.ndarray  # (K, views)
+    offsets: np.ndarray  # (K, regimes), by predicted class
+    slopes: np.ndarray  # (views, regimes), on the log-odds
+    shares: np.ndarray  # (1 + regimes,), summing to 1
+    distance: float
+
+    def opinions(self, top: np.ndarray, views: np.ndarray) -> np.ndarray:
+        experts = expit(self.offsets[top] + log_odds(views) @ self.slopes)
+        return np.column_stack([views[:, PLAIN], experts])
+
+    def confidence_graph(self, outputs: GraphOutputs, proba: Tensor) -> Tensor:
+        ops, constant = outputs.ops, outputs.constant
+        weighted = [proba * constant(weights) for weights in self.class_weights.T]
+        views = [outputs.top(one) / outputs.row_sum(one) for one in weighted]
+        bounded = ops.clip(ops.concatenate(views, axis=-1), ODDS_MARGIN, 1 - ODDS_MARGIN)
+        experts = ops.sigmoid(
+            ops.matmul(outputs.is_top, constant(self.offsets))
+            + ops.matmul(ops.log(bounded / (1 - bounded)), constant(self.slopes))
+        )
+        opinions = ops.concatenate([views[PLAIN], experts], axis=-1)
+        return outputs.row_sum(opinions * constant(self.shares))
+
+    def error_scale(self, opinions: np.ndarray) -> float:
+        """Grows with the shift, and with the experts' disagreement about the accuracy."""
+        means = opinions.mean(axis=0)
+        return 0.05 * self.distance + float(
+            np.sqrt(self.shares @ (means - self.shares @ means) ** 2)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Saved):
+    key = "shift_aware.experts"
+    saved_fields = ("coefficients", "gate")
+
+    coefficients: np.ndarray  # (view terms + class terms, regimes)
+    gate: RegimeGate
+
+    @classmethod
+    def fit(cls, trials: Sequence[Trial], n_images: int) -> "Experts":
+        coefficients = [
+            _fit_expert([trial for trial in trials if trial.regime == regime], regime, n_images)
+            for regime in range(len(REGIMES))
+        ]
+        features = np.array([trial.reading.regime_features for trial in trials])
+        regimes = np.array([trial.regime for trial in trials])
+        return cls(np.column_stack(coefficients), RegimeGate.fit(features, regimes))
+
+    def adapt(
+        self, reading: BatchReading, top: np.ndarray, views: np.ndarray, mix_is_known: bool
+    ) -> Adaptation:
+        if mix_is_known:
+            weight = shift_weight(max(reading.shift_score, reading.mix_score))
+            regimes = np.eye(len(REGIMES))[STABLE]
+        else:
+            weight = shift_weight(reading.shift_score)
+            regimes = self.gate.weigh(np.array(reading.regime_features))
+        if len(top) < MIN_BATCH:
+            weight = 0.0
+        view_terms = _view_terms(reading)
+        by_view, by_class = np.split(self.coefficients, [view_terms.shape[1]])
+        slopes, offsets = view_terms @ by_view, _class_terms(reading) @ by_class
+        # If the fit's corruptions barely harm the network, the experts learn that shift is
+        # harmless. So they may be surer than their own view only where no errors have piled up.
+        ceilings = np.maximum(views.mean(axis=0)[_OWN_VIEWS], reading.accuracy_hint)
+        offsets -= _excess_odds(offsets[top] + log_odds(views) @ slopes, ceilings)
+        shares = np.r_[1 - weight, weight * regimes]
+        return Adaptation(reading.class_weights, offsets, slopes, shares, reading.distance)
+
+
+def _view_terms(reading: BatchReading) -> np.ndarray:
+    """The combinations of a row's log-odds that an expert weighs: shape (views, terms)."""
+    plain, matched, remixed = np.eye(3)[[PLAIN, MATCHED, REMIXED]]
+    return np.column_stack(
+        [
+            *(plain, matched - plain, remixed - plain),
+            *(reading.distance * plain, reading.fading * plain),
+            reading.distance * (remixed - plain),
+        ]
+    )
+
+
+def _class_terms(reading: BatchReading) -> np.ndarray:
+    shared = np.tile([1, reading.distance, reading.fading], (len(reading.class_features), 1))
+    return np.column_stack([shared, reading.class_features])
+
+
+def _excess_odds(odds: np.ndarray, ceilings: np.ndarray) -> np.ndarray:
+    """What to take from each column of log-odds, for its mean confidence to meet its ceiling."""
+    drop = np.zeros(len(ceilings))
+    for _ in range(_NEWTON_STEPS):
+        means = (confidence := expit(odds - drop)).mean(axis=0)
+        if (excess := np.maximum(means - ceilings, 0)).max() < 1e-6:
+            break
+        drop += np.minimum(excess / (np.mean(confidence * (1 - confidence), axis=0) + 1e-12), 1)
+    return drop
+
+
+def _design(trial: Trial) -> np.ndarray:
+    by_view = log_odds(trial.views[:_ROWS_KEPT]) @ _view_terms(trial.reading)
+    return np.column_stack([by_view, _class_terms(trial.reading)[trial.top[:_ROWS_KEPT]]])
+
+
+def _fit_expert(trials: Sequence[Trial], regime: int, n_images: int) -> np.ndarray:
+    """Logistic regression, shrunk towards plain matching (stable) or no change (the others).
+
+    scikit-learn can shrink only towards zero, which here would mean a confidence of one half.
+    """
+    design = np.vstack([_design(trial) for trial in trials])
+    correct = np.concatenate([trial.correct[:_ROWS_KEPT] for trial in trials])
+    default = np.zeros(design.shape[1])
+    default[:2] = 1, regime == STABLE
+    # The rows repeat the same few images, so they count for no more than those can tell.
+    ridge = _RIDGE * max(1, len(design) / (_ROWS_PER_IMAGE * n_images)) * np.eye(len(default))
+    coefficients = default.copy()
+    for _ in range(_NEWTON_STEPS):
+        fitted = expit(design @ coefficients)
+        gradient = design.T @ (fitted - correct) + ridge @ (coefficients - default)
+        step = np.linalg.solve((design.T * (fitted * (1 - fitted))) @ design + ridge, gradient)
+        reach = float(np.sqrt(np.mean((design @ step) ** 2)))
+        coefficients -= step / max(1, reach)  # a full step can overshoot far from the optimum
+        if reach < 1e-4:
+            break
+    return coefficients
+
+
+def interval_factor(trials: Sequence[Trial], n_images: int, mix_is_known: bool) -> float:
+    """What multiple of `Adaptation.error_scale` covers 95% of the accuracy estimates' errors.
+
+    Each family of corruptions is judged by experts that never saw it.
+    """
+    ratios, weights = [], []
+    for family in dict.fromkeys(trial.family for trial in trials):
+        experts = Experts.fit([t for t in trials if t.family != family] or trials, n_images)
+        for trial in trials:
+            if trial.family != family or (mix_is_known and trial.regime != STABLE):
+                continue
+            adaptation = experts.adapt(trial.reading, trial.top, trial.views, mix_is_known)
+            opinions = adaptation.opinions(trial.top, trial.views)
+            confidence = opinions @ adaptation.shares
+            chance = Z_95**2 * np.mean(confidence * (1 - confidence)) / len(confidence)
+            excess = np.sqrt(max((confidence.mean() - trial.correct.mean()) ** 2 - chance, 0))
+            ratios.append(excess / adaptation.error_scale(opinions))
+            weights.append(REGIME_PRIOR[trial.regime])
+    return float(np.quantile(ratios, 0.95, weights=np.array(weights), method="inverted_cdf"))

@@ -1,0 +1,1 @@
+"""Opening users' models, and feeding them image files."""

@@ -1,0 +1,175 @@
+"""Planning an audit, and scoring its images."""
+
+import os
+import shlex
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from est_cert._base.arguments import check_choice, check_count, check_fraction, check_number
+from est_cert._base.files import PathLike, writable_folder
+from est_cert._base.options import option
+from est_cert._base.pixel_statistics import pixel_statistics
+from est_cert._base.progress import Advance, one_line, progress_bar, say
+from est_cert._base.scored import Scored, Shifts, shifts_of
+from est_cert._keras.scorer import Classifier
+from est_cert.calibration import CALIBRATORS
+from est_cert.corruptions import NAMES, corrupt
+from est_cert.model import UserJob
+from est_cert.report import Report
+from est_cert.studies._audit._measure import Audit
+from est_cert.studies._audit._report import audit_report
+
+DEFAULT_CORRUPTIONS = ("shot_noise", "defocus_blur", "motion_blur", "fog", "brightness")
+_MIN_IMAGES = 40
+
+
+def audit(
+    model: PathLike | Classifier,
+    data: PathLike | tuple[Any, Any],
+    *,
+    out: PathLike | None = None,
+    corruptions: Sequence[str] = DEFAULT_CORRUPTIONS,
+    severities: Sequence[int] = (1, 3, 5),
+    max_images: int = 4000,
+    max_minutes: float | None = None,
+    pixel_scale: str | None = None,
+    from_logits: bool = False,
+    class_names: PathLike | Sequence[str] | None = None,
+    image_size: Sequence[int] | None = None,
+    max_errors: Sequence[float] = (0.01, 0.05, 0.1, 0.2),
+    seed: int = 0,
+    progress: bool = True,
+) -> Report:
+    """Fit every calibrator on half of the images, and test on the rest, clean and corrupted.
+
+    Parameters
+    ----------
+    model : a Keras model, a predictor of `est_cert.methods`, or the path of either
+    data : a folder with a subfolder for each class, an .npz file, or raw pixels as ``(x, y)``
+        Images that the model was not trained on.
+    out : folder, or None to write nothing
+    corruptions, severities
+        What to test on. No calibrator is fitted on these. With none, only clean
+        images are used, which is about 20 times faster.
+    max_images, max_minutes
+        Bounds on the work. A random part of the images is used to stay within them.
+    pixel_scale : "0-255", "0-1", "signed", "imagenet" or "caffe"
+        What the model expects. The default is the images' own scale.
+    class_names : list, or a file with one on each line
+        In the model's order. The default is the subfolders' alphabetical order.
+    image_size : (height, width), for a model that takes any size
+    max_errors : the error rates for which to seek abstention thresholds
+    """
+    if out is not None:
+        writable_folder(out)
+    fitted, tested = _plan_shifts(corruptions, severities)
+    check_count("max_images", max_images, minimum=_MIN_IMAGES)
+    for rate in max_errors:
+        check_fraction("Each error rate", rate)
+    if max_minutes is not None:
+        check_number("max_minutes", max_minutes)
+    job = UserJob.open(
+        model,
+        data,
+        pixel_scale=pixel_scale,
+        from_logits=from_logits,
+        class_names=class_names,
+        image_size=image_size,
+    )
+    if len(job.images) < _MIN_IMAGES:
+        raise ValueError(
+            f"An audit needs at least {_MIN_IMAGES} images; there are {len(job.images)}."
+        )
+    n_passes = 1 + (len(fitted) + len(tested)) / 2
+    minutes_per_image = _seconds_per_image(job, n_passes) / 60
+    n_images = min(len(job.images), max_images)
+    if max_minutes is not None:
+        n_images = min(n_images, max(_MIN_IMAGES, int(max_minutes / minutes_per_image)))
+    calibration_rows, test_rows = job.split(n_images // 2, n_images - n_images // 2, seed)
+    if progress:
+        say(
+            f"Auditing {n_images:,} of {len(job.images):,} images will take about "
+            f"{max(1, round(n_images * minutes_per_image))} min. To bound that, set "
+            f"{option('max_minutes')}, {option('max_images')} or {option('corruptions', ())}."
+        )
+    warning = job.check_pixels(calibration_rows, test_rows)
+    for note in job.images.notes if progress else ():
+        say(one_line(note))
+    with progress_bar("Auditing", round(n_images * n_passes), shown=progress) as advance:
+        held_out = _score(job, calibration_rows, fitted, [seed, 0], advance)
+        test = _score(job, test_rows, tested, [seed, 1], advance)
+
+    settings = {
+        "model": model if isinstance(model, str | os.PathLike) else type(model).__name__,
+        "pixel_scale": job.pixel_scale,
+        "from_logits": from_logits,
+        "image_shape": job.shape,
+        "fitted_on": list(fitted),
+        "tested_on": list(tested),
+        "seed": seed,
+        "flags": _flags_of(job.pixel_scale, from_logits, class_names, image_size),
+    }
+    measured = Audit(held_out, test, max_errors)
+    report = audit_report(measured, job, test_rows, settings, warning)
+    if out is not None:
+        report.write(out)
+    return report
+
+
+def _flags_of(pixel_scale: str, from_logits: bool, class_names: Any, image_size: Any) -> str:
+    """What ``est-cert calibrate`` needs to read the model and images as this audit did."""
+    flags = [] if pixel_scale == "0-255" else ["--pixel-scale", pixel_scale]
+    flags += ["--logits"] * from_logits
+    if class_names is not None:
+        is_text = isinstance(class_names, str | os.PathLike)
+        flags += ["--class-names", str(class_names) if is_text else ",".join(class_names)]
+    if image_size is not None:
+        flags += ["--image-size", *map(str, image_size)]
+    return shlex.join(flags)
+
+
+def _plan_shifts(corruptions: Sequence[str], severities: Sequence[int]) -> tuple[Shifts, Shifts]:
+    names = [corruptions] if isinstance(corruptions, str) else list(corruptions)
+    for name in names:
+        check_choice("Each corruption", name, NAMES)
+    for severity in severities:
+        check_number("Each severity", severity, 1, 5)
+    tested = shifts_of(names, sorted(severities))
+    if not tested:
+        return {}, {}
+    fitted: dict[Any, Any] = {}
+    for key, kind in CALIBRATORS.items():
+        needs = kind().needs
+        unseen = [name for name in needs.corruptions if name not in names]
+        if needs.corruptions and not unseen:
+            seen = ", ".join(needs.corruptions)
+            raise ValueError(
+                f"{seen} is what the {key} method learns from, so it can't be tested on."
+            )
+        fitted |= shifts_of(unseen, needs.severities)
+    return fitted, tested
+
+
+def _seconds_per_image(job: UserJob, n_passes: float) -> float:
+    def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+        started = time.perf_counter()
+        return work(), time.perf_counter() - started
+
+    x, decoding = timed(lambda: job.images.read(job.shape, np.arange(_MIN_IMAGES)))
+    job.scorer.scores(x)  # the first call traces the graph
+    _, network = timed(lambda: job.scorer.scores(x))
+    _, corrupting = timed(lambda: corrupt(x, "gaussian_noise", 3))
+    # Each image is decoded twice: once beforehand, to find any that is broken.
+    return (2 * decoding + n_passes * network + (n_passes - 1) * corrupting) / len(x)
+
+
+def _score(
+    job: UserJob, rows: np.ndarray, shifts: Shifts, seed: list[int], advance: Advance
+) -> Scored:
+    statistics = pixel_statistics if shifts else None
+    return job.scorer.score(
+        job.stream(rows), None, shifts, statistics=statistics, seed=seed, advance=advance
+    )

@@ -1,0 +1,81 @@
+"""Choosing the certainty study's cases, and running them."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from est_cert._base.arguments import check_choice
+from est_cert._base.files import PathLike, writable_folder
+from est_cert.report import Report
+from est_cert.studies._certainty._lines import PRESETS
+from est_cert.studies._certainty._plan import Trial
+from est_cert.studies._certainty._report import certainty_report
+from est_cert.studies._engine._runner import Runner
+from est_cert.studies._study import failure_notes, overridden
+
+
+def certainty_study(
+    out: PathLike,
+    *,
+    preset: str = "quick",
+    cases: Sequence[str] | None = None,
+    methods: Sequence[str] | None = None,
+    dataset: str | None = None,
+    epochs: int | None = None,
+    swag_epochs: int | None = None,
+    train_size: int | None = None,
+    calibration_size: int | None = None,
+    test_size: int | None = None,
+    n_members: int | None = None,
+    n_samples: int | None = None,
+    n_seeds: int | None = None,
+    mixed_precision: bool = False,
+    seed: int = 0,
+    scheduler: str | None = None,
+    progress: bool = True,
+) -> Report:
+    """Run the study, or resume it, and write its report to ``out``.
+
+    The arguments are the flags of ``est-cert study certainty``; None keeps the preset's value.
+    """
+    check_choice("preset", preset, PRESETS)
+    available = {line.name: line for line in PRESETS[preset]}
+    for name in cases or ():
+        check_choice("Each case", name, available)
+    lines = [
+        overridden(
+            available[name],
+            methods=methods and tuple(dict.fromkeys(methods)),
+            dataset=dataset,
+            epochs=epochs,
+            swag_epochs=swag_epochs,
+            train_size=train_size,
+            calibration_size=calibration_size,
+            test_size=test_size,
+            n_members=n_members,
+            n_samples=n_samples,
+            n_seeds=n_seeds,
+            mixed_precision=mixed_precision,
+        )
+        for name in dict.fromkeys(cases or available)
+    ]
+    runner = Runner(writable_folder(out) / "cache", scheduler, progress)
+    trials = [Trial(line, seed + repeat) for line in lines for repeat in range(line.n_seeds)]
+    wanted = [(trial, method) for trial in trials for method in trial.line.methods]
+    runner.run(task for trial, method in wanted for task in trial.tasks_of(method))
+
+    outcomes = [
+        trial.outcome(method, runner)
+        for trial, method in wanted
+        if all(map(runner.is_done, trial.tasks_of(method)))
+    ]
+    results = {
+        "job": "certainty",
+        "preset": preset,
+        "seed": seed,
+        "cases": [dataclasses.asdict(line) for line in lines],
+        "figures": [outcome.figures for outcome in outcomes],
+        "failures": runner.failures,
+    }
+    report = certainty_report(lines, outcomes, results, failure_notes(runner.failures))
+    report.write(out)
+    return report

@@ -1,0 +1,1 @@
+"""Cached tasks, and the pools that run them."""
