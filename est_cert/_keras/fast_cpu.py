@@ -29,6 +29,23 @@ def fast_on_cpu(model: keras.Model) -> keras.Model:
     Compile and fit the twin, with any callbacks, and go on using ``model``. Saving the twin
     saves ``model``, so files hold stock layers. On a GPU, and for a subclassed model, this
     returns ``model`` itself.
+
+    Parameters
+    ----------
+    model : keras.Model
+        Training the twin changes its weights.
+
+    Returns
+    -------
+    keras.Model
+        The twin, not compiled; or ``model``.
+
+    Examples
+    --------
+    >>> from est_cert.networks import mlp
+    >>> model = mlp((8, 8), 3)
+    >>> fast_on_cpu(model).count_params() == model.count_params()
+    True
     """
     if device_name() != "cpu" or not _is_graph(model):
         return model

@@ -10,7 +10,15 @@ Z_95 = 1.96
 
 @dataclass(frozen=True)
 class AccuracyEstimate:
-    """An estimated ``accuracy``, and its 95% interval from ``low`` to ``high``."""
+    """An accuracy estimated without labels. ``float`` gives the number, and ``str`` a summary.
+
+    Attributes
+    ----------
+    accuracy : float
+        From 0 to 1.
+    low, high : float
+        The ends of its 95% interval.
+    """
 
     accuracy: float
     low: float

@@ -55,9 +55,16 @@ class HistogramBinning(Calibrator):
 
     Parameters
     ----------
-    n_bins : int
+    n_bins : int, default=30
         Fewer are used when that would leave under ten rows in each.
-    from_logits : bool
+    from_logits : bool, default=False
+        Whether the scores are logits rather than probabilities.
+
+    Attributes
+    ----------
+    histogram_ : object
+        The bins of 1 - top probability: ``edges`` of shape (B + 1,), and each bin's ``shares`` of
+        the rows and ``accuracy``.
 
     Examples
     --------
@@ -74,7 +81,19 @@ class HistogramBinning(Calibrator):
         self.from_logits = from_logits
 
     def fit(self, scores: Scores, y: ArrayLike) -> Self:
-        """Fit the bins on held-out scores."""
+        """Fit the bins on held-out scores.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+            The network's outputs.
+        y : array of shape (N,), or one-hot
+            The true classes.
+
+        Returns
+        -------
+        self
+        """
         outputs, labels = self._read_labelled(scores, y)
         self.histogram_ = DoubtHistogram.fit(outputs.doubt(), outputs.top == labels, self.n_bins)
         return self._fitted_on(outputs)

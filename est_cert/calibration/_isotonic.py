@@ -17,6 +17,11 @@ class IsotonicCalibration(Calibrator):
     From Zadrozny and Elkan, "Transforming Classifier Scores into Accurate Multiclass Probability
     Estimates". Fitted on N rows, it stays 0.5 / (N + 1) away from 0 and 1.
 
+    Parameters
+    ----------
+    from_logits : bool, default=False
+        Whether the scores are logits rather than probabilities.
+
     Attributes
     ----------
     doubts_, confidences_ : arrays
@@ -36,7 +41,19 @@ class IsotonicCalibration(Calibrator):
         self.from_logits = from_logits
 
     def fit(self, scores: Scores, y: ArrayLike) -> Self:
-        """Fit the map on held-out scores."""
+        """Fit the map on held-out scores.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+            The network's outputs.
+        y : array of shape (N,), or one-hot
+            The true classes.
+
+        Returns
+        -------
+        self
+        """
         outputs, labels = self._read_labelled(scores, y)
         doubts, group, counts = np.unique(outputs.doubt(), return_inverse=True, return_counts=True)
         accuracy = np.bincount(group, outputs.top == labels) / counts

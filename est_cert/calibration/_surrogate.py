@@ -28,13 +28,14 @@ class SurrogateCalibration(ShiftCalibrator):
 
     Parameters
     ----------
-    n_bins : int
+    n_bins : int, default=30
         Equal-count bins in each set; fewer when that would leave under ten rows in each.
-    per_set : "bins" or "temperature"
+    per_set : "bins" or "temperature", default="bins"
         Whether a_j comes from the bins, or from a temperature fitted to set j.
-    top_k : int or None
+    top_k : int or None, default=None
         Also fit `predict_top_k_confidence`.
-    from_logits : bool
+    from_logits : bool, default=False
+        Whether the scores are logits rather than probabilities.
 
     Attributes
     ----------
@@ -80,7 +81,18 @@ class SurrogateCalibration(ShiftCalibrator):
     def fit(self, scores: Scores, y: ArrayLike, *, shifted: Shifted) -> Self:
         """Fit on held-out scores, and on the scores of the same images once corrupted.
 
-        ``shifted`` maps (corruption name, severity) to those scores, row for row.
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+            The network's outputs.
+        y : array of shape (N,), or one-hot
+            The true classes.
+        shifted : dict
+            Maps (corruption name, severity) to the scores of the corrupted images, row for row.
+
+        Returns
+        -------
+        self
         """
         check_choice("per_set", self.per_set, ("bins", "temperature"))
         clean, labels = self._read_labelled(scores, y)
@@ -115,7 +127,18 @@ class SurrogateCalibration(ShiftCalibrator):
         return self._fitted_on(clean)
 
     def adapted_to(self, scores: Scores) -> Self:
-        """The multi-image method for this unlabelled batch, as a new calibrator."""
+        """The multi-image method for this unlabelled batch, as a new calibrator.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+            The network's outputs.
+
+        Returns
+        -------
+        SurrogateCalibration
+            With ``chosen_set_`` set. The original is left as it was.
+        """
         mean_confidence = 1 - self._read_new(scores).doubt().mean()
         adapted = copy.copy(self)
         adapted.chosen_set_ = self.sets_[np.abs(self.mean_confidences_ - mean_confidence).argmin()]
@@ -125,6 +148,15 @@ class SurrogateCalibration(ShiftCalibrator):
         """The chance that the true class is among the ``top_k`` highest: shape (N,).
 
         It is the same method, with those classes' summed probability as p.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+            The network's outputs.
+
+        Returns
+        -------
+        array of shape (N,)
         """
         outputs = self._read_new(scores)
         if self.top_k is None or not self.top_k_histograms_:

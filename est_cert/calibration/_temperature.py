@@ -19,8 +19,9 @@ class TemperatureScaling(Calibrator):
 
     Parameters
     ----------
-    from_logits : bool
-        Prefer logits: a probability that has underflowed to 0 has lost its logit.
+    from_logits : bool, default=False
+        Whether the scores are logits. Prefer them: a probability that has underflowed to 0 has
+        lost its logit.
 
     Attributes
     ----------
@@ -41,7 +42,19 @@ class TemperatureScaling(Calibrator):
         self.from_logits = from_logits
 
     def fit(self, scores: Scores, y: ArrayLike) -> Self:
-        """Fit T on held-out scores. A warning says when they can't determine it."""
+        """Fit T on held-out scores. A warning says when they can't determine it.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+            The network's outputs.
+        y : array of shape (N,), or one-hot
+            The true classes.
+
+        Returns
+        -------
+        self
+        """
         outputs, labels = self._read_labelled(scores, y)
         self.temperature_ = fit_temperature(outputs, labels)
         return self._fitted_on(outputs)

@@ -141,17 +141,31 @@ _BY_FAMILY = {
 
 CATALOGUE = {entry.formula.__name__: entry for family in _BY_FAMILY.values() for entry in family}
 NAMES = tuple(CATALOGUE)
+"""The name of every corruption that `corrupt` knows, family by family."""
+
 FAMILIES = MappingProxyType(
     {
         family: tuple(entry.formula.__name__ for entry in entries)
         for family, entries in _BY_FAMILY.items()
     }
 )
+"""A read-only map from each family to the names of its corruptions."""
 
 
 def family_of(name: str) -> str:
     """The key of `FAMILIES` that a corruption belongs to.
 
+    Parameters
+    ----------
+    name : str
+        One of `NAMES`.
+
+    Returns
+    -------
+    str
+
+    Examples
+    --------
     >>> family_of("fog")
     'weather_and_light'
     """

@@ -25,24 +25,28 @@ def corrupt(
 ) -> np.ndarray:
     """Corrupt a batch of images.
 
+    The formulas are from Hendrycks and Dietterich, "Benchmarking Neural Network Robustness to
+    Common Corruptions and Perturbations", plus rotation and translation.
+
     Parameters
     ----------
     images : array of shape (N, H, W), (N, H, W, 1) or (N, H, W, 3)
         Grey or RGB, at least 8 px on each side.
     name : str or function
-        One of `NAMES`, or your own ``function(images, severity)``, which gets a copy of the
-        batch and returns the same shape on the same scale. If it has an argument ``rng``, it
-        also gets a seeded ``numpy.random.Generator``.
+        One of `NAMES`, or your own ``function(images, severity)``, which gets a copy of the batch
+        and returns the same shape on the same scale. If it has an argument ``rng``, it also gets a
+        seeded ``numpy.random.Generator``.
     severity : float from 0 to 5
         0 changes nothing. A fraction lies between its two neighbours.
-    value_range : (black, white)
+    value_range : (black, white), default=None
         Needed unless the images are uint8.
-    seed : int or None
+    seed : int or None, default=None
         The same images and seed give the same bytes.
 
     Returns
     -------
-    A new array, of the same shape and dtype.
+    array
+        New, of the same shape and dtype.
 
     Examples
     --------

@@ -42,6 +42,12 @@ class ImageSet:
     own_shape : (height, width, channels) of the first image
     is_unit_scale : bool
         Whether an .npz file held floats from 0 to 1.
+
+    Examples
+    --------
+    >>> images = open_images((np.zeros((2, 8, 8), np.uint8), [0, 1]))
+    >>> images.own_shape, images.read((16, 16, 3), rows=[1]).shape
+    ((8, 8, 1), (1, 16, 16, 3))
     """
 
     names: list[str]
@@ -59,7 +65,19 @@ class ImageSet:
     def read(
         self, shape: ImageShape | None = None, rows: Sequence[int] | np.ndarray | None = None
     ) -> np.ndarray:
-        """uint8 pixels of shape (rows, height, width, channels), converted and resized to fit."""
+        """Decode images, converted and resized to fit.
+
+        Parameters
+        ----------
+        shape : (height, width, channels) or None, default=None
+            None means ``own_shape``.
+        rows : array of int or None, default=None
+            None reads all.
+
+        Returns
+        -------
+        uint8 array of shape (rows, height, width, channels)
+        """
         shape = shape or self.own_shape
         wanted = np.arange(len(self)) if rows is None else np.asarray(rows)
         if isinstance(self._items, np.ndarray) and self._items.shape[1:] == shape:
@@ -75,7 +93,15 @@ class ImageSet:
         return pixels
 
     def check(self, shape: ImageShape, rows: Sequence[int] | np.ndarray) -> None:
-        """Decode these images and drop them, so that a broken one stops a job early."""
+        """Decode these images and drop them, so that a broken one stops a job early.
+
+        Parameters
+        ----------
+        shape : (height, width, channels)
+            The size at which the images are read.
+        rows : array of int
+            Positions among the images.
+        """
         for row in rows:
             self.read(shape, [row])
 
@@ -97,6 +123,28 @@ def open_images(
 
     Labelled images lie in one subfolder for each class. The classes are numbered in the
     subfolders' alphabetical order, as Keras does, or in the order of ``class_names``.
+
+    Parameters
+    ----------
+    path : path or (x, y)
+        Arrays hold raw pixels, of shape (N, H, W) or (N, H, W, channels).
+    labelled : bool, default=True
+        Whether to require and read labels. One image file needs False.
+    class_names : list of str, path or None, default=None
+        The classes in the model's order, or a file with one on each line. None means the
+        subfolders' alphabetical order.
+
+    Returns
+    -------
+    ImageSet
+        Its ``read`` gives the pixels.
+
+    Examples
+    --------
+    >>> np.savez("images.npz", x=np.zeros((2, 8, 8), np.uint8), y=["dog", "cat"])
+    >>> images = open_images("images.npz")
+    >>> images.labels.tolist()
+    [1, 0]
     """
     names = None if class_names is None else list(map(_composed, read_class_names(class_names)))
     if isinstance(path, tuple):

@@ -13,16 +13,37 @@ from est_cert._base.files import atomic_path
 from est_cert.data._download import DOWNLOADS, Arrays
 
 DATASETS = ("mnist", "fashion_mnist", "cifar10", "digits", "svhn", "notmnist", "cinic10")
+"""The names that `load_dataset` and `load_splits` take."""
+
 _FULL_SIZES = {"mnist": 70_000, "fashion_mnist": 70_000, "cifar10": 60_000, "svhn": 26_032}
 
 
 class Labelled(NamedTuple):
-    """uint8 images ``x`` of shape (N, H, W, C), and their integer labels ``y``."""
+    """Images and their labels, which unpack as ``(x, y)``.
+
+    Attributes
+    ----------
+    x : uint8 array of shape (N, H, W, C)
+        Pixels from 0 to 255.
+    y : array of shape (N,)
+        Integer labels.
+    """
 
     x: np.ndarray
     y: np.ndarray
 
     def take(self, rows: np.ndarray | slice) -> "Labelled":
+        """Select some of the images, with their labels.
+
+        Parameters
+        ----------
+        rows : array or slice
+            Any NumPy index along the first axis.
+
+        Returns
+        -------
+        Labelled
+        """
         return Labelled(self.x[rows], self.y[rows])
 
 
@@ -31,6 +52,21 @@ def load_dataset(name: str) -> tuple[Labelled, Labelled]:
 
     A warning says when a local copy is only part of the set.
 
+    It is read from the folder that ``EST_CERT_DATA`` names, or else downloaded and cached. "digits"
+    comes with scikit-learn.
+
+    Parameters
+    ----------
+    name : str
+        One of `DATASETS`.
+
+    Returns
+    -------
+    tuple of Labelled
+        The training part, and the test part.
+
+    Examples
+    --------
     >>> train, test = load_dataset("digits")
     >>> train.x.shape, len(test.y)
     ((1797, 8, 8, 1), 0)

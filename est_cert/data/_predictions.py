@@ -29,8 +29,16 @@ _MAX_ROUNDING = 0.05
 class Predictions:
     """What a file holds, in the form that `est_cert.metrics` takes.
 
-    With ``top_label_only``, ``y_true`` says whether each prediction was right, and ``y_proba``
-    is its confidence. ``notes`` say what the reader skipped or assumed.
+    Attributes
+    ----------
+    y_true : array of shape (N,)
+        Class indices.
+    y_proba : array of shape (N, K) or (N,)
+        Probabilities.
+    top_label_only : bool
+        If so, ``y_true`` says whether each prediction was right, and ``y_proba`` is its confidence.
+    notes : list of str
+        What the reader skipped or assumed.
     """
 
     y_true: np.ndarray
@@ -39,7 +47,18 @@ class Predictions:
     notes: list[str] = field(default_factory=list)
 
     def summarize(self, n_bins: int = 15) -> dict[str, float]:
-        """`summarize` or `summarize_confidence`, whichever the file allows."""
+        """`summarize` or `summarize_confidence`, whichever the file allows.
+
+        Parameters
+        ----------
+        n_bins : int, default=15
+            The number of uniform bins for ece.
+
+        Returns
+        -------
+        dict of str to float
+            The metrics, by name.
+        """
         summary = summarize_confidence if self.top_label_only else summarize
         return summary(self.y_true, self.y_proba, n_bins=n_bins)
 
@@ -51,10 +70,23 @@ def read_predictions(
 
     Parameters
     ----------
-    from_logits : bool
+    path : path
+        Its ending decides how it is read.
+    from_logits : bool, default=False
         Whether the scores are logits. An array that is named ``logits`` needs no flag.
-    labels : .npy file
-        The labels, for an .npy file that holds only scores.
+    labels : path or None, default=None
+        An .npy file of labels, for an .npy file that holds only scores.
+
+    Returns
+    -------
+    Predictions
+        Logits have been turned into probabilities.
+
+    Examples
+    --------
+    >>> np.savez("run.npz", labels=[0, 1], probs=[[0.9, 0.1], [0.6, 0.4]])
+    >>> read_predictions("run.npz").summarize()["accuracy"]
+    0.5
     """
     suffix = Path(path).suffix.lower()
     if labels is not None and suffix != ".npy":

@@ -22,10 +22,26 @@ def read_published_corruption(
     Parameters
     ----------
     folder : path
-        CIFAR-10-C (``fog.npy``, ``labels.npy``) or ImageNet-C (``fog/3/<class>/<image>``, also
-        one level down, as in ``weather/fog``).
-    rows : indices, default all
-        One severity of ImageNet-C takes 7.5 GB, so read it in parts.
+        CIFAR-10-C (``fog.npy``, ``labels.npy``) or ImageNet-C (``fog/3/<class>/<image>``, also one
+        level down, as in ``weather/fog``).
+    name : str
+        The corruption, as the folder spells it.
+    severity : int
+        From 1 to 5.
+    rows : array of int or None, default=None
+        None reads all. One severity of ImageNet-C takes 7.5 GB, so read it in parts.
+
+    Returns
+    -------
+    Labelled
+        uint8 images, and their labels.
+
+    Examples
+    --------
+    >>> np.save("fog.npy", np.zeros((10, 32, 32, 3), np.uint8))
+    >>> np.save("labels.npy", [0, 1] * 5)
+    >>> read_published_corruption(".", "fog", 3).x.shape
+    (2, 32, 32, 3)
     """
     root = Path(folder)
     if check_count("severity", severity) > _N_SEVERITIES:

@@ -12,10 +12,17 @@ _MAX_DEFAULT_CALIBRATION = 5000
 
 @dataclass(frozen=True)
 class Splits:
-    """Three disjoint parts of one data set, each a pair ``(x, y)``.
+    """Three disjoint parts of one data set.
 
-    ``held_out_rows`` gives each calibration image's row in the data set's own test part, and
-    then each test image's. It is negative for an image from the training part.
+    Attributes
+    ----------
+    train, calibration, test : Labelled
+        Each a pair ``(x, y)``.
+    num_classes : int
+        The highest label, plus one.
+    held_out_rows : array of int
+        Each calibration image's row in the data set's own test part, and then each test image's. It
+        is negative for an image from the training part.
     """
 
     train: Labelled
@@ -26,6 +33,7 @@ class Splits:
 
     @property
     def sizes(self) -> dict[str, int]:
+        """The number of images in "train", "calibration" and "test"."""
         return {name: len(getattr(self, name).y) for name in ("train", "calibration", "test")}
 
 
@@ -45,9 +53,20 @@ def load_splits(
 
     Parameters
     ----------
-    test_size : int, default the official test part, or a quarter of a set that has only one part
-    calibration_size : int, default a fifth of the images, at most 5,000
-    train_size : int, default all that remains
+    name : str
+        One of `DATASETS`.
+    train_size : int or None, default=None
+        None means all that remains.
+    calibration_size : int or None, default=None
+        None means a fifth of the images, at most 5,000.
+    test_size : int or None, default=None
+        None means the official test part, or a quarter of a set that has only one part.
+    seed : int, default=0
+        For the shuffles.
+
+    Returns
+    -------
+    Splits
 
     Examples
     --------

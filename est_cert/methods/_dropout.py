@@ -22,14 +22,27 @@ class MCDropout(LayerSampler):
 
     Parameters
     ----------
-    model : a Keras model that was trained with dropout
-        Spatial, Gaussian and alpha dropout count, also in nested models and in attention.
-    n_samples : int
-    last_layer_only : bool
+    model : keras.Model
+        Trained with dropout. Spatial, Gaussian and alpha dropout count, also in nested models and
+        in attention.
+    n_samples : int, default=30
+        How many versions of the network are averaged.
+    last_layer_only : bool, default=False
         Sample only the last dropout layer. The layers before it then run once.
-    seed : int or None
-    from_logits : bool
-    batch_size : int
+    seed : int or None, default=None
+        Repeats the draws; None gives new ones.
+    from_logits : bool, default=False
+        Whether the model gives logits.
+    batch_size : int, default=64
+        Images in each forward pass.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from est_cert.networks import mlp
+    >>> dropout = MCDropout(mlp((8, 8), 3, dropout_rate=0.1), n_samples=2, seed=0)
+    >>> dropout.predict_samples(np.zeros((5, 8, 8))).shape
+    (2, 5, 3)
     """
 
     key, saved_fields = "mc_dropout", (*LayerSampler.saved_fields, "last_layer_only")

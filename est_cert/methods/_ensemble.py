@@ -19,10 +19,19 @@ class DeepEnsemble(Predictor):
 
     Parameters
     ----------
-    models : Keras models, with the same input and classes
-    from_logits : bool
+    models : iterable of keras.Model
+        With the same input and classes.
+    from_logits : bool, default=False
         Whether they give logits.
-    batch_size : int
+    batch_size : int, default=64
+        Images in each forward pass.
+
+    Examples
+    --------
+    >>> from est_cert.networks import mlp
+    >>> ensemble = DeepEnsemble([mlp((8, 8), 3, seed=seed) for seed in (0, 1)])
+    >>> ensemble.predict_samples(np.zeros((5, 8, 8))).shape
+    (2, 5, 3)
     """
 
     key, saved_fields = "deep_ensemble", ("models", "from_logits", "batch_size")

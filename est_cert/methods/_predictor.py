@@ -22,6 +22,24 @@ class Predictor(Saved):
 
     ``x`` is an array, a ``tf.data.Dataset`` or a ``keras.utils.PyDataset``. An image gets the
     same result in every call, whatever else is in its batch.
+
+    Parameters
+    ----------
+    image_shape : tuple or None
+        The shape of one image, if the network states it.
+    n_samples : int
+        How many versions of the network are averaged.
+    from_logits : bool
+        Whether the model gives logits.
+    batch_size : int
+        Images in each forward pass.
+
+    Examples
+    --------
+    >>> from est_cert.methods import MCDropout
+    >>> from est_cert.networks import mlp
+    >>> isinstance(MCDropout(mlp((8, 8), 3, dropout_rate=0.1)), Predictor)
+    True
     """
 
     _rows_at_once = MAX_CHUNK_ROWS
@@ -35,24 +53,73 @@ class Predictor(Saved):
         self.batch_size = check_count("batch_size", batch_size)
 
     def predict(self, x: Images) -> np.ndarray:
-        """The mean probabilities, shape (N, K). Memory doesn't grow with the sample count."""
+        """The mean probabilities. Memory doesn't grow with the sample count.
+
+        Parameters
+        ----------
+        x : array of shape (N, ...), tf.data.Dataset or keras.utils.PyDataset
+            Images, on the scale that the network takes.
+
+        Returns
+        -------
+        float32 array of shape (N, K)
+        """
         return np.concatenate(self._map(self._mean, x)).astype(np.float32)
 
     def predict_samples(self, x: Images) -> np.ndarray:
-        """Every sample's probabilities, shape (S, N, K)."""
+        """Every sample's probabilities.
+
+        Parameters
+        ----------
+        x : array of shape (N, ...), tf.data.Dataset or keras.utils.PyDataset
+            Images, on the scale that the network takes.
+
+        Returns
+        -------
+        array of shape (S, N, K)
+            S is ``n_samples``.
+        """
         chunks = self._map(lambda images: np.concatenate(list(self._proba(images))), x)
         return np.concatenate(chunks, axis=1)
 
     def predict_entropy(self, x: Images) -> np.ndarray:
-        """The entropy of `predict`, shape (N,): all the uncertainty, in nats."""
+        """The entropy of `predict`: all the uncertainty.
+
+        Parameters
+        ----------
+        x : array of shape (N, ...), tf.data.Dataset or keras.utils.PyDataset
+            Images, on the scale that the network takes.
+
+        Returns
+        -------
+        array of shape (N,)
+            In nats.
+        """
         return predictive_entropy(self.predict(x))
 
     def predict_mutual_information(self, x: Images) -> np.ndarray:
-        """The part of the entropy that comes from the samples disagreeing, shape (N,)."""
+        """The part of the entropy that comes from the samples disagreeing.
+
+        Parameters
+        ----------
+        x : array of shape (N, ...), tf.data.Dataset or keras.utils.PyDataset
+            Images, on the scale that the network takes.
+
+        Returns
+        -------
+        array of shape (N,)
+            In nats.
+        """
         return np.concatenate(self._map(self._mutual_information, x))
 
     def save(self, path: PathLike) -> None:
-        """Write one file, which `est_cert.load` reads."""
+        """Write one file, which `est_cert.load` reads.
+
+        Parameters
+        ----------
+        path : path
+            An old file there survives a failed write.
+        """
         save(path, self)
 
     def _draws(self, images: np.ndarray) -> Iterator[np.ndarray]:

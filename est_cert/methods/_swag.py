@@ -21,12 +21,28 @@ class SWAG(keras.callbacks.Callback):
     It holds rank + 3 float32 copies of the weights. The learning rate is left to you: see
     `SWAGSchedule`.
 
+    From Maddox et al., "A Simple Baseline for Bayesian Uncertainty in Deep Learning".
+
     Parameters
     ----------
     start_epoch : int
         Counts from 0.
-    rank : int
+    rank : int, default=20
         How many of the latest deviations from the mean to keep.
+
+    Attributes
+    ----------
+    n_snapshots : int
+        How many it has taken. `posterior` needs two.
+
+    Examples
+    --------
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, "softmax")])
+    >>> model.compile("sgd", "sparse_categorical_crossentropy")
+    >>> swag = SWAG(start_epoch=1)
+    >>> _ = model.fit(np.eye(4), np.arange(4) % 2, epochs=3, callbacks=[swag], verbose=0)
+    >>> swag.n_snapshots, swag.posterior.mean.shape
+    (2, (10,))
     """
 
     def __init__(self, *, start_epoch: int, rank: int = 20) -> None:
@@ -51,6 +67,15 @@ class SWAG(keras.callbacks.Callback):
         return SWAGPosterior(self._mean, self._variance, tuple(self._deviations), self.n_snapshots)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        """Take a snapshot, if one is due. Keras calls this.
+
+        Parameters
+        ----------
+        epoch : int
+            Counts from 0.
+        logs : dict or None, default=None
+            Ignored.
+        """
         if epoch < self.start_epoch:
             return
         variables = self.model.trainable_weights
@@ -97,6 +122,17 @@ class SWAGSchedule(keras.optimizers.schedules.LearningRateSchedule):
     It is ``initial_rate`` until half of ``start_epoch``, moves linearly to ``swag_rate`` by 90%
     of it, and stays there.
 
+    Parameters
+    ----------
+    initial_rate, swag_rate : float
+        The rate at first, and while snapshots are taken.
+    start_epoch : int
+        The epoch of the first snapshot, counting from 0.
+    steps_per_epoch : int
+        The number of batches in an epoch.
+
+    Examples
+    --------
     >>> schedule = SWAGSchedule(0.1, 0.02, start_epoch=10, steps_per_epoch=5)
     >>> [round(float(schedule(5 * epoch)), 3) for epoch in (5, 7, 9)]
     [0.1, 0.06, 0.02]
@@ -117,5 +153,12 @@ class SWAGSchedule(keras.optimizers.schedules.LearningRateSchedule):
         return self.initial_rate + share * (self.swag_rate - self.initial_rate)
 
     def get_config(self) -> dict[str, Any]:
+        """What Keras needs to make it again.
+
+        Returns
+        -------
+        dict
+            The constructor's arguments.
+        """
         names = ("initial_rate", "swag_rate", "start_epoch", "steps_per_epoch")
         return {name: getattr(self, name) for name in names}

@@ -22,20 +22,36 @@ class SWAGModel(Predictor):
 
     A sample is kept as its seed and its batch-norm statistics, which are computed once, here.
 
+    From Maddox et al., "A Simple Baseline for Bayesian Uncertainty in Deep Learning".
+
     Parameters
     ----------
-    model : the Keras model that the posterior was collected from
+    model : keras.Model
+        The one that the posterior was collected from.
     posterior : SWAGPosterior
-    n_samples : int
-    scale : float
+        Such as a `SWAG` callback's ``posterior``.
+    n_samples : int, default=30
+        How many versions of the network are averaged.
+    scale : float, default=0.5
         Multiplies the covariance. 0 gives SWA: one network, with the mean weights.
-    batch_norm_data : training images, as an array or a data set
-        Needed if the model has trainable batch norm. A few thousand shuffled images suffice.
-    seed : int or None
-    diagonal : bool
+    batch_norm_data : array, data set or None, default=None
+        Training images, needed if the model has trainable batch norm. A few thousand shuffled
+        images suffice.
+    seed : int or None, default=None
+        Repeats the draws; None gives new ones.
+    diagonal : bool, default=False
         SWAG-diagonal, which Maddox et al. use with ``scale=1``.
-    from_logits : bool
-    batch_size : int
+    from_logits : bool, default=False
+        Whether the model gives logits.
+    batch_size : int, default=64
+        Images in each forward pass.
+
+    Examples
+    --------
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, "softmax")])
+    >>> posterior = SWAGPosterior(np.zeros(10), np.ones(10), [np.ones(10)] * 2, 2)
+    >>> SWAGModel(model, posterior, n_samples=3).predict_samples(np.eye(4)).shape
+    (3, 4, 2)
     """
 
     key = "swag_model"

@@ -25,6 +25,12 @@ class SWAGPosterior(Saved):
     deviations : K arrays of shape (P,)
         The latest snapshots, each less the running mean at its time.
     n_snapshots : int
+
+    Examples
+    --------
+    >>> posterior = SWAGPosterior(np.zeros(3), np.ones(3), [np.ones(3), -np.ones(3)], 2)
+    >>> posterior.sample(seed=0).shape
+    (3,)
     """
 
     key, saved_fields = "swag_posterior", ("mean", "variance", "deviations", "n_snapshots")
@@ -37,7 +43,22 @@ class SWAGPosterior(Saved):
     def sample(
         self, scale: float = 0.5, *, diagonal: bool = False, seed: int | Sequence[int] | None = None
     ) -> np.ndarray:
-        """One flat float32 draw. ``diagonal`` leaves out the deviations."""
+        """Draw one set of weights.
+
+        Parameters
+        ----------
+        scale : float, default=0.5
+            Multiplies the covariance.
+        diagonal : bool, default=False
+            Leave out the deviations.
+        seed : int, sequence of int or None, default=None
+            Repeats the draw.
+
+        Returns
+        -------
+        float32 array of shape (P,)
+            Flat, in the order of ``mean``.
+        """
         spread = math.sqrt(check_number("scale", scale))
         rng = np.random.default_rng(seed)
         columns = () if diagonal else self.deviations
@@ -54,7 +75,18 @@ class SWAGPosterior(Saved):
         return weights
 
     def distribution(self, scale: float = 0.5) -> Any:
-        """The same Gaussian, as TensorFlow Probability's low-rank-plus-diagonal normal."""
+        """The same Gaussian, as TensorFlow Probability's low-rank-plus-diagonal normal.
+
+        Parameters
+        ----------
+        scale : float, default=0.5
+            Multiplies the covariance.
+
+        Returns
+        -------
+        tfp.distributions.MultivariateNormalDiagPlusLowRankCovariance
+            Over float32 vectors of shape (P,).
+        """
         import tensorflow_probability as tfp
 
         scale = check_number("scale", scale)

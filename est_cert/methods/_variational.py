@@ -20,11 +20,24 @@ class VariationalModel(LayerSampler):
 
     Parameters
     ----------
-    model : a Keras model with Flipout layers
-    n_samples : int
-    seed : int or None
-    from_logits : bool
-    batch_size : int
+    model : keras.Model
+        With at least one Flipout layer.
+    n_samples : int, default=30
+        How many versions of the network are averaged.
+    seed : int or None, default=None
+        Repeats the draws; None gives new ones.
+    from_logits : bool, default=False
+        Whether the model gives logits.
+    batch_size : int, default=64
+        Images in each forward pass.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from est_cert.networks import mlp
+    >>> network = mlp((8, 8), 3, variational="last", train_size=100)
+    >>> VariationalModel(network, n_samples=2).predict(np.zeros((5, 8, 8))).shape
+    (5, 3)
     """
 
     key = "variational_model"

@@ -34,10 +34,16 @@ class RiskCoverageCurve:
 
 @dataclass(frozen=True)
 class AbstentionThreshold:
-    """Answer when confidence >= ``threshold``, which is infinite if none could be certified.
+    """Answer when confidence >= ``threshold``.
 
-    ``coverage`` and ``error`` are as seen on the given rows, and ``error_bound`` is the
-    certified limit for new rows.
+    Attributes
+    ----------
+    threshold : float
+        Infinite if none could be certified; the coverage is then 0, and both errors are NaN.
+    coverage, error : float
+        The share answered and the error rate among those, as seen on the given rows.
+    error_bound : float
+        The certified limit for new rows.
     """
 
     threshold: float
@@ -56,6 +62,20 @@ def _tally(correct: ArrayLike, confidence: ArrayLike) -> tuple[np.ndarray, np.nd
 def risk_coverage_curve(correct: ArrayLike, confidence: ArrayLike) -> RiskCoverageCurve:
     """The error rate against the share of rows answered.
 
+    Parameters
+    ----------
+    correct : array of shape (N,)
+        Whether each prediction was right.
+    confidence : array of shape (N,)
+        The stated chance that it was, from 0 to 1.
+
+    Returns
+    -------
+    RiskCoverageCurve
+        One point for each distinct confidence.
+
+    Examples
+    --------
     >>> risk_coverage_curve([1, 1, 0, 0], [0.9, 0.8, 0.7, 0.7]).risk
     array([0. , 0. , 0.5])
     """
@@ -75,6 +95,24 @@ def abstention_threshold(
     network nor the calibrator was fitted on. The bound holds for new rows from the same source,
     and not under shift.
 
+    Parameters
+    ----------
+    correct : array of shape (N,)
+        Whether each prediction was right.
+    confidence : array of shape (N,)
+        The stated chance that it was, from 0 to 1.
+    max_error : float
+        The highest acceptable error rate among the answered rows.
+    level : float, default=0.95
+        The probability with which the bound holds.
+
+    Returns
+    -------
+    AbstentionThreshold
+        Its threshold is infinite if none could be certified.
+
+    Examples
+    --------
     >>> confidence = np.linspace(0.5, 1, 1000)
     >>> abstention_threshold(confidence > 0.6, confidence, max_error=0.05).coverage
     0.8

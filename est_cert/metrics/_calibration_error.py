@@ -10,9 +10,27 @@ def expected_calibration_error(
 ) -> float:
     """ECE: the sum over bins of (count / N) abs(accuracy - mean confidence).
 
-    ``strategy`` is "uniform" (bins of equal width) or "quantile" (of equal count). Sampling
-    noise alone keeps ECE above 0, so read it beside `ece_noise_floor`.
+    Sampling noise alone keeps ECE above 0, so read it beside `ece_noise_floor`. From Naeini et al.,
+    "Obtaining Well Calibrated Probabilities Using Bayesian Binning".
 
+    Parameters
+    ----------
+    y_true : array of shape (N,) or (N, 1), or one-hot
+        Class indices or booleans.
+    y_proba : array of shape (N, K), (N, 1) or (N,)
+        Class probabilities. One column is the probability of one event.
+    n_bins : int, default=15
+        The number of confidence bins.
+    strategy : {"uniform", "quantile"}, default="uniform"
+        Bins of equal width, or of equal count.
+
+    Returns
+    -------
+    float
+        From 0 to 1.
+
+    Examples
+    --------
     >>> round(expected_calibration_error([1, 1, 0], [[0.1, 0.9], [0.3, 0.7], [0.25, 0.75]]), 6)
     0.383333
     """
@@ -22,15 +40,78 @@ def expected_calibration_error(
 def maximum_calibration_error(
     y_true: ArrayLike, y_proba: ArrayLike, *, n_bins: int = 15, strategy: str = "uniform"
 ) -> float:
-    """MCE: the largest abs(accuracy - mean confidence) of any bin that has rows."""
+    """MCE: the largest abs(accuracy - mean confidence) of any bin that has rows.
+
+    Parameters
+    ----------
+    y_true : array of shape (N,) or (N, 1), or one-hot
+        Class indices or booleans.
+    y_proba : array of shape (N, K), (N, 1) or (N,)
+        Class probabilities. One column is the probability of one event.
+    n_bins : int, default=15
+        The number of confidence bins.
+    strategy : {"uniform", "quantile"}, default="uniform"
+        Bins of equal width, or of equal count.
+
+    Returns
+    -------
+    float
+        From 0 to 1.
+
+    Examples
+    --------
+    >>> maximum_calibration_error([0, 1], [0.25, 0.5])
+    0.5
+    """
     return reliability_curve(y_true, y_proba, n_bins=n_bins, strategy=strategy).maximum_error
 
 
 def adaptive_expected_calibration_error(y_true: ArrayLike, y_proba: ArrayLike) -> float:
-    """AECE: ECE over Ding et al.'s adaptive bins. With ties it can depend on the row order."""
+    """AECE: ECE over Ding et al.'s adaptive bins. With ties it can depend on the row order.
+
+    From "Revisiting the Evaluation of Uncertainty Estimation and Its Application to Explore Model
+    Complexity-Uncertainty Trade-Off".
+
+    Parameters
+    ----------
+    y_true : array of shape (N,) or (N, 1), or one-hot
+        Class indices or booleans.
+    y_proba : array of shape (N, K), (N, 1) or (N,)
+        Class probabilities. One column is the probability of one event.
+
+    Returns
+    -------
+    float
+        From 0 to 1.
+
+    Examples
+    --------
+    >>> adaptive_expected_calibration_error([1, 0], [0.75, 0.75])
+    0.25
+    """
     return reliability_curve(y_true, y_proba, strategy="adaptive").expected_error
 
 
 def adaptive_maximum_calibration_error(y_true: ArrayLike, y_proba: ArrayLike) -> float:
-    """AMCE: MCE over Ding et al.'s adaptive bins. With ties it can depend on the row order."""
+    """AMCE: MCE over Ding et al.'s adaptive bins. With ties it can depend on the row order.
+
+    See `adaptive_expected_calibration_error` for the paper.
+
+    Parameters
+    ----------
+    y_true : array of shape (N,) or (N, 1), or one-hot
+        Class indices or booleans.
+    y_proba : array of shape (N, K), (N, 1) or (N,)
+        Class probabilities. One column is the probability of one event.
+
+    Returns
+    -------
+    float
+        From 0 to 1.
+
+    Examples
+    --------
+    >>> adaptive_maximum_calibration_error([1, 0], [0.75, 0.75])
+    0.25
+    """
     return reliability_curve(y_true, y_proba, strategy="adaptive").maximum_error

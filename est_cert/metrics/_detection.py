@@ -10,6 +10,18 @@ from est_cert._base.events import checked_confidence
 def foreign_auroc(familiar: ArrayLike, foreign: ArrayLike) -> float:
     """The chance that a familiar image gets more confidence than a foreign one. Ties count half.
 
+    Parameters
+    ----------
+    familiar, foreign : arrays of shapes (N,) and (M,)
+        The confidence on images like the training ones, and on images of no known class.
+
+    Returns
+    -------
+    float
+        The area under the ROC curve: 0.5 is chance, and 1 is perfect.
+
+    Examples
+    --------
     >>> foreign_auroc([0.9, 0.6], [0.7, 0.1])
     0.75
     """
@@ -24,6 +36,20 @@ def foreign_false_positive_rate(
 ) -> float:
     """The share of foreign images that pass the threshold which keeps ``recall`` of the familiar.
 
+    Parameters
+    ----------
+    familiar, foreign : arrays of shapes (N,) and (M,)
+        The confidence on images like the training ones, and on images of no known class.
+    recall : float, default=0.95
+        The share of familiar images to keep.
+
+    Returns
+    -------
+    float
+        From 0 to 1. Lower is better.
+
+    Examples
+    --------
     >>> foreign_false_positive_rate([0.9, 0.6], [0.7, 0.1])
     0.5
     """

@@ -7,8 +7,20 @@ from est_cert._base.inputs import as_numbers, check_probabilities
 
 
 def predictive_entropy(y_proba: ArrayLike) -> np.ndarray:
-    """The entropy of each row: shape (N,). One column is read as a sigmoid output.
+    """The entropy of each row.
 
+    Parameters
+    ----------
+    y_proba : array of shape (N, K), (N, 1) or (N,)
+        Probabilities. One column is read as a sigmoid output.
+
+    Returns
+    -------
+    array of shape (N,)
+        In nats.
+
+    Examples
+    --------
     >>> predictive_entropy([[0.5, 0.5], [1, 0]]).round(4)
     array([0.6931, 0.    ])
     """
@@ -21,6 +33,18 @@ def predictive_entropy(y_proba: ArrayLike) -> np.ndarray:
 def mutual_information(samples: ArrayLike) -> np.ndarray:
     """How much (S, N, K) samples disagree: the entropy of their mean, less their mean entropy.
 
+    Parameters
+    ----------
+    samples : array of shape (S, N, K)
+        Probabilities, as a predictor's ``predict_samples`` gives them.
+
+    Returns
+    -------
+    array of shape (N,)
+        In nats.
+
+    Examples
+    --------
     >>> mutual_information([[[1, 0]], [[0, 1]]]).round(4)
     array([0.6931])
     """

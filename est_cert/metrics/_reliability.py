@@ -62,9 +62,20 @@ def reliability_curve(
 
     Parameters
     ----------
-    strategy : "uniform", "quantile" or "adaptive"
-        Bins of equal width; of equal count, with ties kept together; or Ding et al.'s, which
-        choose their own number.
+    y_true : array of shape (N,) or (N, 1), or one-hot
+        Class indices or booleans.
+    y_proba : array of shape (N, K), (N, 1) or (N,)
+        Class probabilities. One column is the probability of one event.
+    n_bins : int, default=15
+        Ignored by "adaptive".
+    strategy : "uniform", "quantile" or "adaptive", default="uniform"
+        Bins of equal width; of equal count, with ties kept together; or Ding et al.'s, which choose
+        their own number.
+
+    Returns
+    -------
+    ReliabilityCurve
+        The bins, from low confidence to high.
 
     Examples
     --------

@@ -13,6 +13,14 @@ from est_cert.metrics._reliability import BINNINGS
 
 
 class Interval(NamedTuple):
+    """An interval, which unpacks as a pair.
+
+    Attributes
+    ----------
+    low, high : float
+        Its ends.
+    """
+
     low: float
     high: float
 
@@ -36,6 +44,28 @@ def bootstrap_interval(
     Binned errors are biased upwards, and more so in a resample: their interval never reaches
     0, even for a perfect model. Compare them with `ece_noise_floor`.
 
+    Parameters
+    ----------
+    metric : callable
+        Gets each resample's labels and probabilities, and returns a number.
+    y_true : array of shape (N,) or (N, 1), or one-hot
+        Class indices or booleans.
+    y_proba : array of shape (N, K), (N, 1) or (N,)
+        Class probabilities. One column is the probability of one event.
+    level : float, default=0.95
+        The share of the resamples' values that the interval covers.
+    n_resamples : int, default=1000
+        At least 2.
+    seed : int or None, default=0
+        Repeats the draws; None gives new ones.
+
+    Returns
+    -------
+    Interval
+        The pair (low, high).
+
+    Examples
+    --------
     >>> from est_cert.metrics import brier_score
     >>> low, high = bootstrap_interval(brier_score, [0, 1] * 50, [0.2, 0.6] * 50)
     >>> low < 0.1 < high
@@ -65,6 +95,28 @@ def ece_noise_floor(
     Outcomes are drawn from the confidences themselves. The result is the mean ECE of those
     draws, or the given ``quantile``: an ECE above the 0.95 quantile is unlikely to be chance.
 
+    Parameters
+    ----------
+    y_proba : array of shape (N, K), (N, 1) or (N,)
+        Class probabilities. One column is the probability of one event.
+    n_bins : int, default=15
+        The number of confidence bins.
+    strategy : {"uniform", "quantile"}, default="uniform"
+        Bins of equal width, or of equal count.
+    quantile : float or None, default=None
+        From 0 to 1. None gives the mean.
+    n_simulations : int, default=200
+        How many times the outcomes are drawn.
+    seed : int or None, default=0
+        Repeats the draws; None gives new ones.
+
+    Returns
+    -------
+    float
+        On the scale of `expected_calibration_error`.
+
+    Examples
+    --------
     >>> round(ece_noise_floor(np.full(100, 0.5), n_simulations=5000), 2)
     0.04
     """

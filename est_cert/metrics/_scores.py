@@ -12,6 +12,20 @@ PROBABILITY_FLOOR = 1e-15
 def negative_log_likelihood(y_true: ArrayLike, y_proba: ArrayLike) -> float:
     """The mean of -ln p(true class), in nats. p is floored at 1e-15, so a row costs at most 34.5.
 
+    Parameters
+    ----------
+    y_true : array of shape (N,) or (N, 1), or one-hot
+        Class indices or booleans.
+    y_proba : array of shape (N, K), (N, 1) or (N,)
+        Class probabilities. One column is the probability of one event.
+
+    Returns
+    -------
+    float
+        Always finite. Lower is better.
+
+    Examples
+    --------
     >>> round(negative_log_likelihood([0, 1], [[0.5, 0.5], [0.5, 0.5]]), 4)
     0.6931
     """
@@ -23,6 +37,22 @@ def brier_score(y_true: ArrayLike, y_proba: ArrayLike) -> float:
 
     For one column it is the mean of (p - y)^2: from 0 to 1.
 
+    From Brier, "Verification of Forecasts Expressed in Terms of Probability".
+
+    Parameters
+    ----------
+    y_true : array of shape (N,) or (N, 1), or one-hot
+        Class indices or booleans.
+    y_proba : array of shape (N, K), (N, 1) or (N,)
+        Class probabilities. One column is the probability of one event.
+
+    Returns
+    -------
+    float
+        Lower is better.
+
+    Examples
+    --------
     >>> brier_score([0], [[0.5, 0.5]]), brier_score([0], [0.5])
     (0.5, 0.25)
     """

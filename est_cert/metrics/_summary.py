@@ -9,8 +9,24 @@ from est_cert.metrics._scores import brier_of, nll_of
 
 
 def summarize(y_true: ArrayLike, y_proba: ArrayLike, *, n_bins: int = 15) -> dict[str, float]:
-    """accuracy, nll, brier, ece, aece and amce. One column is read as a sigmoid output.
+    """The usual metrics in one call. One column is read as a sigmoid output.
 
+    Parameters
+    ----------
+    y_true : array of shape (N,) or (N, 1), or one-hot
+        Class indices or booleans.
+    y_proba : array of shape (N, K), (N, 1) or (N,)
+        Class probabilities. One column is the probability of one event.
+    n_bins : int, default=15
+        The number of uniform bins for ece.
+
+    Returns
+    -------
+    dict of str to float
+        accuracy, nll, brier, ece, aece and amce.
+
+    Examples
+    --------
     >>> summarize([0, 1], [[0.75, 0.25], [0.75, 0.25]])["ece"]
     0.25
     """
@@ -28,8 +44,24 @@ def summarize(y_true: ArrayLike, y_proba: ArrayLike, *, n_bins: int = 15) -> dic
 def summarize_confidence(
     correct: ArrayLike, confidence: ArrayLike, *, n_bins: int = 15
 ) -> dict[str, float]:
-    """accuracy, top_label_brier, ece, aece and amce, from whether each prediction was right.
+    """The usual metrics, from whether each prediction was right.
 
+    Parameters
+    ----------
+    correct : array of shape (N,)
+        Whether each prediction was right.
+    confidence : array of shape (N,)
+        The stated chance that it was, from 0 to 1.
+    n_bins : int, default=15
+        The number of uniform bins for ece.
+
+    Returns
+    -------
+    dict of str to float
+        accuracy, top_label_brier, ece, aece and amce.
+
+    Examples
+    --------
     >>> summarize_confidence([True, True], [0.25, 0.25])["accuracy"]
     1.0
     """

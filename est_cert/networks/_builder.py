@@ -11,6 +11,36 @@ from est_cert._base.arguments import check_choice, check_count, check_number
 from est_cert._keras.seeding import reseeded, seeded
 from est_cert.networks._variational import FlipoutConv2D, FlipoutDense
 
+_FACTORY_DOC = """{summary}
+
+Parameters
+----------
+input_shape : (height, width, channels) or (height, width)
+    The shape of one image.
+num_classes : int
+    At least 2.
+dropout_rate : float, default=0.0
+    Dropout before every convolution and dense layer, except on the raw input.
+dropout_layers : "all" or "last", default="all"
+    "last" puts dropout before the final dense layer only.
+variational : None, "all" or "last", default=None
+    Which layers get a Gaussian posterior over their kernel.
+train_size : int or None, default=None
+    The number of training images, which scales the KL term. Needed with ``variational``.
+seed : int or None, default=None
+    Repeats the initial weights and the training noise. Global random state is left alone.
+
+Returns
+-------
+keras.Model
+    Untrained and not compiled. It takes pixels from 0 to 255, and ends in a softmax.
+
+Examples
+--------
+>>> {name}((32, 32, 3), 10).output_shape
+(None, 10)
+"""
+
 
 @dataclass
 class Builder:
@@ -102,7 +132,7 @@ def network(*, initializer: str, min_side: int = 1) -> Callable[[Trunk], Factory
         # Not functools.wraps, which would show the trunk's signature in help().
         factory.__name__ = factory.__qualname__ = trunk.__name__
         factory.__module__ = trunk.__module__
-        factory.__doc__ = f"{trunk.__doc__}\n\nSee `est_cert.networks` for the arguments."
+        factory.__doc__ = _FACTORY_DOC.format(summary=trunk.__doc__, name=trunk.__name__)
         return factory
 
     return decorate

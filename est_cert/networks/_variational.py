@@ -52,6 +52,13 @@ class FlipoutLayer(keras.layers.Layer):
         raise NotImplementedError
 
     def build(self, input_shape: tuple[int, ...]) -> None:
+        """Make the kernel's mean and spread, and the bias. Keras calls this.
+
+        Parameters
+        ----------
+        input_shape : tuple
+            Only its last entry is used.
+        """
         shape = self._kernel_shape(input_shape[-1])
         stddev = _INITIAL_NOISE / math.sqrt(math.prod(shape[:-1]))
         initial_rho = keras.initializers.Constant(math.log(math.expm1(stddev)))
@@ -62,14 +69,33 @@ class FlipoutLayer(keras.layers.Layer):
 
     @property
     def stddev(self) -> Tensor:
+        """The posterior's standard deviation, in the kernel's shape."""
         return ops.softplus(self.rho)
 
     def kl_divergence(self) -> Tensor:
-        """KL(posterior, N(0, prior_stddev^2)) in nats, summed over the kernel."""
+        """KL(posterior, N(0, prior_stddev^2)) in nats, summed over the kernel.
+
+        Returns
+        -------
+        scalar tensor
+        """
         spread, mean = self.stddev / self.prior_stddev, self.kernel / self.prior_stddev
         return ops.sum((ops.square(spread) + ops.square(mean) - 1) / 2 - ops.log(spread))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        """Apply the layer, and add the KL term to the loss.
+
+        Parameters
+        ----------
+        inputs : tensor
+            A batch, channels last.
+        training : bool or None, default=None
+            If true, each row gets its own weight noise; otherwise the posterior mean is used.
+
+        Returns
+        -------
+        tensor
+        """
         outputs = self._apply(inputs, ops.cast(self.kernel, self.compute_dtype))
         if training:
             noise = ops.cast(self._kernel_noise(self.seed_generator), self.compute_dtype)
@@ -78,7 +104,19 @@ class FlipoutLayer(keras.layers.Layer):
         return self.activation(outputs + self.bias)
 
     def call_with_sampled_kernel(self, inputs: Tensor, seed: Tensor) -> Tensor:
-        """The output for one draw of the kernel, shared by all rows."""
+        """The output for one draw of the kernel, shared by all rows.
+
+        Parameters
+        ----------
+        inputs : tensor
+            A batch, channels last.
+        seed : keras.random.SeedGenerator or tensor
+            For the draw.
+
+        Returns
+        -------
+        tensor
+        """
         kernel = ops.cast(self.kernel + self._kernel_noise(seed), self.compute_dtype)
         outputs = self._apply(ops.cast(inputs, self.compute_dtype), kernel)
         return self.activation(outputs + ops.cast(self.bias, self.compute_dtype))
@@ -93,6 +131,13 @@ class FlipoutLayer(keras.layers.Layer):
         return 2 * ops.cast(coins, self.compute_dtype) - 1
 
     def get_config(self) -> dict[str, Any]:
+        """What Keras needs to make it again.
+
+        Returns
+        -------
+        dict
+            The constructor's arguments.
+        """
         return super().get_config() | {
             "train_size": self.train_size,
             "activation": keras.activations.serialize(self.activation),
@@ -106,14 +151,24 @@ class FlipoutLayer(keras.layers.Layer):
 class FlipoutDense(FlipoutLayer):
     """A variational ``Dense``.
 
+    From Wen et al., "Flipout: Efficient Pseudo-Independent Weight Perturbations on Mini-Batches".
+    Outside training it uses the posterior mean: `est_cert.methods.VariationalModel` samples it.
+
     Parameters
     ----------
     units : int
+        The width of the output.
     train_size : int
         The number of training rows, which divides the KL term.
-    prior_stddev : float, default 1.0
-    activation, kernel_initializer, seed
-        As in Keras's layers.
+    **options : dict
+        ``prior_stddev`` (default 1.0) is the standard deviation of the kernel's zero-mean prior.
+        ``activation``, ``kernel_initializer``, ``seed``, ``name`` and ``dtype`` are as in Keras's
+        layers.
+
+    Examples
+    --------
+    >>> FlipoutDense(3, train_size=100)(keras.Input((4,))).shape
+    (None, 3)
     """
 
     def __init__(self, units: int, *, train_size: int, **options: Any) -> None:
@@ -127,12 +182,40 @@ class FlipoutDense(FlipoutLayer):
         return ops.matmul(inputs, kernel)
 
     def get_config(self) -> dict[str, Any]:
+        """What Keras needs to make it again.
+
+        Returns
+        -------
+        dict
+            The constructor's arguments.
+        """
         return super().get_config() | {"units": self.units}
 
 
 @keras.saving.register_keras_serializable("est_cert")
 class FlipoutConv2D(FlipoutLayer):
-    """A variational ``Conv2D``: square kernels, channels last. Options as in `FlipoutDense`."""
+    """A variational ``Conv2D``: square kernels, channels last. It works as `FlipoutDense` does.
+
+    Parameters
+    ----------
+    filters : int
+        The number of output channels.
+    kernel_size, strides : int
+        In pixels, along both axes. The default stride is 1.
+    train_size : int
+        The number of training rows, which divides the KL term.
+    padding : {"valid", "same"}, default="valid"
+        As in ``Conv2D``.
+    **options : dict
+        ``prior_stddev`` (default 1.0) is the standard deviation of the kernel's zero-mean prior.
+        ``activation``, ``kernel_initializer``, ``seed``, ``name`` and ``dtype`` are as in Keras's
+        layers.
+
+    Examples
+    --------
+    >>> FlipoutConv2D(4, 3, train_size=100)(keras.Input((8, 8, 1))).shape
+    (None, 6, 6, 4)
+    """
 
     def __init__(
         self,
@@ -157,5 +240,12 @@ class FlipoutConv2D(FlipoutLayer):
         return ops.conv(inputs, kernel, self.strides, self.padding, data_format="channels_last")
 
     def get_config(self) -> dict[str, Any]:
+        """What Keras needs to make it again.
+
+        Returns
+        -------
+        dict
+            The constructor's arguments.
+        """
         names = ("filters", "kernel_size", "strides", "padding")
         return super().get_config() | {name: getattr(self, name) for name in names}

@@ -22,7 +22,32 @@ def contact_sheet(
     seed: int = 0,
     figure: Figure | None = None,
 ) -> Figure:
-    """A strip for each corruption, with ``image`` at each severity from left to right."""
+    """A strip for each corruption, with ``image`` at each severity from left to right.
+
+    Parameters
+    ----------
+    image : array of shape (H, W), (H, W, 1) or (H, W, 3)
+        At least 8 px on each side.
+    names : sequence of str
+        Corruptions; by default all of `est_cert.corruptions.NAMES`.
+    severities : sequence of float, default=(0, 1, 3, 5)
+        Each from 0 to 5.
+    value_range : (black, white) or None, default=None
+        Needed unless the pixels are uint8.
+    seed : int, default=0
+        For the random corruptions.
+    figure : matplotlib.figure.Figure or None, default=None
+        Where to draw. None makes a new one.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The figure drawn on.
+
+    Examples
+    --------
+    >>> contact_sheet(np.zeros((8, 8), np.uint8), names=["fog"]).savefig("fog.png")
+    """
     batch = np.asarray(image)[None]
     low, high = check_value_range(batch, value_range)
     strips = [

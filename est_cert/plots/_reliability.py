@@ -23,7 +23,23 @@ def reliability_diagram(
 
     Parameters
     ----------
-    curves : the result of `est_cert.metrics.reliability_curve`, or several by name
+    curves : ReliabilityCurve or dict
+        The result of `est_cert.metrics.reliability_curve`, or several by name.
+    ax : matplotlib.axes.Axes or None, default=None
+        Where to draw. None makes a new figure.
+    title : str or None, default=None
+        Shown above the plot.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The main axes. The counts are an inset of them.
+
+    Examples
+    --------
+    >>> from est_cert.metrics import reliability_curve
+    >>> reliability_diagram(reliability_curve([0, 1, 1], [0.2, 0.4, 0.9])).get_ylabel()
+    'Accuracy'
     """
     named = curves if isinstance(curves, Mapping) else {"Model": curves}
     ax = axes_or_new(ax, 4.8, 5.6)

@@ -17,7 +17,28 @@ def risk_coverage_plot(
     ax: Axes | None = None,
     title: str | None = None,
 ) -> Axes:
-    """The error rate against the share answered, from `est_cert.metrics.risk_coverage_curve`."""
+    """The error rate against the share answered, from `est_cert.metrics.risk_coverage_curve`.
+
+    Parameters
+    ----------
+    curves : RiskCoverageCurve or dict
+        One curve, or several by name. Coverages below 2% are not drawn.
+    ax : matplotlib.axes.Axes or None, default=None
+        Where to draw. None makes a new figure.
+    title : str or None, default=None
+        Shown above the plot.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> from est_cert.metrics import risk_coverage_curve
+    >>> risk_coverage_plot(risk_coverage_curve([1, 1, 0], [0.9, 0.8, 0.7])).get_xlabel()
+    'Images answered'
+    """
     named = curves if isinstance(curves, Mapping) else {"Model": curves}
     ax = axes_or_new(ax)
     handles = []

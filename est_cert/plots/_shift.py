@@ -36,6 +36,29 @@ def confidence_under_shift(
     """Accuracy, and each method's mean confidence, by severity (default 0, 1, 2, ...).
 
     A trustworthy method's line follows the black one.
+
+    Parameters
+    ----------
+    accuracy : sequence of float
+        One value for each severity.
+    confidence : dict of str to sequence of float
+        Each method's mean confidence at those severities.
+    severities : sequence of float or None, default=None
+        None means 0, 1, 2, ...
+    ax : matplotlib.axes.Axes or None, default=None
+        Where to draw. None makes a new figure.
+    title : str or None, default=None
+        Shown above the plot.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes drawn on.
+
+    Examples
+    --------
+    >>> confidence_under_shift([0.9, 0.6], {"Temperature": [0.9, 0.8]}).get_xlabel()
+    'Severity'
     """
     levels = list(range(len(accuracy)) if severities is None else severities)
     ax = axes_or_new(ax, 6, 4)
@@ -55,6 +78,28 @@ def confidence_histograms(
 
     This is figure 3 of "Uncertainty for Deep Image Classifiers on Out-of-Distribution Data".
     Dashed lines are means, and the title of the set that the batch would choose says so.
+
+    Parameters
+    ----------
+    calibrator : SurrogateCalibration
+        Already fitted.
+    scores : array of shape (N, K), (N, 1) or (N,)
+        The outputs on the test batch.
+    figure : matplotlib.figure.Figure or None, default=None
+        Where to draw. None makes a new one.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        With a panel for each calibration set.
+
+    Examples
+    --------
+    >>> from est_cert.calibration import SurrogateCalibration
+    >>> shifted = {("fog", 5): [0.6, 0.4]}
+    >>> surrogate = SurrogateCalibration().fit([0.9, 0.8], [1, 1], shifted=shifted)
+    >>> len(confidence_histograms(surrogate, [0.7, 0.6]).axes)
+    2
     """
     chosen = calibrator.adapted_to(scores).chosen_set_
     batch = 1 - Outputs.read(scores, calibrator.from_logits).doubt()

@@ -26,7 +26,30 @@ def format_cell(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Table:
-    name: str  # its file's name, without the ending
+    """A table, written to the page and as a CSV file. ``str`` gives aligned text.
+
+    Parameters
+    ----------
+    name : str
+        Its file's name, without the ending.
+    caption : str
+        Plain text, shown with it.
+    header : sequence of str
+        The columns' titles.
+    rows : sequence of sequences
+        Floats are shown with four decimals, and None and NaN as a dash.
+    n_label_columns : int, default=1
+        How many of the first columns are labels, and so aligned left.
+
+    Examples
+    --------
+    >>> print(Table("ece", "Errors", ["Method", "ECE"], [["none", 0.05]]))
+    Errors
+    Method     ECE
+    none    0.0500
+    """
+
+    name: str
     caption: str
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
@@ -50,6 +73,23 @@ class Table:
 
 @dataclass(frozen=True)
 class Picture:
+    """A picture, embedded in the page and written as a PNG file.
+
+    Parameters
+    ----------
+    name : str
+        Its file's name, without the ending.
+    caption : str
+        Plain text, shown with it.
+    png : bytes
+        The file's content.
+
+    Examples
+    --------
+    >>> Picture.draw("line", "A line", (3, 2), lambda f: f.subplots().plot([0, 1])).is_wide
+    False
+    """
+
     name: str
     caption: str
     png: bytes = field(repr=False)
@@ -63,7 +103,23 @@ class Picture:
     def draw(
         cls, name: str, caption: str, size: tuple[float, float], paint: Callable[["Figure"], Any]
     ) -> "Picture":
-        """Paint on a figure that pyplot never sees, so that no backend is involved."""
+        """Paint on a figure that pyplot never sees, so that no backend is involved.
+
+        Parameters
+        ----------
+        name : str
+            Its file's name, without the ending.
+        caption : str
+            Plain text, shown with it.
+        size : (width, height)
+            In inches, at 120 dots each.
+        paint : callable
+            Gets an empty Matplotlib figure to draw on.
+
+        Returns
+        -------
+        Picture
+        """
         from matplotlib.figure import Figure
 
         figure, png = Figure(figsize=size, layout="constrained"), io.BytesIO()
@@ -76,11 +132,31 @@ class Picture:
 
 @dataclass(frozen=True)
 class Thumbnail:
+    """A small image in a gallery.
+
+    Attributes
+    ----------
+    png : bytes
+        A PNG file's content.
+    lines : sequence of str
+        The text shown with it.
+    """
+
     png: bytes = field(repr=False)
     lines: Sequence[str]
 
 
 @dataclass(frozen=True)
 class Section:
+    """A titled part of the page.
+
+    Attributes
+    ----------
+    title : str
+        Its heading.
+    parts : sequence
+        In order: paragraphs (str), `Table`, `Picture`, and galleries (sequences of `Thumbnail`).
+    """
+
     title: str
     parts: Sequence[str | Table | Picture | Sequence[Thumbnail]]

@@ -24,9 +24,20 @@ class Report:
     Attributes
     ----------
     title : str
-    summary : the paragraphs and tables that open the page
-    sections : the rest of the page
-    results : dict, as written to results.json
+        The page's heading.
+    summary : sequence of str or Table
+        The paragraphs and tables that open the page.
+    sections : sequence of Section
+        The rest of the page.
+    results : dict
+        As written to results.json.
+
+    Examples
+    --------
+    >>> report = Report("Trial", ["All is well."], [Section("More", ["Details."])], {"ece": 0.01})
+    >>> report.write("trial")
+    >>> print(report)
+    All is well.
     """
 
     title: str
@@ -47,7 +58,12 @@ class Report:
         return f'<iframe srcdoc="{escape(self.to_html())}" style="{style}"></iframe>'
 
     def to_html(self) -> str:
-        """One page that needs no other file."""
+        """One page that needs no other file.
+
+        Returns
+        -------
+        str
+        """
         import jinja2
 
         pages = jinja2.Environment(
@@ -65,7 +81,13 @@ class Report:
         return pages.get_template("report.html").render(report=self, versions=_versions())
 
     def write(self, folder: PathLike) -> None:
-        """Write report.html, results.json, and each table and picture as a file of its own."""
+        """Write report.html, results.json, and each table and picture as a file of its own.
+
+        Parameters
+        ----------
+        folder : path
+            Made if it doesn't exist. The CSV files go in its subfolder ``tables``.
+        """
         out = writable_folder(folder)
         for part in [*self.summary, *(part for section in self.sections for part in section.parts)]:
             if isinstance(part, Table):

@@ -25,7 +25,26 @@ _OTHER_WAYS = ("none", "temperature", "single_image", "multi_image")
 
 
 def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
-    """Train LeNet-5 on scikit-learn's digits, calibrate it, and test it as the images degrade."""
+    """Train LeNet-5 on scikit-learn's digits, calibrate it, and test it as the images degrade.
+
+    Parameters
+    ----------
+    out : path
+        The folder for the report, and for the calibrated model (model.estcert).
+    seed : int, default=0
+        Repeats a run on a CPU.
+    progress : bool, default=True
+        Show progress on standard error.
+
+    Returns
+    -------
+    Report
+        As written to ``out``.
+
+    Examples
+    --------
+    >>> print(demo("runs/demo"))  # doctest: +SKIP
+    """
     folder, splits = writable_folder(out), load_splits("digits", seed=seed)
     network = lenet5(splits.train.x.shape[1:], splits.num_classes, seed=seed)
     train(network, *splits.train, recipe=Recipe(epochs=15), seed=seed, progress=progress)

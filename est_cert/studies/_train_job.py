@@ -69,6 +69,52 @@ def train_and_calibrate(
 
     Beside the report, ``out`` gets the trained network (network.keras, or network.estcert for a
     sampling method), the calibrated model (model.estcert), and predictions.npz.
+
+    Parameters
+    ----------
+    out : path
+        The folder for report.html, results.json, and the tables and pictures.
+    network : str, default="lenet5"
+        A key of `est_cert.networks.FACTORIES`.
+    dataset : str, default="mnist"
+        One of `est_cert.data.DATASETS`.
+    method : str, default="baseline"
+        How it is trained and sampled: "baseline", "ensemble", "swag", "dropout", "ll_dropout",
+        "svi" or "ll_svi". "ll" means the last layer only.
+    calibration : str, default="temperature"
+        A key of `est_cert.calibration.CALIBRATORS`, or "none".
+    corruption : str or None, default=None
+        What "surrogate" or "shift_aware" learns from. None keeps the calibrator's own, except that
+        "surrogate" gets rotation on "mnist" and "digits".
+    recipe : Recipe or None, default=None
+        None means ``Recipe()``.
+    train_size, calibration_size, test_size : int or None, default=None
+        As in `est_cert.data.load_splits`.
+    n_members : int or None, default=None
+        Networks in an ensemble. None means 10.
+    n_samples : int or None, default=None
+        Draws for SWAG, dropout and SVI. None means 30.
+    dropout_rate : float or None, default=None
+        None means 0.1 for "dropout", 0.3 for "ll_dropout", and otherwise 0.
+    swag_start : int or None, default=None
+        The epoch of SWAG's first snapshot, from 0. None means half of the epochs.
+    swag_rate : float or None, default=None
+        The learning rate from then on. None means the recipe's.
+    mixed_precision : bool, default=False
+        Compute in float16 on a GPU, or bfloat16 on a CPU. Logits stay in float32.
+    seed : int, default=0
+        Repeats a run on a CPU.
+    progress : bool, default=True
+        Show progress on standard error.
+
+    Returns
+    -------
+    Report
+        As written to ``out``.
+
+    Examples
+    --------
+    >>> print(train_and_calibrate("runs/mlp", network="mlp", dataset="digits"))  # doctest: +SKIP
     """
     settings = MethodSettings(
         network=network,

@@ -41,19 +41,51 @@ def train_ensemble(
     seed: int | None = None,
     progress: bool = False,
 ) -> DeepEnsemble:
-    """Train independent networks on the same data. The other arguments are as in `train`.
+    """Train independent networks on the same data.
+
+    From Lakshminarayanan et al., "Simple and Scalable Predictive Uncertainty Estimation using Deep
+    Ensembles".
 
     Parameters
     ----------
-    factory : a function that returns a new model, or a model to take as a template
-        A template's trainable layers start afresh in each member. Its frozen ones, such as a
-        pretrained backbone, keep their weights.
-    validation_data : (images, labels), default some of the training data
-    min_accuracy : float, default 1/K + (1 - 1/K) / 9
-        A member below it on ``validation_data`` is trained anew, ``max_attempts`` times in all.
-    checkpoint_dir : folder or None
-        Finished members are kept there, and a call with the same data, network, recipe and
-        seed reuses them.
+    factory : callable or keras.Model
+        A function that returns a new model, or a model to take as a template. A template's
+        trainable layers start afresh in each member. Its frozen ones, such as a pretrained
+        backbone, keep their weights.
+    x : array of shape (N, ...)
+        Training images, on the scale that the network takes.
+    y : array of shape (N,), or one-hot
+        The true classes.
+    n_members : int, default=10
+        How many networks to train.
+    recipe : Recipe or None, default=None
+        None means ``Recipe()``.
+    validation_data : (images, labels) or None, default=None
+        For ``min_accuracy``. None takes up to 2,048 of the training images.
+    min_accuracy : float or None, default=None
+        A member below it on ``validation_data`` is trained anew. None means 1/K + (1 - 1/K) / 9.
+    max_attempts : int, default=3
+        How many times in all a member may be trained before a ValueError.
+    checkpoint_dir : folder or None, default=None
+        Finished members are kept there, and a call with the same data, network, recipe and seed
+        reuses them.
+    from_logits : bool, default=False
+        Whether the model gives logits.
+    seed : int or None, default=None
+        Repeats the initial weights, the order of the images and their augmentation.
+    progress : bool, default=False
+        Show progress on standard error.
+
+    Returns
+    -------
+    DeepEnsemble
+
+    Examples
+    --------
+    >>> template = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, "softmax")])
+    >>> ensemble = train_ensemble(template, np.eye(4), [0, 1, 0, 1], n_members=2, min_accuracy=0)
+    >>> len(ensemble.models)
+    2
     """
     seed = resolve_seed(seed) if checkpoint_dir is None else _remembered_seed(checkpoint_dir, seed)
     trainer = MemberTrainer(

@@ -32,14 +32,33 @@ def train(
 
     Parameters
     ----------
-    x, y : arrays of images and labels
-    recipe : Recipe, default ``Recipe()``
-    from_logits : bool
+    model : keras.Model
+        With one image input.
+    x : array of shape (N, ...)
+        Training images, on the scale that the network takes.
+    y : array of shape (N,), or one-hot
+        The true classes.
+    recipe : Recipe or None, default=None
+        None means ``Recipe()``.
+    from_logits : bool, default=False
         Whether the model gives logits.
-    seed : int or None
+    seed : int or None, default=None
         Repeats the order of the images and their augmentation.
-    progress : bool
+    progress : bool, default=False
         Show a bar on standard error.
+
+    Returns
+    -------
+    keras.Model
+        ``model`` itself.
+
+    Examples
+    --------
+    >>> from est_cert.data import load_splits
+    >>> from est_cert.networks import mlp
+    >>> x, y = load_splits("digits").train
+    >>> train(mlp((8, 8, 1), 10), x, y, recipe=Recipe(epochs=1), seed=0).output_shape
+    (None, 10)
     """
     recipe = recipe or Recipe()
     fit(model, x, y, recipe, recipe.make_schedule, from_logits, seed, "Training" * progress)

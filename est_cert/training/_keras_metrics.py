@@ -38,12 +38,34 @@ class _RowMetric(keras.metrics.Metric):
         return ops.reshape(targets, (-1, n_columns)), proba, weights
 
     def get_config(self) -> dict[str, Any]:
+        """What Keras needs to make it again.
+
+        Returns
+        -------
+        dict
+            The constructor's arguments.
+        """
         return super().get_config() | {"from_logits": self.from_logits}
 
 
 @keras.saving.register_keras_serializable("est_cert")
 class BrierScore(_RowMetric):
-    """`est_cert.metrics.brier_score`, as a Keras metric. Labels are integers or one-hot."""
+    """`est_cert.metrics.brier_score`, as a Keras metric. Labels are integers or one-hot.
+
+    Parameters
+    ----------
+    from_logits : bool, default=False
+        Whether the model gives logits.
+    name : str, default="brier"
+        Its key in Keras's logs.
+    dtype : str or None, default=None
+        None means float32.
+
+    Examples
+    --------
+    >>> float(BrierScore()(np.array([0]), np.array([[0.5, 0.5]])))
+    0.5
+    """
 
     def __init__(
         self, *, from_logits: bool = False, name: str = "brier", dtype: str | None = None
@@ -52,16 +74,51 @@ class BrierScore(_RowMetric):
         self.total = self.add_variable((), "zeros", name="total")
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+        """Add a batch.
+
+        Parameters
+        ----------
+        y_true : tensor of shape (N,) or (N, 1), or one-hot
+            The true classes.
+        y_pred : tensor of shape (N, K), (N, 1) or (N,)
+            The model's outputs.
+        sample_weight : tensor of shape (N,) or None, default=None
+            None weighs all rows equally.
+        """
         targets, proba, weights = self._read(y_true, y_pred, sample_weight)
         self.total.assign_add(ops.sum(weights * ops.sum(ops.square(proba - targets), axis=1)))
 
     def result(self) -> Tensor:
+        """The score over the batches so far.
+
+        Returns
+        -------
+        scalar tensor
+            0 before the first batch.
+        """
         return ops.divide_no_nan(self.total, self.total_weight)
 
 
 @keras.saving.register_keras_serializable("est_cert")
 class ExpectedCalibrationError(_RowMetric):
-    """`est_cert.metrics.expected_calibration_error` with uniform bins, as a Keras metric."""
+    """`est_cert.metrics.expected_calibration_error` with uniform bins, as a Keras metric.
+
+    Parameters
+    ----------
+    n_bins : int, default=15
+        The number of bins, of equal width.
+    from_logits : bool, default=False
+        Whether the model gives logits.
+    name : str, default="ece"
+        Its key in Keras's logs.
+    dtype : str or None, default=None
+        None means float32.
+
+    Examples
+    --------
+    >>> float(ExpectedCalibrationError()(np.array([0]), np.array([[0.75, 0.25]])))
+    0.25
+    """
 
     def __init__(
         self,
@@ -80,6 +137,17 @@ class ExpectedCalibrationError(_RowMetric):
         self._edges = np.where(rounded > exact, np.nextafter(rounded, -rounded), rounded)
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+        """Add a batch.
+
+        Parameters
+        ----------
+        y_true : tensor of shape (N,) or (N, 1), or one-hot
+            The true classes.
+        y_pred : tensor of shape (N, K), (N, 1) or (N,)
+            The model's outputs.
+        sample_weight : tensor of shape (N,) or None, default=None
+            None weighs all rows equally.
+        """
         targets, proba, weights = self._read(y_true, y_pred, sample_weight)
         confidence = ops.max(proba, axis=1, keepdims=True)
         happened = ops.take_along_axis(targets, ops.argmax(proba, axis=1)[:, None], axis=1)
@@ -90,7 +158,21 @@ class ExpectedCalibrationError(_RowMetric):
         )
 
     def result(self) -> Tensor:
+        """The ECE over the batches so far.
+
+        Returns
+        -------
+        scalar tensor
+            0 before the first batch.
+        """
         return ops.divide_no_nan(ops.sum(ops.abs(self.gaps)), self.total_weight)
 
     def get_config(self) -> dict[str, Any]:
+        """What Keras needs to make it again.
+
+        Returns
+        -------
+        dict
+            The constructor's arguments.
+        """
         return super().get_config() | {"n_bins": self.n_bins}

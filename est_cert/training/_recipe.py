@@ -18,16 +18,34 @@ class Recipe:
 
     Parameters
     ----------
-    optimizer : "sgd" or "adam"
-        ``momentum`` applies to SGD.
-    schedule : "inverse_time", "cosine" or "steps"
-        The rate at step t is learning_rate / (1 + decay t); or it warms up and then falls
-        along a cosine; or it drops in the four steps of Ovadia et al.'s CIFAR-10 recipe.
-    flip, shift : bool, int
-        Augmentation: random horizontal flips, and zero-filled shifts of up to this many pixels.
-    adversarial_epsilon : float
-        Above 0, half of the loss comes from fast-gradient-sign images this far away, on the
-        images' own scale. Lakshminarayanan et al. use 1% of the range: 2.55 for 0 to 255.
+    epochs : int, default=10
+        Passes over the training images.
+    batch_size : int, default=64
+        Images in each step.
+    optimizer : {"sgd", "adam"}, default="sgd"
+        Keras's SGD or Adam.
+    learning_rate : float, default=0.01
+        The schedule's highest rate.
+    momentum : float, default=0.9
+        Applies to SGD.
+    schedule : "inverse_time", "cosine" or "steps", default="inverse_time"
+        The rate at step t is learning_rate / (1 + decay t); or it warms up and then falls along a
+        cosine; or it drops in the four steps of Ovadia et al.'s CIFAR-10 recipe.
+    decay : float, default=0.0001
+        Applies to "inverse_time".
+    flip : bool, default=False
+        Augment with random horizontal flips.
+    shift : int, default=0
+        Augment with random zero-filled shifts of up to this many pixels.
+    adversarial_epsilon : float, default=0.0
+        Above 0, half of the loss comes from fast-gradient-sign images this far away, on the images'
+        own scale. Lakshminarayanan et al. use 1% of the range: 2.55 for 0 to 255.
+
+    Examples
+    --------
+    >>> schedule = Recipe(learning_rate=0.1, decay=0.01).make_schedule(steps_per_epoch=50)
+    >>> round(float(schedule(100)), 3)
+    0.05
     """
 
     epochs: int = 10
@@ -52,7 +70,17 @@ class Recipe:
             check_number(name, getattr(self, name))
 
     def make_schedule(self, steps_per_epoch: int) -> schedules.LearningRateSchedule:
-        """The learning rate, as a function of the step."""
+        """The learning rate, as a function of the step.
+
+        Parameters
+        ----------
+        steps_per_epoch : int
+            The number of batches in an epoch.
+
+        Returns
+        -------
+        keras.optimizers.schedules.LearningRateSchedule
+        """
         n_steps, rate = self.epochs * steps_per_epoch, self.learning_rate
         if self.schedule == "cosine":
             warm_up = max(1, int(_WARM_UP_SHARE * n_steps))
@@ -70,6 +98,17 @@ class Recipe:
     def make_optimizer(
         self, learning_rate: float | schedules.LearningRateSchedule
     ) -> keras.optimizers.Optimizer:
+        """A new optimizer of the recipe's kind.
+
+        Parameters
+        ----------
+        learning_rate : float or LearningRateSchedule
+            Such as the result of `make_schedule`.
+
+        Returns
+        -------
+        keras.optimizers.Optimizer
+        """
         if self.optimizer == "adam":
             return keras.optimizers.Adam(learning_rate)
         return keras.optimizers.SGD(learning_rate, momentum=float(self.momentum))

@@ -29,13 +29,44 @@ def train_swag(
     """Train ``model`` in place, and return the predictor for its SWAG posterior.
 
     `SWAGSchedule` replaces the recipe's schedule. Batch norm is refreshed on up to 2,048 random
-    training images. The other arguments are as in `train`, `SWAG` and `SWAGModel`.
+    training images. From Maddox et al., "A Simple Baseline for Bayesian Uncertainty in Deep
+    Learning".
 
     Parameters
     ----------
-    start_epoch : int, default half of the epochs
-    swag_rate : float, default the recipe's learning rate
-        The rate while snapshots are taken.
+    model : keras.Model
+        With one image input.
+    x : array of shape (N, ...)
+        Training images, on the scale that the network takes.
+    y : array of shape (N,), or one-hot
+        The true classes.
+    recipe : Recipe or None, default=None
+        None means ``Recipe()``.
+    start_epoch : int or None, default=None
+        The epoch of the first snapshot, counting from 0. None means half of the epochs.
+    swag_rate : float or None, default=None
+        The rate while snapshots are taken. None means the recipe's learning rate.
+    rank : int, default=20
+        How many of the latest deviations from the mean to keep.
+    n_samples : int, default=30
+        How many versions of the network are averaged.
+    from_logits : bool, default=False
+        Whether the model gives logits.
+    seed : int or None, default=None
+        Repeats the order of the images, their augmentation, and the sampled weights.
+    progress : bool, default=False
+        Show progress on standard error.
+
+    Returns
+    -------
+    SWAGModel
+
+    Examples
+    --------
+    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, "softmax")])
+    >>> swag = train_swag(model, np.eye(4), [0, 1, 0, 1], recipe=Recipe(epochs=4))
+    >>> swag.posterior.n_snapshots
+    2
     """
     recipe, seed = recipe or Recipe(), resolve_seed(seed)
     swag = SWAG(start_epoch=recipe.epochs // 2 if start_epoch is None else start_epoch, rank=rank)

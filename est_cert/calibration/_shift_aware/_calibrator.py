@@ -45,10 +45,11 @@ class ShiftAwareCalibration(ShiftCalibrator):
 
     Parameters
     ----------
-    class_mix : "unknown", "stable", or an array of shape (K,)
-        The classes' frequencies in new batches: not known; as in the fit; or as given. Knowing
-        them gives the full gain, and stating them wrongly does much harm.
-    from_logits : bool
+    class_mix : "unknown", "stable", or an array of shape (K,), default="unknown"
+        The classes' frequencies in new batches: not known; as in the fit; or as given. Knowing them
+        gives the full gain, and stating them wrongly does much harm.
+    from_logits : bool, default=False
+        Whether the scores are logits rather than probabilities.
 
     Attributes
     ----------
@@ -58,6 +59,20 @@ class ShiftAwareCalibration(ShiftCalibrator):
         class mix is known and the predictions stray from it.
     regime_weights_ : dict, or None until adapted
         The say given to "clean", "stable", "skewed" and "few_classes".
+    image_temperature_ : object or None
+        Set only when fitted through `CalibratedModel`. Until adapted, the most unusual images get 1
+        + its ``strength`` times the temperature. Its other fields are internal.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> y = rng.integers(3, size=300)
+    >>> clean = 2 * np.eye(3)[y] + rng.normal(size=(300, 3))
+    >>> shifted = {("fog", s): clean / s + rng.normal(size=(300, 3)) for s in (1, 3)}
+    >>> fitted = ShiftAwareCalibration(from_logits=True).fit(clean, y, shifted=shifted)
+    >>> batch = clean / 2 + rng.normal(size=(300, 3))
+    >>> fitted.adapted_to(batch).predict_confidence(batch).shape
+    (300,)
     """
 
     key = "shift_aware"
@@ -82,8 +97,20 @@ class ShiftAwareCalibration(ShiftCalibrator):
     def fit(self, scores: Scores, y: ArrayLike, *, shifted: Shifted) -> Self:
         """Fit on held-out scores, and on the scores of the same images once corrupted.
 
-        ``shifted`` maps (corruption name, severity) to those scores, row for row. Several
-        families of corruption, each from mild to severe, work best.
+        Several families of corruption, each from mild to severe, work best.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+            The network's outputs.
+        y : array of shape (N,), or one-hot
+            The true classes.
+        shifted : dict
+            Maps (corruption name, severity) to the scores of the corrupted images, row for row.
+
+        Returns
+        -------
+        self
         """
         clean, labels = self._read_labelled(scores, y)
         frequencies = self._stated_frequencies(labels, clean.n_classes)
@@ -110,6 +137,16 @@ class ShiftAwareCalibration(ShiftCalibrator):
         """A new calibrator for this unlabelled batch.
 
         A hundred rows help. With under ten, the result is plain temperature scaling.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+            The network's outputs.
+
+        Returns
+        -------
+        ShiftAwareCalibration
+            With ``shift_score_`` and ``regime_weights_`` set. The original is left as it was.
         """
         outputs = self._read_new(scores)
         if len(outputs) < MIN_BATCH:
@@ -138,6 +175,15 @@ class ShiftAwareCalibration(ShiftCalibrator):
         The interval allows for the errors that the method made, during the fit, on families of
         corruption that it had not seen. Under ten rows can't show a shift, so their interval
         runs from 0 to 1.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+            The network's outputs.
+
+        Returns
+        -------
+        AccuracyEstimate
         """
         outputs = self._read_new(scores)
         adaptation = self._adapted(outputs).adaptation_
@@ -149,7 +195,18 @@ class ShiftAwareCalibration(ShiftCalibrator):
         return sampling_estimate(opinions @ adaptation.shares, self.n_rows_, model_error)
 
     def to_graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
-        """As `Calibrator.to_graph`, after each image's own temperature."""
+        """As `Calibrator.to_graph`, after each image's own temperature.
+
+        Parameters
+        ----------
+        outputs : GraphOutputs
+            The network's symbolic outputs.
+
+        Returns
+        -------
+        tensors of shapes (N, K) and (N, 1)
+            What `predict_proba` and `predict_confidence` give.
+        """
         if self._softening is not None:
             heat = self._softening.temperatures(outputs.pixel_statistics, outputs.ops)
             outputs = GraphOutputs(

@@ -39,6 +39,15 @@ class UserJob:
     shape : (height, width, channels)
         The size at which the images are read.
     pixel_scale : str
+    scorer : object
+        Runs the model on raw pixels. Its methods are internal.
+
+    Examples
+    --------
+    >>> from est_cert.networks import mlp
+    >>> job = UserJob.open(mlp((8, 8, 1), 3), (np.zeros((4, 8, 8), np.uint8), [0, 1, 2, 0]))
+    >>> job.n_classes, job.shape, job.pixel_scale
+    (3, (8, 8, 1), '0-255')
     """
 
     model: Classifier
@@ -61,6 +70,29 @@ class UserJob:
         class_names: PathLike | Sequence[str] | None = None,
         image_size: Sequence[int] | None = None,
     ) -> "UserJob":
+        """Open a model and its images, and check that their shapes and classes agree.
+
+        Parameters
+        ----------
+        model : keras.Model, Predictor or path
+            A trained classifier, or its file.
+        data : path or (x, y)
+            A folder with a subfolder for each class, an .npz file, or raw pixels and labels. The
+            model must not have been trained on them.
+        pixel_scale : {"0-255", "0-1", "signed", "imagenet", "caffe"} or None, default=None
+            What the model expects. None means the images' own scale.
+        from_logits : bool, default=False
+            Whether the model gives logits.
+        class_names : list of str, path or None, default=None
+            The classes in the model's order, or a file with one on each line. None means the
+            subfolders' alphabetical order.
+        image_size : (height, width) or None, default=None
+            For a model that takes any size.
+
+        Returns
+        -------
+        UserJob
+        """
         images = open_images(data, class_names=class_names)
         network = load_user_model(model) if isinstance(model, str | os.PathLike) else model
         network = network if isinstance(network, Predictor) else check_model(network)
@@ -94,7 +126,24 @@ class UserJob:
     def scorer_for(
         path: PathLike, shape: Sequence[int], pixel_scale: str, from_logits: bool
     ) -> Scorer:
-        """What `open` makes of a model's file, for a worker that has its images already."""
+        """What `open` makes of a model's file, for a worker that has its images already.
+
+        Parameters
+        ----------
+        path : path
+            The model's file.
+        shape : (height, width, channels)
+            The size at which the images are read.
+        pixel_scale : str
+            What the model expects, as in `open`.
+        from_logits : bool
+            Whether the model gives logits.
+
+        Returns
+        -------
+        Scorer
+            As the attribute ``scorer``.
+        """
         model = load_user_model(path)
         return Scorer(
             model, from_logits, preprocessing_for(input_shape_of(model), pixel_scale, shape)
@@ -103,7 +152,20 @@ class UserJob:
     def split(
         self, calibration_size: int | None, test_size: int | None, seed: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Random rows for calibration and for testing; by default half of the images each."""
+        """Random rows for calibration and for testing; by default half of the images each.
+
+        Parameters
+        ----------
+        calibration_size, test_size : int or None
+            If only one is None, it takes the remaining images.
+        seed : int
+            For the shuffle.
+
+        Returns
+        -------
+        tuple of arrays
+            The calibration rows and the test rows, which never overlap.
+        """
         total = len(self.images)
         if calibration_size is None:
             calibration_size = total // 2 if test_size is None else max(1, total - test_size)
@@ -121,13 +183,46 @@ class UserJob:
         return rows[:calibration_size], rows[-test_size:]
 
     def class_name(self, label: int) -> str:
+        """A class's name, or its number if the classes have no names.
+
+        Parameters
+        ----------
+        label : int
+            A class index.
+
+        Returns
+        -------
+        str
+        """
         return self.class_names[label] if self.class_names else str(label)
 
     def stream(self, rows: np.ndarray) -> ImageStream:
+        """These images and their labels, decoded a batch at a time.
+
+        Parameters
+        ----------
+        rows : array of int
+            Positions among the images.
+
+        Returns
+        -------
+        keras.utils.PyDataset
+        """
         return ImageStream(self.images, self.shape, rows)
 
     def check_pixels(self, *parts: np.ndarray) -> str | None:
-        """Before the long work: decode these rows, and warn if the first are mostly misread."""
+        """Before the long work: decode these rows, and warn if the first are mostly misread.
+
+        Parameters
+        ----------
+        *parts : arrays of int
+            Rows, such as those from `split`. The accuracy is judged on the first 128.
+
+        Returns
+        -------
+        str or None
+            The warning's text, if there was one.
+        """
         rows = np.concatenate(parts)
         self.images.check(self.shape, rows)
         some = rows[:_PROBED_IMAGES]

@@ -47,21 +47,45 @@ def audit(
 
     Parameters
     ----------
-    model : a Keras model, a predictor of `est_cert.methods`, or the path of either
+    model : keras.Model, Predictor or path
+        A trained classifier, or its file.
     data : a folder with a subfolder for each class, an .npz file, or raw pixels as ``(x, y)``
         Images that the model was not trained on.
-    out : folder, or None to write nothing
-    corruptions, severities
-        What to test on. No calibrator is fitted on these. With none, only clean
-        images are used, which is about 20 times faster.
-    max_images, max_minutes
-        Bounds on the work. A random part of the images is used to stay within them.
-    pixel_scale : "0-255", "0-1", "signed", "imagenet" or "caffe"
+    out : path or None, default=None
+        The folder for the report. None writes nothing.
+    corruptions : sequence of str
+        What to test on; by default shot noise, defocus blur, motion blur, fog and brightness. No
+        calibrator is fitted on these. With none, only clean images are used, which is about 20
+        times faster.
+    severities : sequence of int, default=(1, 3, 5)
+        Of those corruptions, from 1 to 5.
+    max_images : int, default=4000
+        At least 40. A random part of the images is used to stay within it.
+    max_minutes : float or None, default=None
+        Use only as many images as fit in about this time. None sets no limit.
+    pixel_scale : "0-255", "0-1", "signed", "imagenet" or "caffe", default=None
         What the model expects. The default is the images' own scale.
-    class_names : list, or a file with one on each line
+    from_logits : bool, default=False
+        Whether the model gives logits.
+    class_names : list, or a file with one on each line, default=None
         In the model's order. The default is the subfolders' alphabetical order.
-    image_size : (height, width), for a model that takes any size
-    max_errors : the error rates for which to seek abstention thresholds
+    image_size : (height, width) or None, default=None
+        For a model that takes any size.
+    max_errors : sequence of float, default=(0.01, 0.05, 0.1, 0.2)
+        The error rates for which to seek abstention thresholds.
+    seed : int, default=0
+        For the choice of images, and the corruptions.
+    progress : bool, default=True
+        Show progress on standard error.
+
+    Returns
+    -------
+    Report
+        Also written to ``out``, if that is given.
+
+    Examples
+    --------
+    >>> print(audit("model.keras", "held_out", out="runs/audit"))  # doctest: +SKIP
     """
     if out is not None:
         writable_folder(out)

@@ -36,6 +36,48 @@ def certainty_study(
     """Run the study, or resume it, and write its report to ``out``.
 
     The arguments are the flags of ``est-cert study certainty``; None keeps the preset's value.
+
+    The study is that of "Can You Trust Your Deep Neural Network?".
+
+    Parameters
+    ----------
+    out : path
+        The folder for report.html, results.json, and the tables and pictures.
+    preset : {"quick", "cpu", "paper"}, default="quick"
+        A minute or two; hours on 2 cores; or full size, for a GPU.
+    cases, methods : sequences of str or None, default=None
+        Run only these of the preset's cases, and only these methods.
+    dataset : str or None, default=None
+        The presets use "mnist", or "digits" for "quick".
+    epochs : int or None, default=None
+        Passes over the training images.
+    swag_epochs : int or None, default=None
+        SWAG's epochs, of which the last half is averaged.
+    train_size, calibration_size, test_size : int or None, default=None
+        The number of images in each split.
+    n_members : int or None, default=None
+        Networks in an ensemble.
+    n_samples : int or None, default=None
+        Draws for SWAG, dropout and SVI.
+    n_seeds : int or None, default=None
+        How many repeats, with seeds from ``seed`` upwards.
+    mixed_precision : bool, default=False
+        Compute in float16 on a GPU, or bfloat16 on a CPU. Logits stay in float32.
+    seed : int, default=0
+        Repeats a run on a CPU.
+    scheduler : str or None, default=None
+        The address of a Dask cluster. None runs on this machine.
+    progress : bool, default=True
+        Show progress on standard error.
+
+    Returns
+    -------
+    Report
+        As written to ``out``.
+
+    Examples
+    --------
+    >>> print(certainty_study("runs/certainty", methods=["baseline"]))  # doctest: +SKIP
     """
     check_choice("preset", preset, PRESETS)
     available = {line.name: line for line in PRESETS[preset]}

@@ -46,9 +46,61 @@ def shift_study(
 ) -> Report:
     """Run the study, or resume it, and write its report to ``out``.
 
-    The arguments are the flags of ``est-cert study shift``; None keeps the preset's value. With
-    ``model`` and ``data``, it studies that model on those images, and trains nothing.
-    ``published`` is a CIFAR-10-C or ImageNet-C folder, to use in place of our corruptions.
+    The study is that of "Uncertainty for Deep Image Classifiers on Out-of-Distribution Data". The
+    arguments are the flags of ``est-cert study shift``; None keeps the preset's value.
+
+    Parameters
+    ----------
+    out : path
+        The folder for report.html, results.json, and the tables and pictures.
+    preset : {"quick", "cpu", "paper"}, default="quick"
+        A minute or two; hours on 2 cores; or full size, for a GPU.
+    cases, methods : sequences of str or None, default=None
+        Run only these of the preset's cases, and only these methods.
+    surrogate : str or None, default=None
+        The corruption to calibrate on.
+    corruptions : sequence of str or None, default=None
+        The corruptions to test on.
+    epochs : int or None, default=None
+        Passes over the training images.
+    train_size, calibration_size, test_size : int or None, default=None
+        The number of images in each split.
+    n_members : int or None, default=None
+        Networks in an ensemble.
+    n_samples : int or None, default=None
+        Draws for SWAG, dropout and SVI.
+    mixed_precision : bool, default=False
+        Compute in float16 on a GPU, or bfloat16 on a CPU. Logits stay in float32.
+    seed : int, default=0
+        Repeats a run on a CPU.
+    published : path or None, default=None
+        A CIFAR-10-C or ImageNet-C folder, to use in place of our corruptions.
+    model : keras.Model, Predictor, path or None, default=None
+        Study this model on ``data``, and train nothing.
+    data : path or None, default=None
+        Its held-out images: a folder with a subfolder for each class, or an .npz file.
+    pixel_scale : {"0-255", "0-1", "signed", "imagenet", "caffe"} or None, default=None
+        What the model expects. None means the images' own scale.
+    from_logits : bool, default=False
+        Whether the model gives logits.
+    class_names : list of str, path or None, default=None
+        The classes in the model's order, or a file with one on each line. None means the
+        subfolders' alphabetical order.
+    image_size : (height, width) or None, default=None
+        For a model that takes any size.
+    scheduler : str or None, default=None
+        The address of a Dask cluster. None runs on this machine.
+    progress : bool, default=True
+        Show progress on standard error.
+
+    Returns
+    -------
+    Report
+        As written to ``out``.
+
+    Examples
+    --------
+    >>> print(shift_study("runs/shift", preset="quick"))  # doctest: +SKIP
     """
     check_choice("preset", preset, PRESETS)
     if (model is None) != (data is None):
