@@ -4,7 +4,6 @@ import pytest
 import tensorflow as tf
 
 from est_cert._keras.chunks import read_chunks
-from est_cert.methods import _chunks
 
 X, Y = np.arange(23.0)[:, None] * np.ones(4), np.arange(23)
 
@@ -27,7 +26,7 @@ class Batches(keras.utils.PyDataset):
     ],
 )
 def test_every_source_gives_full_chunks_with_their_own_labels(source, monkeypatch):
-    monkeypatch.setattr(_chunks, "CHUNK_VALUES", 20)
+    monkeypatch.setattr("est_cert._keras.chunks.CHUNK_VALUES", 20)
     chunks = list(read_chunks(*source(), labelled=True))
     assert [len(images) for images, _ in chunks] == [5, 5, 5, 5, 3]
     assert all((images[:, 0] == labels).all() for images, labels in chunks)

@@ -9,6 +9,7 @@ from keras import layers
 from sklearn.exceptions import NotFittedError
 
 from est_cert import CalibratedModel, metrics
+from est_cert._keras import chunks
 from est_cert.calibration import (
     CALIBRATORS,
     HistogramBinning,
@@ -16,7 +17,7 @@ from est_cert.calibration import (
     TemperatureScaling,
 )
 from est_cert.corruptions import corrupt
-from est_cert.methods import MCDropout, _chunks
+from est_cert.methods import MCDropout
 from tests.support import digits, small_cnn, state_of, trained_cnn
 
 CALIBRATION, TEST = digits().calibration, digits().test
@@ -51,7 +52,7 @@ def test_every_method_keeps_the_class_and_evaluates_its_own_confidence(method):
 
 @pytest.mark.parametrize("sampled", [False, True])
 def test_a_reshuffling_data_set_gives_the_arrays_result(sampled, monkeypatch):
-    monkeypatch.setattr(_chunks, "CHUNK_VALUES", 64 * 100)
+    monkeypatch.setattr(chunks, "CHUNK_VALUES", 64 * 100)
     model = MCDropout(trained_cnn(), n_samples=2, seed=0) if sampled else trained_cnn()
     shuffling = tf.data.Dataset.from_tensor_slices((CALIBRATION.x, np.eye(10)[CALIBRATION.y]))
     shuffling = shuffling.shuffle(400, reshuffle_each_iteration=True).batch(32)
@@ -76,7 +77,7 @@ def test_images_stream_and_are_never_all_held(monkeypatch):
             rng = np.random.default_rng(index)
             return rng.integers(256, size=(32, 96, 96, 3), dtype=np.uint8), rng.integers(3, size=32)
 
-    monkeypatch.setattr(_chunks, "CHUNK_VALUES", 2**20)
+    monkeypatch.setattr(chunks, "CHUNK_VALUES", 2**20)
     pooling = [layers.GlobalAveragePooling2D(), layers.Softmax()]
     model = keras.Sequential([keras.Input((96, 96, 3)), *pooling])
     calibrated = CalibratedModel(model, method="surrogate", severities=[5])
