@@ -14,3 +14,11 @@ PIXEL_SCALES = {
     "imagenet": "standardised by ImageNet's mean and deviation, as for DenseNet and timm",
     "caffe": "BGR less ImageNet's mean, as for VGG and ResNet50",
 }
+RESIZINGS = {
+    "bilinear": "as Keras's image_dataset_from_directory does",
+    "antialiased": "bilinear with antialiasing, as Pillow and torchvision do",
+    "nearest": "as Keras's load_img does",
+    "bicubic": "as that loader's interpolation of this name",
+    "crop": "bilinear, after cropping the centre to the aspect ratio",
+    "pad": "bilinear, after padding with black to the aspect ratio",
+}

@@ -35,9 +35,11 @@ def _from_version_1(node: Any) -> Any:
     if "fitted" in fields:
         fields = fields["parameters"]["dict"] | fields["fitted"]["dict"]
     state = {name: _from_version_1(value) for name, value in fields.items()}
-    if key == "calibrated_model" and (softening := state.pop("image_temperature")):
-        del softening["state"]["value_range"]  # always the model's own
-        state["calibrator"]["state"]["image_temperature_"] = softening
+    if key == "calibrated_model":
+        state["resize"] = "antialiased"  # the only way there was
+        if softening := state.pop("image_temperature"):
+            del softening["state"]["value_range"]  # always the model's own
+            state["calibrator"]["state"]["image_temperature_"] = softening
     if key == "shift_aware" and "n_classes_" in state:
         state["image_temperature_"] = None
     return {"key": key, "state": state}

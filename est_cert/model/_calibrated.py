@@ -12,6 +12,7 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 from est_cert._base.arguments import check_choice, check_count
+from est_cert._base.choices import RESIZINGS
 from est_cert._base.files import PathLike
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixel_statistics import pixel_statistics
@@ -52,6 +53,9 @@ class CalibratedModel(Saved):
         "even" picks five between which accuracy falls in even steps.
     class_names : list of str
         Saved with the model, for ``est-cert predict``.
+    resize : "bilinear", "antialiased", "nearest", "bicubic", "crop" or "pad"
+        How image files were brought to the model's size. It is saved, for ``est-cert predict``;
+        arrays are never resized. The default is that of Keras's loader.
     batch_size : int
     seed : int
         For the corruptions.
@@ -82,6 +86,7 @@ class CalibratedModel(Saved):
         "from_logits",
         "value_range",
         "class_names",
+        "resize",
         "batch_size",
         "seed",
     )
@@ -97,6 +102,7 @@ class CalibratedModel(Saved):
         corruption: Corruptions | None = None,
         severities: Sequence[float] | str | None = None,
         class_names: Sequence[str] | None = None,
+        resize: str = "bilinear",
         batch_size: int = 64,
         seed: int = 0,
     ) -> None:
@@ -109,6 +115,8 @@ class CalibratedModel(Saved):
         self.corruption = corruption
         self.severities = severities
         self.class_names = None if class_names is None else [str(name) for name in class_names]
+        check_choice("resize", resize, RESIZINGS)
+        self.resize = resize
         self.batch_size = check_count("batch_size", batch_size)
         self.seed = check_count("seed", seed, minimum=0)
         self._scorer = Scorer(model, self.from_logits, preprocess, self.batch_size)
