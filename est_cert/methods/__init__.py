@@ -2,6 +2,7 @@
 
 from est_cert.methods._dropout import MCDropout
 from est_cert.methods._ensemble import DeepEnsemble
+from est_cert.methods._laplace import LastLayerLaplace
 from est_cert.methods._predictor import Predictor
 from est_cert.methods._swag import SWAG, SWAGSchedule
 from est_cert.methods._swag_model import SWAGModel
@@ -11,6 +12,7 @@ from est_cert.methods._variational import VariationalModel
 __all__ = [
     "SWAG",
     "DeepEnsemble",
+    "LastLayerLaplace",
     "MCDropout",
     "Predictor",
     "SWAGModel",

@@ -1,0 +1,165 @@
+"""The last-layer Laplace approximation."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import keras
+import numpy as np
+
+from est_cert._base.arguments import check_number
+from est_cert._base.inputs import check_labels
+from est_cert._base.options import option
+from est_cert._base.outputs import Outputs
+from est_cert._keras.chunks import Images, read_chunks
+from est_cert._keras.features import FeatureView
+from est_cert._keras.graph import check_model, image_shape_of
+from est_cert._keras.inference import Inference
+from est_cert._keras.logits import LogitView
+from est_cert._keras.seeding import resolve_seed, seeded
+from est_cert.methods._kronecker import KroneckerPosterior
+from est_cert.methods._predictor import Predictor
+
+_LINEAR_TOLERANCE = 0.05  # of the largest logit, which allows for half precision
+
+
+class LastLayerLaplace(Predictor):
+    """Uncertainty for a trained model in one pass over its training images, with no retraining.
+
+    From Daxberger et al., "Laplace Redux: Effortless Bayesian Deep Learning". The last layer gets
+    a Gaussian posterior around its trained weights, with a Kronecker-factored Hessian. The layers
+    before it run once for all samples.
+
+    Parameters
+    ----------
+    model : keras.Model
+        Sequential or functional, with a dense layer or a 1x1 convolution as its head.
+    x : images
+        Those that it was trained on, as an array or a data set.
+    y : array of shape (N,), or one-hot
+        Left out if ``x`` is a data set.
+    n_samples : int
+    prior_precision : float, optional
+        Of the Gaussian prior on the head's weights. The default maximises the marginal likelihood.
+    seed : int, optional
+    from_logits : bool
+        Whether the model gives logits.
+    batch_size : int
+
+    Attributes
+    ----------
+    prior_precision : float
+
+    Examples
+    --------
+    >>> from est_cert.data import load_splits
+    >>> from est_cert.networks import mlp
+    >>> from est_cert.training import Recipe, train
+    >>> data = load_splits("digits")
+    >>> network = train(mlp((8, 8, 1), 10, seed=0), *data.train, recipe=Recipe(epochs=1), seed=0)
+    >>> LastLayerLaplace(network, *data.train, seed=0).predict(data.test.x).shape
+    (449, 10)
+    """
+
+    key = "last_layer_laplace"
+    saved_fields = ("model", "n_samples", "seed", "from_logits", "batch_size")
+
+    def __init__(
+        self,
+        model: keras.Model,
+        x: Images,
+        y: Any = None,
+        *,
+        n_samples: int = 100,
+        prior_precision: float | None = None,
+        seed: int | None = None,
+        from_logits: bool = False,
+        batch_size: int = 64,
+    ) -> None:
+        if prior_precision is not None:
+            prior_precision = check_number("prior_precision", prior_precision, 1e-12)
+        self._set_up(model, n_samples, seed, from_logits, batch_size)
+        head = self._view.head
+        weights = np.vstack([np.reshape(w, (-1, self._view.n_scores)) for w in head.get_weights()])
+        batches = self._checked_batches(x, y, weights)
+        self._posterior = KroneckerPosterior.fit(batches, weights, prior_precision)
+
+    @property
+    def prior_precision(self) -> float:
+        """As it was given, or as it was chosen."""
+        return self._posterior.prior_precision
+
+    def _set_up(
+        self,
+        model: keras.Model,
+        n_samples: int,
+        seed: int | None,
+        from_logits: bool,
+        batch_size: int,
+    ) -> None:
+        self.model, self.seed = check_model(model), resolve_seed(seed)
+        super().__init__(image_shape_of(self.model), n_samples, from_logits, batch_size)
+        self._logit_view = LogitView(self.model)
+        logits = self._logit_view.network
+        with seeded(0):
+            view = FeatureView.of(self.model if logits is None else logits)
+        if view is None or type(view.head) not in (keras.layers.Dense, keras.layers.Conv2D):
+            raise ValueError(
+                f"The last layer of {self.model.name!r} can't be found. Laplace needs a Sequential "
+                "or functional model whose head is a dense layer or a 1x1 convolution."
+            )
+        if from_logits != (logits is None):
+            has, advice = ("has no", "set") if logits is None else ("ends in a", "don't set")
+            raise ValueError(
+                f"The model {has} softmax or single sigmoid, so {advice} "
+                f"{option('from_logits', True)}."
+            )
+        self._view, self._network = view, Inference([view.network])
+
+    def _inputs_and_logits(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows = self._network.run(images, self.batch_size)
+        logits, features = np.split(rows, [self._view.n_scores], axis=1)
+        return np.pad(
+            features, ((0, 0), (0, int(self._view.head.use_bias))), constant_values=1
+        ), logits
+
+    def _checked_batches(
+        self, x: Images, y: Any, weights: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for images, labels in read_chunks(x, y, labelled=True):
+            inputs, logits = self._inputs_and_logits(images)
+            check_labels(labels, logits.shape, "y")  # the Hessian itself doesn't depend on them
+            reach = _LINEAR_TOLERANCE * (1 + np.abs(logits[:8]).max())
+            if (
+                inputs.shape[1] != len(weights)
+                or np.abs(inputs[:8] @ weights - logits[:8]).max() > reach
+            ):
+                raise ValueError(
+                    f"The model's logits are not those of its last weighted layer, "
+                    f"{self._view.head.name!r}, so that layer's posterior would not describe them."
+                )
+            yield inputs, logits
+
+    def _draws(self, images: np.ndarray) -> Iterator[np.ndarray]:
+        self._logit_view.refresh()
+        inputs, logits = self._inputs_and_logits(images)
+        deviations, rng = self._posterior.deviations(inputs), np.random.default_rng(self.seed)
+        for sample in range(self.n_samples):
+            # In opposite pairs, so that the logits' mean is the network's own.
+            if sample % 2 == 0:
+                noise = rng.standard_normal(logits.shape[1], np.float32)
+                change = (deviations * noise) @ self._posterior.class_axes.T
+            drawn = logits - change if sample % 2 else logits + change
+            if not self.from_logits:
+                outputs = Outputs.read(drawn, True, "the model's output")
+                drawn = outputs.finish(outputs.proba(), np.float32)
+            yield drawn[None]
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"posterior": self._posterior}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        restored = cls.__new__(cls)
+        restored._set_up(**{name: state[name] for name in cls.saved_fields})
+        restored._posterior = state["posterior"]
+        return restored
