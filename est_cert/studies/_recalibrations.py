@@ -23,6 +23,11 @@ class Way:
     parameters: tuple[tuple[str, Any], ...] = ()
     n_rows: int | None = None  # adapt to only this many of the batch
 
+    @property
+    def as_flags(self) -> str:
+        """Its name on the command line."""
+        return (self.key or "uncalibrated") + " --adapt" * self.adapts
+
 
 def _registered(adapts: bool) -> dict[str, Way]:
     return {
@@ -41,6 +46,7 @@ WAYS = REGISTERED_WAYS | {
     ),
 }
 RECALIBRATION_NAMES = {name: way.title for name, way in WAYS.items()}
+FLAG_NAMES = {name: way.as_flags for name, way in REGISTERED_WAYS.items()}
 
 
 def style_of(name: str) -> dict[str, Any]:

@@ -1,9 +1,13 @@
+import shlex
+
 import numpy as np
 import pytest
 
 from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Scored
-from est_cert.studies._audit._measure import Audit
+from est_cert.cli._parser import build_parser
+from est_cert.studies._audit._measure import Audit, _rows_to_certify
+from est_cert.studies._audit._next_step import flags_of, next_commands
 from est_cert.studies._audit._verdict import reach_verdict
 from tests.support import overconfident
 
@@ -46,3 +50,31 @@ def test_per_class_figures_match_a_count():
     hits = np.sum((logits.argmax(axis=1) == 2) & (y == 2))
     assert row["recall"] == hits / np.sum(y == 2)
     assert row["precision"] == hits / np.sum(logits.argmax(axis=1) == 2)
+
+
+def test_a_flat_confidence_is_calibrated_and_called_useless():
+    y = np.random.default_rng(0).integers(3, size=6000)
+    scored = scored_of(np.tile([1e-3, 0, 0], (len(y), 1)), y)
+    audit = Audit(scored, scored, [])
+    verdict = reach_verdict(
+        audit, {name: audit.clean_figures(name) for name in audit.confidence}, []
+    )
+    assert "of no use" in verdict.sentences[0] and "AUROC 0.50" in verdict.sentences[0]
+    assert "tells right answers from wrong" in verdict_for(1, 3000).sentences[0]
+
+
+def test_the_images_needed_for_a_threshold_follow_the_binomial_bound():
+    right = np.ones(10, bool)
+    # With no error, n rows certify 5% once 0.95^n is below 0.05 / 20, which is at n = 117.
+    assert _rows_to_certify(right, np.full(10, 0.9), 0.05) == 120
+    assert _rows_to_certify(np.arange(10) > 0, np.full(10, 0.9), 0.05) is None
+
+
+def test_the_next_command_repeats_how_the_audit_read_its_inputs():
+    reading = {"pixel_scale": "0-1", "from_logits": True, "class_names": ["a b", "c"]}
+    flags = flags_of(reading | {"image_size": (9, 7), "labels": None, "resize": "bilinear"})
+    calibrate, predict = next_commands("multi_image", "my net.h5", "photos", flags)
+    parsed = vars(build_parser().parse_args(shlex.split(calibrate)[1:]))
+    wanted = {"model": "my net.h5", "calibration": "surrogate", "image_size": [9, 7]}
+    assert parsed.items() >= (reading | wanted | {"class_names": "a b,c"}).items()
+    assert parsed["out"] in shlex.split(predict) and "--adapt" in predict

@@ -4,6 +4,7 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from est_cert.corruptions import NAMES, corrupt
 from est_cert.model import UserJob
 from est_cert.report import Report
 from est_cert.studies._audit._measure import Audit
+from est_cert.studies._audit._next_step import flags_of, next_commands
 from est_cert.studies._audit._report import audit_report
 
 DEFAULT_CORRUPTIONS = ("shot_noise", "defocus_blur", "motion_blur", "fog", "brightness")
@@ -95,14 +97,13 @@ def audit(
         check_fraction("Each error rate", rate)
     if max_minutes is not None:
         check_number("max_minutes", max_minutes)
-    job = UserJob.open(
-        model,
-        data,
-        pixel_scale=pixel_scale,
-        from_logits=from_logits,
-        class_names=class_names,
-        image_size=image_size,
-    )
+    reading: dict[str, Any] = {
+        "pixel_scale": pixel_scale,
+        "from_logits": from_logits,
+        "class_names": class_names,
+        "image_size": image_size,
+    }
+    job = UserJob.open(model, data, **reading)
     if len(job.images) < _MIN_IMAGES:
         raise ValueError(
             f"An audit needs at least {_MIN_IMAGES} images; there are {len(job.images)}."
@@ -126,6 +127,7 @@ def audit(
         held_out = _score(job, calibration_rows, fitted, [seed, 0], advance)
         test = _score(job, test_rows, tested, [seed, 1], advance)
 
+    flags = flags_of(reading | {"pixel_scale": job.pixel_scale})
     settings = {
         "model": model if isinstance(model, str | os.PathLike) else type(model).__name__,
         "pixel_scale": job.pixel_scale,
@@ -134,25 +136,20 @@ def audit(
         "fitted_on": list(fitted),
         "tested_on": list(tested),
         "seed": seed,
-        "flags": _flags_of(job.pixel_scale, from_logits, class_names, image_size),
+        "flags": shlex.join(flags),
     }
     measured = Audit(held_out, test, max_errors)
-    report = audit_report(measured, job, test_rows, settings, warning)
+    report = audit_report(
+        measured,
+        job,
+        test_rows,
+        settings,
+        warning,
+        partial(next_commands, model=model, data=data, flags=flags),
+    )
     if out is not None:
         report.write(out)
     return report
-
-
-def _flags_of(pixel_scale: str, from_logits: bool, class_names: Any, image_size: Any) -> str:
-    """What ``est-cert calibrate`` needs to read the model and images as this audit did."""
-    flags = [] if pixel_scale == "0-255" else ["--pixel-scale", pixel_scale]
-    flags += ["--logits"] * from_logits
-    if class_names is not None:
-        is_text = isinstance(class_names, str | os.PathLike)
-        flags += ["--class-names", str(class_names) if is_text else ",".join(class_names)]
-    if image_size is not None:
-        flags += ["--image-size", *map(str, image_size)]
-    return shlex.join(flags)
 
 
 def _plan_shifts(corruptions: Sequence[str], severities: Sequence[int]) -> tuple[Shifts, Shifts]:

@@ -1,5 +1,6 @@
 """An audit's figures, from the model's outputs alone."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,12 +11,15 @@ from est_cert.metrics import (
     bootstrap_interval,
     ece_noise_floor,
     expected_calibration_error,
+    foreign_auroc,
     summarize_confidence,
 )
 from est_cert.studies._recalibrations import REGISTERED_WAYS, Recalibrations
 from est_cert.studies._study import Record
 
 _N_RESAMPLES = 400
+_MAX_ROWS_TO_CERTIFY = 100_000
+MIN_OUTCOMES = 5  # right answers, and wrong ones, for an AUROC to mean anything
 
 
 class Audit:
@@ -40,6 +44,7 @@ class Audit:
             "ece_interval": interval,
             "ece_noise_floor": ece_noise_floor(pair[1]),
             "ece_noise_limit": ece_noise_floor(pair[1], quantile=0.95),
+            "auroc": _auroc(*pair),
             "brier_interval": _mean_interval(self.losses(method, [CLEAN])),
         }
 
@@ -79,6 +84,9 @@ class Audit:
                 {
                     "max_error": max_error,
                     **vars(line),
+                    "images_needed": _rows_to_certify(
+                        self.correct[CLEAN], confidence[CLEAN], max_error
+                    ),
                     "shifted_coverage": len(answered) / max(1, len(self.labels) * len(outcomes)),
                     "shifted_error": 1 - answered.mean() if len(answered) else np.nan,
                 }
@@ -99,6 +107,25 @@ class Audit:
             }
             for label in np.union1d(self.labels, self.predicted)
         ]
+
+
+def _auroc(correct: np.ndarray, confidence: np.ndarray) -> float:
+    """The chance that a right answer gets more confidence than a wrong one."""
+    if min(correct.sum(), (~correct).sum()) < MIN_OUTCOMES:
+        return np.nan
+    return foreign_auroc(confidence[correct], confidence[~correct])
+
+
+def _rows_to_certify(correct: np.ndarray, confidence: np.ndarray, max_error: float) -> int | None:
+    """About how many rows like these would certify a threshold. None if no likely number would."""
+
+    def suffice(copies: int) -> bool:
+        pair = (np.tile(correct, copies), np.tile(confidence, copies))
+        return abstention_threshold(*pair, max_error=max_error).coverage > 0
+
+    tried = range(1, max(2, _MAX_ROWS_TO_CERTIFY // len(correct) + 1))
+    index = bisect_left(tried, True, key=suffice)
+    return tried[index] * len(correct) if index < len(tried) else None
 
 
 def _mean(values: np.ndarray) -> float:

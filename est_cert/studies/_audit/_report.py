@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from est_cert.report import Picture, Report, Section, Table, Thumbnail
 from est_cert.studies._audit._measure import CLEAN, Audit
 from est_cert.studies._audit._verdict import reach_verdict
 from est_cert.studies._diagrams import reliability_picture
-from est_cert.studies._recalibrations import RECALIBRATION_NAMES as NAMES
+from est_cert.studies._recalibrations import FLAG_NAMES as NAMES
 from est_cert.studies._study import Record, distinct, mean_of
 
 _N_MISTAKES = 12
@@ -24,11 +24,16 @@ _THUMBNAIL_SIZE = (128, 128)
 
 
 def audit_report(
-    audit: Audit, job: UserJob, test_rows: np.ndarray, settings: Record, warning: str | None
+    audit: Audit,
+    job: UserJob,
+    test_rows: np.ndarray,
+    settings: Record,
+    warning: str | None,
+    commands_for: Callable[[str], list[str]],
 ) -> Report:
     clean = {method: audit.clean_figures(method) for method in audit.confidence}
     shifted = [row for method in audit.confidence for row in audit.shifted_figures(method)]
-    verdict = reach_verdict(audit, clean, shifted, settings["flags"])
+    verdict = reach_verdict(audit, clean, shifted)
     method = verdict.recommended
     abstention, per_class = audit.abstention(method), audit.per_class(method)
     sizes = {"calibration": audit.n_calibration, "test": len(test_rows)}
@@ -56,6 +61,10 @@ def audit_report(
     summary = verdict.sentences
     if warning:  # calibrating a model that is fed wrongly would only hide the mistake
         summary = [warning, "Check those first. Until then, the figures below mean little."]
+    elif commands := commands_for(method):
+        summary = [*summary, "Next, run:", *commands]
+        sections.append(Section("What to run next", commands))
+        results["next"] = commands
     return Report("Can this model's confidence be trusted?", summary, sections, results)
 
 
@@ -74,8 +83,9 @@ def _clean_parts(audit: Audit, clean: dict[str, Record], method: str) -> list[An
     table = Table(
         "clean",
         "Lower is better, and 95% intervals are in brackets. The noise floor is the ECE that a "
-        "perfectly calibrated model would score on this many images.",
-        ["Method", "Mean confidence", "ECE", "Noise floor", "AECE", "Top-label Brier"],
+        "perfectly calibrated model would score on this many images. AUROC, where higher is "
+        "better, is the chance that a right answer gets more confidence than a wrong one.",
+        ["Method", "Mean confidence", "ECE", "Noise floor", "AECE", "Top-label Brier", "AUROC"],
         [
             [
                 NAMES[name],
@@ -84,6 +94,7 @@ def _clean_parts(audit: Audit, clean: dict[str, Record], method: str) -> list[An
                 f"{row['ece_noise_floor']:.3f}",
                 f"{row['aece']:.3f}",
                 with_interval(row["top_label_brier"], row["brier_interval"]),
+                row["auroc"],
             ]
             for name, row in clean.items()
         ],
@@ -134,12 +145,13 @@ def _abstention_parts(audit: Audit, records: list[Record], method: str) -> list[
         }
         risk_coverage_plot(curves, ax=figure.subplots())
 
+    certified = [row for row in records if math.isfinite(row["threshold"])]
     columns = {"coverage": "Answered", "error": "Errors among them"}
     if audit.shifted:
         columns |= {"shifted_coverage": "Answered, corrupted", "shifted_error": "Errors, corrupted"}
     table = Table(
         "abstention",
-        f"Answer only at or above the threshold ({NAMES[method].lower()} confidence). With 95% "
+        f"Answer only at or above the threshold ({NAMES[method]} confidence). With 95% "
         "certainty, the error rate on images like the clean ones then stays below the wanted one. "
         "No bound holds under shift. est-cert calibrate refits on all the images, which moves the "
         "confidences a little; to certify that model, use abstention_threshold on new images.",
@@ -150,12 +162,26 @@ def _abstention_parts(audit: Audit, records: list[Record], method: str) -> list[
                 _rounded_down(row["threshold"]),
                 *(_percent(row[k]) for k in columns),
             ]
-            if math.isfinite(row["threshold"])
-            else [_percent(row["max_error"]), "none can be certified", *"-" * len(columns)]
-            for row in records
+            for row in certified
         ],
     )
-    return [table, Picture.draw("risk_coverage", "What abstaining gains", (5.6, 3.6), paint)]
+    picture = Picture.draw("risk_coverage", "What abstaining gains", (5.6, 3.6), paint)
+    missing = [row for row in records if not math.isfinite(row["threshold"])]
+    return [*[table] * bool(certified), *_uncertified(missing, len(audit.labels)), picture]
+
+
+def _uncertified(records: list[Record], n_images: int) -> Iterator[str]:
+    if records:
+        needs = [
+            f"{row['max_error'] * 100:g}% would take about {row['images_needed']:,} test images"
+            if row["images_needed"]
+            else f"{row['max_error'] * 100:g}% is out of reach even for the surest answers"
+            for row in records
+        ]
+        yield (
+            f"These {n_images:,} test images certify no threshold for some error rates: "
+            f"{'; '.join(needs)}. An audit tests on half of the images that it is given."
+        )
 
 
 def _rounded_down(threshold: float) -> str:

@@ -1,13 +1,15 @@
 """An audit's conclusions, in plain words."""
 
+import math
 from dataclasses import dataclass
 
-from est_cert.studies._audit._measure import CLEAN, Audit
-from est_cert.studies._recalibrations import RECALIBRATION_NAMES, WAYS
+from est_cert.studies._audit._measure import CLEAN, MIN_OUTCOMES, Audit
+from est_cert.studies._recalibrations import FLAG_NAMES
 from est_cert.studies._study import Record, mean_of
 
 _NEGLIGIBLE_ECE = 0.02  # a real gap below two points rarely changes a decision
 _BLIND_ECE = 0.05  # where noise alone can reach this, finding no gap shows little
+_USELESS_AUROC, _GOOD_AUROC = 0.6, 0.8
 
 
 @dataclass(frozen=True)
@@ -18,9 +20,7 @@ class Verdict:
     shifted_leaders: list[str]
 
 
-def reach_verdict(
-    audit: Audit, clean: dict[str, Record], shifted: list[Record], flags: str = ""
-) -> Verdict:
+def reach_verdict(audit: Audit, clean: dict[str, Record], shifted: list[Record]) -> Verdict:
     clean_leaders = audit.leaders([CLEAN])
     shifted_leaders = audit.leaders(audit.shifted) if audit.shifted else []
     # Among the best under shift, prefer those that cost nothing on clean images; then the simplest.
@@ -29,14 +29,15 @@ def reach_verdict(
     if _is_miscalibrated(clean["none"]):
         candidates = [name for name in candidates if name != "none"] or candidates
     recommended = candidates[0]
-    sentences = [_on_clean_images(clean["none"], len(audit.labels))]
+    own = clean["none"]
+    sentences = [f"{_on_clean_images(own, len(audit.labels))} {_on_ranking(own['auroc'])}"]
     if shifted:
         sentences.append(_under_shift(shifted))
     comparisons = [_comparison("On clean images", clean_leaders)]
     comparisons += [_comparison("Under shift", shifted_leaders)] if shifted else []
-    sentences += [" ".join(comparisons), _advice(recommended, clean, shifted, flags)]
+    sentences += [" ".join(comparisons), _advice(recommended, clean, shifted)]
     if recommended not in clean_leaders:
-        simplest = RECALIBRATION_NAMES[clean_leaders[0]].lower()
+        simplest = FLAG_NAMES[clean_leaders[0]]
         sentences.append(
             f"That has a cost on clean images. If yours never change, choose {simplest}."
         )
@@ -59,7 +60,23 @@ def _on_clean_images(own: Record, n_images: int) -> str:
             f"No fault stands out in this model's confidence, but {n_images} test images are too "
             f"few to rule out an ECE below {own['ece_noise_limit']:.2f}: {facts}"
         )
+    if own["auroc"] < _USELESS_AUROC:
+        return f"This model's confidence is right on average, but of no use: {facts}"
     return f"On images like these, this model's confidence can be trusted: {facts}"
+
+
+def _on_ranking(auroc: float) -> str:
+    """A flat confidence can be perfectly calibrated."""
+    if math.isnan(auroc):
+        return (
+            "Whether it tells right answers from wrong can't be measured, with under "
+            f"{MIN_OUTCOMES} of one of them."
+        )
+    figure = f"(AUROC {auroc:.2f}; a guess gives 0.50)"
+    if auroc < _USELESS_AUROC:
+        return f"It can't tell right answers from wrong {figure}, and calibrating won't mend that."
+    how = "well" if auroc >= _GOOD_AUROC else "weakly"
+    return f"It tells right answers from wrong {how} {figure}."
 
 
 def _fault(figures: Record) -> str:
@@ -81,14 +98,14 @@ def _under_shift(shifted: list[Record]) -> str:
 
 
 def _comparison(where: str, leaders: list[str]) -> str:
-    names = [RECALIBRATION_NAMES[name].lower() for name in leaders]
+    names = [FLAG_NAMES[name] for name in leaders]
     if len(names) == 1:
         return f"{where}, {names[0]} is best by more than noise."
     listed = f"{', '.join(names[:-1])} and {names[-1]}"
     return f"{where} there is no winner: {listed} are within noise of each other."
 
 
-def _advice(method: str, clean: dict[str, Record], shifted: list[Record], flags: str) -> str:
+def _advice(method: str, clean: dict[str, Record], shifted: list[Record]) -> str:
     if method == "none":
         return "Recommended: leave the model as it is. No calibrator does measurably better here."
     effect = (
@@ -97,9 +114,4 @@ def _advice(method: str, clean: dict[str, Record], shifted: list[Record], flags:
     if shifted:
         before, after = (mean_of(shifted, "ece", recalibration=name) for name in ("none", method))
         effect += f", and from {before:.3f} to {after:.3f} under shift"
-    options = f"--calibration {WAYS[method].key} {flags}".strip()
-    then = ", then predict with --adapt" * WAYS[method].adapts
-    return (
-        f"Recommended: {RECALIBRATION_NAMES[method].lower()}, the simplest of the best. {effect}. "
-        f"Run est-cert calibrate with {options}{then}."
-    )
+    return f"Recommended: {FLAG_NAMES[method]}, the simplest of the best. {effect}."
