@@ -11,13 +11,20 @@ def uniform_bins(values: np.ndarray, n_bins: int) -> tuple[np.ndarray, np.ndarra
     return np.maximum(index, 0, out=index), edges
 
 
-def quantile_bins(values: np.ndarray, n_bins: int) -> tuple[np.ndarray, np.ndarray]:
+def quantile_bins(
+    values: np.ndarray, n_bins: int, weights: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Each value's bin, and the edges: 0, midway between neighbouring bins, and 1.
 
     Equal values share a bin, so there may be fewer than ``n_bins``. None is empty.
     """
-    ordered = np.sort(values)
-    last_ranks = np.arange(1, n_bins) * (len(ordered) - 1) // n_bins
+    if weights is None:
+        ordered = np.sort(values)
+        last_ranks = np.arange(1, n_bins) * (len(ordered) - 1) // n_bins
+    else:
+        order = np.argsort(values)
+        ordered, ends = values[order], weights[order].cumsum()
+        last_ranks = np.searchsorted(ends, np.arange(1, n_bins) * (ends[-1] - 1) // n_bins, "right")
     cuts = np.unique(np.searchsorted(ordered, ordered[last_ranks], side="right"))
     cuts = cuts[cuts < len(ordered)]
     below, above = ordered[cuts - 1], ordered[cuts]

@@ -4,14 +4,36 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import map_blocks, row_blocks
-from est_cert._base.inputs import check_labels, check_probabilities
+from est_cert._base.inputs import check_labels, check_probabilities, check_weights
 
 Pair = tuple[np.ndarray, np.ndarray]
+Weights = np.ndarray | None  # None counts every row once
 
 
 def checked(y_true: ArrayLike, y_proba: ArrayLike) -> Pair:
     proba = check_probabilities(y_proba, "y_proba")
     return check_labels(y_true, proba.shape, "y_true"), proba
+
+
+def weighted(pair: Pair, sample_weight: ArrayLike | None) -> tuple[np.ndarray, np.ndarray, Weights]:
+    """The pair and its checked weights, less the rows that weigh nothing."""
+    weights = check_weights(sample_weight, len(pair[0]))
+    if weights is None or weights.all():
+        return *pair, weights
+    kept = weights > 0
+    return pair[0][kept], pair[1][kept], weights[kept]
+
+
+def total_weight(weights: Weights, n_rows: int) -> float:
+    return n_rows if weights is None else float(weights.sum())
+
+
+def times(values: np.ndarray, weights: Weights) -> np.ndarray:
+    return values if weights is None else values * weights
+
+
+def weights_of(rows: slice | np.ndarray, weights: Weights) -> Weights:
+    return None if weights is None else weights[rows]
 
 
 def checked_confidence(values: ArrayLike, name: str = "confidence") -> np.ndarray:

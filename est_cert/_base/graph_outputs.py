@@ -16,7 +16,10 @@ Tensor = Any
 class GraphOutputs:
     """``keras`` is handed in, so that the calibrators never import it."""
 
-    def __init__(self, keras: ModuleType, logits: Tensor, pixel_statistics: Tensor = None) -> None:
+    def __init__(
+        self, keras: ModuleType, logits: Tensor, pixel_statistics: Tensor = None, prefix: str = ""
+    ) -> None:
+        self.prefix = prefix  # keeps the layers' names apart
         self.keras, self.ops = keras, keras.ops
         self.logits, self.pixel_statistics = logits, pixel_statistics
         self.n_classes = logits.shape[-1]
@@ -25,9 +28,20 @@ class GraphOutputs:
         self.is_top = self._is_largest(self._is_largest(logits) * ranks)
         self._proba: dict[float, Tensor] = {}
 
+    def label(self, index: int) -> "GraphOutputs":
+        """One sigmoid of a multi-label head, whose ``logits`` are each label's log-odds."""
+        odds = self.logits[:, index : index + 1]
+        return GraphOutputs(
+            self.keras, self.ops.concatenate([0 * odds, odds], axis=-1), prefix=f"label_{index}_"
+        )
+
+    def log_proba(self) -> Tensor:
+        gaps = self.logits - self.ops.max(self.logits, axis=-1, keepdims=True)
+        return gaps - self.ops.log(self.row_sum(self.ops.exp(gaps)))
+
     def proba(self, temperature: float = 1.0) -> Tensor:
         if temperature not in self._proba:
-            name = f"temperature_{len(self._proba)}" if self._proba else "temperature"
+            name = self.prefix + "temperature" + (f"_{len(self._proba)}" if self._proba else "")
             scaling = self.keras.layers.Rescaling(1 / temperature, name=name, dtype="float32")
             self._proba[temperature] = self.ops.softmax(scaling(self.logits))
         return self._proba[temperature]

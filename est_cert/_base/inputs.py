@@ -10,6 +10,11 @@ from est_cert._base.blocks import map_blocks, row_blocks
 # float64 gets float32's allowance: it usually holds the outputs of a float32 network.
 _ROUNDING = {"float16": 4e-3, "bfloat16": 2e-2}
 _SINGLE_ROUNDING = 1e-4
+_MAX_TOTAL_WEIGHT = 1e15  # float64 still counts that in whole rows
+_MULTI_LABEL_ADVICE = (
+    "If these belong to several sigmoids (a multi-label head), treat each label alone: see "
+    "PerLabel and summarize_labels."
+)
 
 
 def as_numbers(values: Any, name: str) -> np.ndarray:
@@ -93,8 +98,65 @@ def _explain(proba: np.ndarray, name: str, tolerance: float, advice: str) -> NoR
     sums = np.einsum("nk->n", proba)
     row = _first_row(np.abs(sums - 1) > tolerance)
     raise ValueError(
-        f"Each row of {name} must sum to 1, but row {row} sums to {sums[row]:.6g}. {advice}"
+        f"Each row of {name} must sum to 1, but row {row} sums to {sums[row]:.6g}. "
+        + _MULTI_LABEL_ADVICE  # logits would hardly all lie from 0 to 1
     )
+
+
+def as_label_columns(values: ArrayLike, name: str) -> np.ndarray:
+    array = as_numbers(values, name)
+    if array.ndim != 2:
+        raise ValueError(f"{name} must have a column for each label; got shape {array.shape}.")
+    return array
+
+
+def check_sigmoids(values: ArrayLike, name: str, *, logits_advice: str = "") -> np.ndarray:
+    """(N, L) probabilities of labels that don't exclude each other."""
+    given = as_label_columns(values, name)
+    proba, tolerance = _as_float(given), _ROUNDING.get(given.dtype.name, _SINGLE_ROUNDING)
+    if not -tolerance <= proba.min() <= proba.max() <= 1 + tolerance:
+        _explain(proba, name, tolerance, logits_advice or "If these are logits, apply a sigmoid.")
+    return np.clip(proba, 0, 1)
+
+
+def check_label_columns(values: ArrayLike, scores_shape: tuple[int, ...], name: str) -> np.ndarray:
+    """(N, L) zeros and ones: whether each label applies to each row."""
+    labels = as_numbers(values, name)
+    if labels.shape != scores_shape:
+        raise ValueError(
+            f"For a multi-label head, {name} must hold a 0 or 1 for each row and label, in shape "
+            f"{scores_shape}; got {labels.shape}."
+        )
+    if (bad := (labels != 0) & (labels != 1)).any():
+        raise ValueError(
+            f"{name} must hold only 0 and 1, but row {_first_row(bad)} holds {labels[bad][0]}."
+        )
+    return labels.astype(np.intp)
+
+
+def check_weights(values: ArrayLike | None, n_rows: int) -> np.ndarray | None:
+    """How many rows each row counts as.
+
+    Weights that average under 1, such as shares, are scaled up: bins and penalties depend on the
+    number of rows, and would otherwise take a large set for a handful.
+    """
+    if values is None:
+        return None
+    weights = _as_scores(values, "sample_weight").astype(np.float64)
+    if weights.shape != (n_rows,):
+        raise ValueError(
+            f"sample_weight must have one value for each of the {n_rows} rows; "
+            f"got shape {weights.shape}."
+        )
+    _require_finite(weights, "sample_weight")
+    if (negative := weights < 0).any():
+        raise ValueError(f"sample_weight is negative in row {_first_row(negative)}.")
+    if not 0 < (total := weights.sum()) <= _MAX_TOTAL_WEIGHT:
+        raise ValueError(
+            f"sample_weight must sum to more than 0 and at most {_MAX_TOTAL_WEIGHT:g}; "
+            f"got {total:g}."
+        )
+    return weights / min(1.0, total / np.count_nonzero(weights))
 
 
 def check_labels(values: ArrayLike, scores_shape: tuple[int, ...], name: str) -> np.ndarray:
@@ -137,6 +199,6 @@ def _from_one_hot(labels: np.ndarray, n_classes: int, name: str) -> np.ndarray:
     if bad.any():
         raise ValueError(
             f"{name} has several columns, so it must be one-hot, but row {_first_row(bad)} is not. "
-            "Are the labels and the predictions swapped?"
+            f"Are the labels and the predictions swapped? {_MULTI_LABEL_ADVICE}"
         )
     return labels.argmax(axis=1)

@@ -1,34 +1,64 @@
 """A classifier's checked outputs, in whichever form a calibrator needs them."""
 
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import map_blocks, row_blocks
-from est_cert._base.inputs import as_numbers, check_logits, check_probabilities
+from est_cert._base.inputs import (
+    as_label_columns,
+    as_numbers,
+    check_label_columns,
+    check_labels,
+    check_logits,
+    check_probabilities,
+    check_sigmoids,
+)
 from est_cert._base.options import option
 
 # Just below every positive float32, so that an underflowed probability has a finite logit.
 PROBABILITY_FLOOR = 1e-45
 # Smaller doubts count as equal, so that float32 runtimes can tell all the others apart.
 DOUBT_FLOOR = 1e-30
+# The logarithm of the smallest probability that float32 runtimes don't flush to 0.
+LOWEST_GRAPH_LOGIT = -87.0
+# Fewer logits of a sigmoid could all lie from 0 to 1 by chance.
+_TELLING_VALUES = 20
 
 
 @dataclass(frozen=True, eq=False)
 class Outputs:
-    """A calibrator takes these wherever it takes ``scores``, with what else it `Needs`."""
+    """A calibrator takes these wherever it takes ``scores``, with what else it `Needs`.
+
+    A multi-label head has one sigmoid in each column. It has no ``top``, ``proba`` or ``doubt`` of
+    its own: ask those of its `labels`.
+    """
 
     values: np.ndarray  # (N, K); a sigmoid output is widened to two columns
     are_logits: bool
     given_shape: tuple[int, ...]
     pixel_statistics: np.ndarray | None = None  # (N, F)
+    multi_label: bool = False
+    # Not empty once `warn_if_probabilities` has looked. Slices share it.
+    _doubted: list[bool] = field(default_factory=list, repr=False)
 
     @classmethod
-    def read(cls, scores: "Scores", from_logits: bool, name: str = "scores") -> "Outputs":
+    def read(
+        cls, scores: "Scores", from_logits: bool, name: str = "scores", *, multi_label: bool = False
+    ) -> "Outputs":
         if isinstance(scores, Outputs):
             return scores
+        if multi_label:
+            given = as_label_columns(scores, name)
+            if from_logits:
+                values = check_logits(given, name).reshape(given.shape)
+            else:
+                values = check_sigmoids(given, name, logits_advice=logits_advice())
+            return cls(values, bool(from_logits), given.shape, multi_label=True)
         given = as_numbers(scores, name)
         if from_logits:
             values = check_logits(given, name)
@@ -51,6 +81,48 @@ class Outputs:
             pixel_statistics=None if statistics is None else statistics[rows],
         )
 
+    def labels(self) -> Iterator["Outputs"]:
+        """Each sigmoid of a multi-label head."""
+        for column in self.values.T:
+            yield replace(Outputs.read(column, self.are_logits), _doubted=[True])
+
+    def checked_labels(self, y: ArrayLike, name: str = "y") -> np.ndarray:
+        """Class indices (N,), or zeros and ones (N, L) for a multi-label head."""
+        check = check_label_columns if self.multi_label else check_labels
+        return check(y, self.values.shape, name)
+
+    def require_classes(self, n_fitted: int) -> None:
+        if self.n_classes != n_fitted:
+            raise ValueError(
+                f"scores of shape {self.given_shape} has {self.n_classes} classes, but the "
+                f"calibrator was fitted on {n_fitted}."
+            )
+
+    def warn_if_probabilities(self) -> None:
+        """Warn, once for these outputs, if they were called logits but look like probabilities."""
+        if not self.are_logits or self._doubted:
+            return
+        self._doubted.append(True)
+        if self[:_TELLING_VALUES]._look_like_probabilities() and self._look_like_probabilities():
+            warnings.warn(
+                "The scores are read as logits, but look like probabilities: all lie from 0 to 1. "
+                "A second softmax or sigmoid gives wrong results. If they are probabilities, "
+                f"leave out {option('from_logits', True)}.",
+                stacklevel=1,  # one place, so that Python doesn't repeat it for every caller
+            )
+
+    def _look_like_probabilities(self) -> bool:
+        values = self.values[:, -1] if self.is_sigmoid else self.values
+        if values.min() < 0 or values.max() > 1:
+            return False
+        if self.is_sigmoid or self.multi_label:
+            return values.size >= _TELLING_VALUES
+        return len(values) >= _TELLING_VALUES or np.allclose(values.sum(axis=1), 1, atol=0.02)
+
+    def _require_one_label(self) -> None:
+        if self.multi_label:
+            raise ValueError("This needs one class for each image, but the head is multi-label.")
+
     @property
     def n_classes(self) -> int:
         return int(self.values.shape[1])
@@ -62,13 +134,16 @@ class Outputs:
     @cached_property
     def top(self) -> np.ndarray:
         """The predicted class."""
+        self._require_one_label()
         return self.values.argmax(axis=1)
 
     @cached_property
     def logits(self) -> np.ndarray:
+        self._require_one_label()
         return self.values if self.are_logits else log_of(self.values)
 
     def proba(self, temperature: float = 1.0) -> np.ndarray:
+        self._require_one_label()
         if temperature == 1 and not self.are_logits:
             return self.values / self.values.sum(axis=1, keepdims=True, dtype=np.float64)
         return softmax(self.logits, temperature)
@@ -104,6 +179,13 @@ class Outputs:
         proba[lost, self.top[lost]] = np.nextafter(proba[lost].max(axis=1), dtype(1))
         return proba
 
+    def to_float32(self, proba: np.ndarray) -> np.ndarray:
+        """Round a calibrator's `predict_proba` of these outputs, and keep the class it chose."""
+        if self.is_sigmoid or self.multi_label:
+            rounded, above_half = proba.astype(np.float32), np.nextafter(np.float32(0.5), 1)
+            return np.where(proba > 0.5, np.maximum(rounded, above_half), rounded)
+        return Outputs(proba, False, proba.shape).finish(proba, np.float32)
+
 
 Scores = ArrayLike | Outputs
 
@@ -121,6 +203,13 @@ def unrounded(rows: np.ndarray) -> np.ndarray:
 def log_of(proba: np.ndarray) -> np.ndarray:
     floored = np.maximum(proba, PROBABILITY_FLOOR, dtype=np.float64)
     return np.log(floored, out=floored)
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    """In float64, for each row."""
+    result = np.subtract(logits, logits.max(axis=1, keepdims=True), dtype=np.float64)
+    result -= np.log(np.einsum("nk->n", np.exp(result)))[:, None]
+    return result
 
 
 def softmax(logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:

@@ -5,10 +5,13 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import ScaledTranslation, Transform, blended_transform_factory
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#D55E00", "#0072B2", "#E69F00", "#CC79A7", "#009E73", "#56B4E9", "#777777")
 MARKERS = "os^Dv<>"
+# In inches: the room for ticks and an axis label, and for a legend's key and one small letter.
+_AXIS_HEIGHT, _KEY_WIDTH, _LETTER_WIDTH = 0.45, 0.55, 0.065
 
 
 def series_style(index: int) -> dict[str, Any]:
@@ -39,10 +42,24 @@ def finish(ax: Axes, xlabel: str = "", ylabel: str = "", title: str | None = Non
     ax.set_axisbelow(True)
 
 
-def add_legend(
-    ax: Axes, handles: Sequence[Any], labels: Sequence[str], where: str = "best"
-) -> None:
-    look: Any = {"loc": where, "edgecolor": "none", "framealpha": 0.85, "fontsize": "small"}
-    legend = ax.legend(handles, labels, **look)
+def inches_from_bottom(ax: Axes) -> Transform:
+    """x is a share of the width. y is in inches, so that the layout can reserve it exactly."""
+    inches = ax.figure.dpi_scale_trans + ScaledTranslation(0, 0, ax.transAxes)
+    return blended_transform_factory(ax.transAxes, inches)
+
+
+def add_legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], bottom: float = 0) -> None:
+    """Under the axis, where it covers no curve. ``bottom`` is that axis's height, in inches."""
+    column_width = _KEY_WIDTH + _LETTER_WIDTH * max(map(len, labels), default=0)
+    legend = ax.legend(
+        handles,
+        labels,
+        loc="upper center",
+        bbox_to_anchor=(0.5, bottom - _AXIS_HEIGHT),
+        bbox_transform=inches_from_bottom(ax),
+        ncols=max(1, int(ax.bbox.width / ax.figure.dpi / column_width)),
+        frameon=False,
+        fontsize="small",
+    )
     for text in legend.get_texts():
         text.set_parse_math(False)

@@ -1,4 +1,4 @@
-"""Calibrators: scikit-learn estimators on a classifier's outputs. Nothing here imports Keras.
+"""Calibrators: scikit-learn classifiers of a classifier's outputs. Nothing here imports Keras.
 
 ``scores`` has shape (N, K), or (N,) or (N, 1) for a sigmoid output. It holds probabilities,
 or logits if the calibrator was made with ``from_logits=True``. Fit on held-out rows.
@@ -6,8 +6,12 @@ or logits if the calibrator was made with ``from_logits=True``. Fit on held-out 
 
 from est_cert.calibration._accuracy import AccuracyEstimate
 from est_cert.calibration._base import Calibrator
+from est_cert.calibration._conformal import ConformalSets
+from est_cert.calibration._dirichlet import DirichletCalibration, VectorScaling
 from est_cert.calibration._histogram import HistogramBinning
 from est_cert.calibration._isotonic import IsotonicCalibration
+from est_cert.calibration._per_label import PerLabel
+from est_cert.calibration._platt import PlattScaling
 from est_cert.calibration._registry import CALIBRATORS
 from est_cert.calibration._shift_aware._calibrator import ShiftAwareCalibration
 from est_cert.calibration._surrogate import SurrogateCalibration
@@ -17,9 +21,14 @@ __all__ = [
     "CALIBRATORS",
     "AccuracyEstimate",
     "Calibrator",
+    "ConformalSets",
+    "DirichletCalibration",
     "HistogramBinning",
     "IsotonicCalibration",
+    "PerLabel",
+    "PlattScaling",
     "ShiftAwareCalibration",
     "SurrogateCalibration",
     "TemperatureScaling",
+    "VectorScaling",
 ]

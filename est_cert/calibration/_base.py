@@ -6,12 +6,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
+from est_cert._base.events import Weights
 from est_cert._base.files import PathLike
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
-from est_cert._base.inputs import check_labels
+from est_cert._base.inputs import check_weights
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import Saved, is_registered, save
 from est_cert._base.scored import Needs, ShiftKey
@@ -25,8 +26,8 @@ _FLOAT32_MARGIN = 1e-7
 Shifted = Mapping[ShiftKey, Scores]
 
 
-class Calibrator(Saved, BaseEstimator):
-    """The calibrators' base. They never change the predicted class, and treat each row alone.
+class Calibrator(Saved, ClassifierMixin, BaseEstimator):
+    """The calibrators' base: a scikit-learn classifier of scores, which treats each row alone.
 
     CONTRIBUTING.md shows how to add one.
 
@@ -38,6 +39,8 @@ class Calibrator(Saved, BaseEstimator):
         Its name in results.json and its title in reports; if it adapts, a second pair for that.
     adapts : bool
         Whether it has ``adapted_to``.
+    keeps_class : bool
+        Whether the predicted class is always the network's own.
     n_rows_, n_classes_ : int
         The size of the fit.
 
@@ -50,6 +53,8 @@ class Calibrator(Saved, BaseEstimator):
 
     titles: ClassVar[dict[str, str]]
     adapts: ClassVar[bool] = False
+    keeps_class: ClassVar[bool] = True
+    _multi_label: ClassVar[bool] = False
     from_logits: bool
     n_classes_: int
 
@@ -57,6 +62,38 @@ class Calibrator(Saved, BaseEstimator):
     def needs(self) -> Needs:
         """What it takes beside the scores. `CalibratedModel` and the audit provide that."""
         return Needs()
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The class indices, from 0 to K - 1."""
+        return np.arange(self.n_classes_)
+
+    @classmethod
+    def suits(cls, outputs: Outputs) -> bool:
+        """Whether it can be fitted on this kind of head. The audit skips it otherwise.
+
+        Parameters
+        ----------
+        outputs : the result of `CalibratedModel.observe`
+
+        Returns
+        -------
+        bool
+        """
+        return outputs.multi_label == cls._multi_label
+
+    def predict(self, scores: Scores) -> np.ndarray:
+        """The predicted classes, which `predict_confidence` speaks of.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+
+        Returns
+        -------
+        array of shape (N,)
+        """
+        return self._remapped(self._read_new(scores)).top.copy()
 
     def predict_confidence(self, scores: Scores) -> np.ndarray:
         """The chance that each predicted class is right.
@@ -71,7 +108,7 @@ class Calibrator(Saved, BaseEstimator):
             Strictly between 0 and 1. Under heavy shift it can be below 1/K, which
             `predict_proba` can't express.
         """
-        return self._bounded_confidence(self._read_new(scores))
+        return self._bounded_confidence(self._remapped(self._read_new(scores)))
 
     def predict_proba(self, scores: Scores) -> np.ndarray:
         """Calibrated probabilities.
@@ -87,7 +124,7 @@ class Calibrator(Saved, BaseEstimator):
         -------
         array of the same shape
         """
-        outputs = self._read_new(scores)
+        outputs = self._remapped(self._read_new(scores))
         return outputs.finish(self._proba(outputs))
 
     def estimate_accuracy(self, scores: Scores) -> AccuracyEstimate:
@@ -104,13 +141,16 @@ class Calibrator(Saved, BaseEstimator):
         """
         return sampling_estimate(self.predict_confidence(scores), self.n_rows_)
 
-    def evaluate(self, scores: Scores, y: ArrayLike) -> dict[str, float]:
+    def evaluate(
+        self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None
+    ) -> dict[str, float]:
         """Score the calibrated predictions on labelled rows.
 
         Parameters
         ----------
         scores : array of shape (N, K), (N, 1) or (N,)
         y : array of shape (N,), or one-hot
+        sample_weight : array of shape (N,), optional
 
         Returns
         -------
@@ -119,15 +159,13 @@ class Calibrator(Saved, BaseEstimator):
             `predict_confidence`.
         """
         outputs, labels = self._read_labelled(scores, y)
-        confidence = self.predict_confidence(outputs)
+        top, confidence = self.predict(outputs), self.predict_confidence(outputs)
         if outputs.is_sigmoid:  # judged, as in summarize, on the probability of class 1
-            events = (labels == 1, np.where(outputs.top, confidence, 1 - confidence))
+            events = (labels == 1, np.where(top, confidence, 1 - confidence))
         else:
-            events = (outputs.top == labels, confidence)
-        figures, errors = (
-            summarize(labels, self.predict_proba(outputs)),
-            summarize_confidence(*events),
-        )
+            events = (top == labels, confidence)
+        figures = summarize(labels, self.predict_proba(outputs), sample_weight=sample_weight)
+        errors = summarize_confidence(*events, sample_weight=sample_weight)
         return figures | {name: errors[name] for name in ("ece", "aece", "amce")}
 
     def save(self, path: PathLike) -> None:
@@ -153,11 +191,22 @@ class Calibrator(Saved, BaseEstimator):
         tensors of shapes (N, K) and (N, 1)
             What `predict_proba` and `predict_confidence` give.
         """
-        if not is_registered(self):  # it may differ from the class whose graph it inherits
-            raise ValueError(f"{type(self).__name__} can't be exported: it is not est_cert's own.")
+        self._require_own_graph()
+        outputs = self._remapped_graph(outputs)
         limits = (_FLOAT32_MARGIN, 1 - _FLOAT32_MARGIN)
         confidence = outputs.ops.clip(self._confidence_graph(outputs), *limits)
         return self._proba_graph(outputs, confidence), confidence
+
+    def _require_own_graph(self) -> None:
+        if not is_registered(self):  # it may differ from the class whose graph it inherits
+            raise ValueError(f"{type(self).__name__} can't be exported: it is not est_cert's own.")
+
+    def _remapped(self, outputs: Outputs) -> Outputs:
+        """The outputs whose top class is the prediction. The hooks below get these."""
+        return outputs
+
+    def _remapped_graph(self, outputs: GraphOutputs) -> GraphOutputs:
+        return outputs
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         raise NotImplementedError
@@ -210,9 +259,30 @@ class Calibrator(Saved, BaseEstimator):
             setattr(restored, name, state[name])
         return restored
 
+    def _read(self, scores: Scores) -> Outputs:
+        outputs = Outputs.read(scores, self.from_logits, multi_label=self._multi_label)
+        if outputs.multi_label != self._multi_label:
+            raise ValueError(
+                f"{type(self).__name__} doesn't suit this head: PerLabel is for several sigmoids "
+                "(multi-label), and every other calibrator for a softmax or one sigmoid."
+            )
+        outputs.warn_if_probabilities()
+        return outputs
+
     def _read_labelled(self, scores: Scores, y: ArrayLike) -> tuple[Outputs, np.ndarray]:
-        outputs = Outputs.read(scores, self.from_logits)
-        return outputs, check_labels(y, outputs.values.shape, "y")
+        outputs = self._read(scores)
+        return outputs, outputs.checked_labels(y)
+
+    def _read_weighted(
+        self, scores: Scores, y: ArrayLike, sample_weight: ArrayLike | None
+    ) -> tuple[Outputs, np.ndarray, Weights]:
+        """Rows that weigh nothing are left out."""
+        outputs, labels = self._read_labelled(scores, y)
+        weights = check_weights(sample_weight, len(labels))
+        if weights is None or weights.all():
+            return outputs, labels, weights
+        kept = weights > 0
+        return outputs[kept], labels[kept], weights[kept]
 
     def _fitted_on(self, outputs: Outputs) -> Self:
         self.n_rows_, self.n_classes_ = len(outputs), outputs.n_classes
@@ -220,12 +290,8 @@ class Calibrator(Saved, BaseEstimator):
 
     def _read_new(self, scores: Scores) -> Outputs:
         check_is_fitted(self, "n_classes_")
-        outputs = Outputs.read(scores, self.from_logits)
-        if outputs.n_classes != self.n_classes_:
-            raise ValueError(
-                f"scores of shape {outputs.given_shape} has {outputs.n_classes} classes, but the "
-                f"calibrator was fitted on {self.n_classes_}."
-            )
+        outputs = self._read(scores)
+        outputs.require_classes(self.n_classes_)
         return outputs
 
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_count
 from est_cert._base.bins import quantile_bins
+from est_cert._base.events import Weights, times, total_weight
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import Saved
@@ -28,12 +29,14 @@ class DoubtHistogram(Saved):
     accuracy: np.ndarray  # (B,), strictly between 0 and 1
 
     @classmethod
-    def fit(cls, doubt: np.ndarray, correct: np.ndarray, n_bins: int) -> "DoubtHistogram":
-        n_rows = len(doubt)
-        affordable = max(n_rows // _ROWS_PER_BIN, math.ceil(math.sqrt(n_rows)))
-        index, edges = quantile_bins(doubt, min(check_count("n_bins", n_bins), affordable))
-        counts = np.bincount(index)
-        accuracy = np.bincount(index, correct) / counts
+    def fit(
+        cls, doubt: np.ndarray, correct: np.ndarray, n_bins: int, weights: Weights = None
+    ) -> "DoubtHistogram":
+        n_rows = total_weight(weights, len(doubt))
+        affordable = max(int(n_rows // _ROWS_PER_BIN), math.ceil(math.sqrt(n_rows)))
+        index, edges = quantile_bins(doubt, min(check_count("n_bins", n_bins), affordable), weights)
+        counts = np.bincount(index, weights)
+        accuracy = np.bincount(index, times(correct, weights)) / counts
         # A run of bins with only one outcome gets half an imagined row of the other.
         run = np.cumsum(np.diff(accuracy, prepend=accuracy[0]) != 0)
         margin = 0.5 / (np.bincount(run, counts)[run] + 1)
@@ -80,7 +83,7 @@ class HistogramBinning(Calibrator):
         self.n_bins = n_bins
         self.from_logits = from_logits
 
-    def fit(self, scores: Scores, y: ArrayLike) -> Self:
+    def fit(self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the bins on held-out scores.
 
         Parameters
@@ -89,13 +92,17 @@ class HistogramBinning(Calibrator):
             The network's outputs.
         y : array of shape (N,), or one-hot
             The true classes.
+        sample_weight : array of shape (N,), optional
+            How many rows each row counts as.
 
         Returns
         -------
         self
         """
-        outputs, labels = self._read_labelled(scores, y)
-        self.histogram_ = DoubtHistogram.fit(outputs.doubt(), outputs.top == labels, self.n_bins)
+        outputs, labels, weights = self._read_weighted(scores, y, sample_weight)
+        self.histogram_ = DoubtHistogram.fit(
+            outputs.doubt(), outputs.top == labels, self.n_bins, weights
+        )
         return self._fitted_on(outputs)
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import isotonic_regression
 
+from est_cert._base.events import times
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import DOUBT_FLOOR, Outputs, Scores
 from est_cert.calibration._base import Calibrator
@@ -40,7 +41,7 @@ class IsotonicCalibration(Calibrator):
     def __init__(self, *, from_logits: bool = False) -> None:
         self.from_logits = from_logits
 
-    def fit(self, scores: Scores, y: ArrayLike) -> Self:
+    def fit(self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the map on held-out scores.
 
         Parameters
@@ -49,18 +50,21 @@ class IsotonicCalibration(Calibrator):
             The network's outputs.
         y : array of shape (N,), or one-hot
             The true classes.
+        sample_weight : array of shape (N,), optional
+            How many rows each row counts as.
 
         Returns
         -------
         self
         """
-        outputs, labels = self._read_labelled(scores, y)
-        doubts, group, counts = np.unique(outputs.doubt(), return_inverse=True, return_counts=True)
-        accuracy = np.bincount(group, outputs.top == labels) / counts
+        outputs, labels, weights = self._read_weighted(scores, y, sample_weight)
+        doubts, group = np.unique(outputs.doubt(), return_inverse=True)
+        counts = np.bincount(group, weights)
+        accuracy = np.bincount(group, times(outputs.top == labels, weights)) / counts
         # SciPy's, because scikit-learn's merges the tiny doubts of a saturated network.
         fit = isotonic_regression(accuracy, weights=counts, increasing=False)
         corners = np.union1d(fit.blocks[:-1], fit.blocks[1:] - 1)
-        margin = 0.5 / (len(labels) + 1)
+        margin = 0.5 / (counts.sum() + 1)
         self.doubts_ = doubts[corners]
         self.confidences_ = np.clip(fit.x[corners], margin, 1 - margin)
         return self._fitted_on(outputs)

@@ -11,6 +11,9 @@ _HOMES = (
     "_temperature:TemperatureScaling",
     "_isotonic:IsotonicCalibration",
     "_histogram:HistogramBinning",
+    "_platt:PlattScaling",
+    "_dirichlet:VectorScaling",
+    "_dirichlet:DirichletCalibration",
     "_surrogate:SurrogateCalibration",
     "_shift_aware._calibrator:ShiftAwareCalibration",
 )

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from est_cert._base.events import Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import Outputs, Scores
 from est_cert.calibration._base import Calibrator
@@ -41,7 +42,7 @@ class TemperatureScaling(Calibrator):
     def __init__(self, *, from_logits: bool = False) -> None:
         self.from_logits = from_logits
 
-    def fit(self, scores: Scores, y: ArrayLike) -> Self:
+    def fit(self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Self:
         """Fit T on held-out scores. A warning says when they can't determine it.
 
         Parameters
@@ -50,13 +51,15 @@ class TemperatureScaling(Calibrator):
             The network's outputs.
         y : array of shape (N,), or one-hot
             The true classes.
+        sample_weight : array of shape (N,), optional
+            How many rows each row counts as.
 
         Returns
         -------
         self
         """
-        outputs, labels = self._read_labelled(scores, y)
-        self.temperature_ = fit_temperature(outputs, labels)
+        outputs, labels, weights = self._read_weighted(scores, y, sample_weight)
+        self.temperature_ = fit_temperature(outputs, labels, weights)
         return self._fitted_on(outputs)
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
@@ -72,7 +75,7 @@ class TemperatureScaling(Calibrator):
         return outputs.proba(self.temperature_)
 
 
-def fit_temperature(outputs: Outputs, labels: np.ndarray) -> float:
+def fit_temperature(outputs: Outputs, labels: np.ndarray, weights: Weights = None) -> float:
     if not outputs.are_logits:
         n_lost = np.count_nonzero(outputs.values[np.arange(len(labels)), labels] == 0)
         if n_lost:
@@ -81,11 +84,10 @@ def fit_temperature(outputs: Outputs, labels: np.ndarray) -> float:
                 "exactly 0, which distorts the temperature. Pass logits if you can.",
                 stacklevel=3,
             )
-    temperature, problem = solve_temperature(outputs.logits, labels)
+    temperature, problem = solve_temperature(outputs.logits, labels, weights)
     if problem:
         warnings.warn(
-            f"These data cannot determine the temperature: {problem}. Using T = {temperature:.4g}. "
-            "Fit on more held-out rows, and check their labels.",
+            f"These data cannot determine the temperature: {problem}. Using T = {temperature:.4g}.",
             stacklevel=3,
         )
     return temperature

@@ -5,6 +5,7 @@ probability of one event, and ``y_true`` says whether that happened: a sigmoid o
 labels, or a confidence with whether the prediction was right.
 
 ``y_true`` holds class indices of shape (N,) or (N, 1), booleans, or one-hot rows.
+A ``sample_weight`` of 2 equals the row twice.
 """
 
 from est_cert.metrics._abstention import (
@@ -18,13 +19,16 @@ from est_cert.metrics._calibration_error import (
     adaptive_maximum_calibration_error,
     expected_calibration_error,
     maximum_calibration_error,
+    smooth_calibration_error,
 )
+from est_cert.metrics._classwise import classwise_calibration_error
 from est_cert.metrics._detection import foreign_auroc, foreign_false_positive_rate
 from est_cert.metrics._entropy import mutual_information, predictive_entropy
+from est_cert.metrics._p_value import calibration_p_value
 from est_cert.metrics._reliability import ReliabilityCurve, reliability_curve
 from est_cert.metrics._sampling_noise import Interval, bootstrap_interval, ece_noise_floor
 from est_cert.metrics._scores import brier_score, negative_log_likelihood
-from est_cert.metrics._summary import summarize, summarize_confidence
+from est_cert.metrics._summary import summarize, summarize_confidence, summarize_labels
 
 __all__ = [
     "AbstentionThreshold",
@@ -36,6 +40,8 @@ __all__ = [
     "adaptive_maximum_calibration_error",
     "bootstrap_interval",
     "brier_score",
+    "calibration_p_value",
+    "classwise_calibration_error",
     "ece_noise_floor",
     "expected_calibration_error",
     "foreign_auroc",
@@ -46,6 +52,8 @@ __all__ = [
     "predictive_entropy",
     "reliability_curve",
     "risk_coverage_curve",
+    "smooth_calibration_error",
     "summarize",
     "summarize_confidence",
+    "summarize_labels",
 ]

@@ -14,19 +14,27 @@ _MIN_ROWS_LEFT = 41
 _MIN_GAP_TO_LOWEST = 0.05
 
 
-def adaptive_bin_sizes(descending: np.ndarray) -> np.ndarray:
-    """The sizes of consecutive bins over confidences that are sorted from high to low."""
-    n_rows = len(descending)
+def adaptive_bin_sizes(descending: np.ndarray, ends: np.ndarray | None = None) -> np.ndarray:
+    """The sizes of consecutive bins over confidences that are sorted from high to low.
+
+    ``ends`` is the running total of any weights, up to a whole number. Sizes are then in weight.
+    """
+    n_rows = len(descending) if ends is None else round(ends[-1])
+
+    def at(rank: int) -> float:
+        return descending[rank if ends is None else ends.searchsorted(float(rank), "right")]
 
     def target_size(first: int, last: int) -> float:
         """The rows that a bin needs for its accuracy to be known to within its width."""
-        width = float(descending[first] - descending[last])
+        width = float(at(first) - at(last))
         return 0.25 * (_Z / width) ** 2 if width > 1e-100 else math.inf
 
     def is_full(first: int, last: int) -> bool:
         return last - first + 1 > target_size(first, last)
 
     clear_of_lowest = int(np.count_nonzero(descending - descending[-1] > _MIN_GAP_TO_LOWEST))
+    if ends is not None and clear_of_lowest:
+        clear_of_lowest = round(ends[clear_of_lowest - 1])
     allowed_ends = range(max(0, min(n_rows - _MIN_ROWS_LEFT, clear_of_lowest)))
     starts = [0]
     while True:

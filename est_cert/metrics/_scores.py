@@ -4,12 +4,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import map_blocks, row_blocks
-from est_cert._base.events import checked
+from est_cert._base.events import Weights, checked, weighted
 
 PROBABILITY_FLOOR = 1e-15
 
 
-def negative_log_likelihood(y_true: ArrayLike, y_proba: ArrayLike) -> float:
+def negative_log_likelihood(
+    y_true: ArrayLike, y_proba: ArrayLike, *, sample_weight: ArrayLike | None = None
+) -> float:
     """The mean of -ln p(true class), in nats. p is floored at 1e-15, so a row costs at most 34.5.
 
     Parameters
@@ -18,6 +20,8 @@ def negative_log_likelihood(y_true: ArrayLike, y_proba: ArrayLike) -> float:
         Class indices or booleans.
     y_proba : array of shape (N, K), (N, 1) or (N,)
         Class probabilities. One column is the probability of one event.
+    sample_weight : array of shape (N,), optional
+        How many rows each row counts as.
 
     Returns
     -------
@@ -29,10 +33,12 @@ def negative_log_likelihood(y_true: ArrayLike, y_proba: ArrayLike) -> float:
     >>> round(negative_log_likelihood([0, 1], [[0.5, 0.5], [0.5, 0.5]]), 4)
     0.6931
     """
-    return nll_of(*checked(y_true, y_proba))
+    return nll_of(*weighted(checked(y_true, y_proba), sample_weight))
 
 
-def brier_score(y_true: ArrayLike, y_proba: ArrayLike) -> float:
+def brier_score(
+    y_true: ArrayLike, y_proba: ArrayLike, *, sample_weight: ArrayLike | None = None
+) -> float:
     """The mean squared distance from the one-hot label, summed over classes: from 0 to 2.
 
     For one column it is the mean of (p - y)^2: from 0 to 1.
@@ -45,6 +51,8 @@ def brier_score(y_true: ArrayLike, y_proba: ArrayLike) -> float:
         Class indices or booleans.
     y_proba : array of shape (N, K), (N, 1) or (N,)
         Class probabilities. One column is the probability of one event.
+    sample_weight : array of shape (N,), optional
+        How many rows each row counts as.
 
     Returns
     -------
@@ -56,24 +64,27 @@ def brier_score(y_true: ArrayLike, y_proba: ArrayLike) -> float:
     >>> brier_score([0], [[0.5, 0.5]]), brier_score([0], [0.5])
     (0.5, 0.25)
     """
-    return brier_of(*checked(y_true, y_proba))
+    return brier_of(*weighted(checked(y_true, y_proba), sample_weight))
 
 
-def nll_of(labels: np.ndarray, proba: np.ndarray) -> float:
+def nll_of(labels: np.ndarray, proba: np.ndarray, weights: Weights = None) -> float:
     if proba.ndim == 1:
         likelihood = np.where(labels == 1, proba, 1 - proba.astype(np.float64))
     else:
         likelihood = proba[np.arange(len(proba)), labels].astype(np.float64)
-    return abs(float(np.log(np.maximum(likelihood, PROBABILITY_FLOOR)).mean()))
+    return abs(
+        float(np.average(np.log(np.maximum(likelihood, PROBABILITY_FLOOR)), weights=weights))
+    )
 
 
-def brier_of(labels: np.ndarray, proba: np.ndarray) -> float:
+def brier_of(labels: np.ndarray, proba: np.ndarray, weights: Weights = None) -> float:
     if proba.ndim == 1:
-        return float(np.mean((proba.astype(np.float64) - labels) ** 2))
+        return float(np.average((proba.astype(np.float64) - labels) ** 2, weights=weights))
 
-    def squared_error(rows: slice) -> float:
+    def squared_errors(rows: slice) -> np.ndarray:
         error = proba[rows].astype(np.float64)
         error[np.arange(len(error)), labels[rows]] -= 1
-        return float(np.einsum("nk,nk->", error, error))
+        return np.einsum("nk,nk->n", error, error)
 
-    return sum(map_blocks(squared_error, row_blocks(*proba.shape))) / len(proba)
+    errors = np.concatenate(map_blocks(squared_errors, row_blocks(*proba.shape)))
+    return float(np.average(errors, weights=weights))

@@ -1,14 +1,24 @@
 """Reliability diagrams."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
-from est_cert._base.plot_style import add_legend, axes_or_new, finish, series_style
+from est_cert._base.plot_style import (
+    add_legend,
+    axes_or_new,
+    finish,
+    inches_from_bottom,
+    series_style,
+)
 from est_cert.metrics import ReliabilityCurve
 
-_ERROR_NAMES = {"adaptive": "AECE"}
+_ERROR_NAMES = {"adaptive": "AECE", "smooth": "smooth ECE"}
+_MIN_SUPPORT = 10  # the accuracy of fewer rows is mostly chance
+_COUNTS_BOTTOM, _COUNTS_HEIGHT = -0.85, 0.7  # inches
 
 
 def reliability_diagram(
@@ -19,7 +29,8 @@ def reliability_diagram(
 ) -> Axes:
     """Each bin's accuracy, with its 95% interval, against its confidence; and its count below.
 
-    Points under the diagonal are overconfident. An empty bin is left blank.
+    Points under the diagonal are overconfident. An empty bin is left blank, and one of under ten
+    rows is a faint mark off the line. A smooth curve is drawn where ten rows lie under its kernel.
 
     Parameters
     ----------
@@ -42,16 +53,14 @@ def reliability_diagram(
     'Accuracy'
     """
     named = curves if isinstance(curves, Mapping) else {"Model": curves}
-    ax = axes_or_new(ax, 4.8, 5.6)
-    counts_ax = ax.inset_axes((0, -0.27, 1, 0.22), sharex=ax)
+    ax = axes_or_new(ax, 4.8, 6)
+    counts_ax = ax.inset_axes(
+        (0, _COUNTS_BOTTOM, 1, _COUNTS_HEIGHT), transform=inches_from_bottom(ax), sharex=ax
+    )
     ax.plot([0, 1], [0, 1], color="0.5", linestyle="--", linewidth=1)
     handles, labels = [], []
     for index, (name, curve) in enumerate(named.items()):
-        style = series_style(index)
-        handles += ax.plot(curve.confidence, curve.accuracy, markersize=4, linewidth=1.2, **style)
-        ax.vlines(curve.confidence, *curve.accuracy_interval, color=style["color"], alpha=0.35)
-        counts = np.where(curve.counts > 0, curve.counts, np.nan)
-        counts_ax.stairs(counts, curve.edges, baseline=0.5, color=style["color"])
+        handles.append(_draw(curve, ax, counts_ax, series_style(index)))
         error_name = _ERROR_NAMES.get(curve.strategy, "ECE")
         labels.append(f"{name} ({error_name} {curve.expected_error:.3f})")
     ax.set(xlim=(0, 1.01), ylim=(-0.01, 1.01))
@@ -61,5 +70,21 @@ def reliability_diagram(
     counts_ax.set_ylim(bottom=0.5)
     finish(ax, ylabel="Accuracy", title=title)
     finish(counts_ax, "Confidence", "Rows")
-    add_legend(ax, handles, labels, "upper left")
+    add_legend(ax, handles, labels, _COUNTS_BOTTOM)
     return ax
+
+
+def _draw(curve: ReliabilityCurve, ax: Axes, counts_ax: Axes, style: dict[str, Any]) -> Line2D:
+    colour, support = style["color"], curve.support
+    is_solid = support >= min(_MIN_SUPPORT, support.max())
+    accuracy, low, high = np.where(is_solid, [curve.accuracy, *curve.accuracy_interval], np.nan)
+    counts = np.where(support >= 1, support, np.nan)
+    counts_ax.stairs(counts, curve.edges, baseline=0.5, color=colour)
+    if curve.strategy == "smooth":
+        ax.fill_between(curve.confidence, low, high, color=colour, alpha=0.15, linewidth=0)
+        return ax.plot(curve.confidence, accuracy, color=colour, linewidth=1.5)[0]
+    (line,) = ax.plot(curve.confidence, accuracy, markersize=4, linewidth=1.2, **style)
+    ax.vlines(curve.confidence, low, high, color=colour, alpha=0.35)
+    thin = (curve.confidence[~is_solid], curve.accuracy[~is_solid])
+    ax.plot(*thin, linestyle="none", markersize=3, fillstyle="none", alpha=0.45, **style)
+    return line

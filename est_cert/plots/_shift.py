@@ -106,7 +106,7 @@ def confidence_histograms(
     batch_shares = np.histogram(batch, _EDGES)[0] / len(batch)
     n_sets = len(calibrator.sets_)
     n_rows, n_columns = -(-n_sets // _PANELS_PER_ROW), min(n_sets, _PANELS_PER_ROW)
-    figure = figure_or_new(figure, 2.1 * n_columns + 0.5, 2.4 * n_rows)
+    figure = figure_or_new(figure, 2.1 * n_columns + 0.5, 2.4 * n_rows + 0.4)
     axes = figure.subplots(n_rows, n_columns, sharey=True, squeeze=False).ravel()
     sets = zip(calibrator.sets_, calibrator.histograms_, calibrator.mean_confidences_)
     for ax, (key, histogram, mean) in zip(axes, sets):
@@ -122,5 +122,5 @@ def confidence_histograms(
     for ax in axes[n_sets:]:
         ax.set_axis_off()
     axes[0].set_ylabel("Share of rows")
-    add_legend(axes[0], handles, ["Calibration set", "Test batch"], "upper left")
+    add_legend(axes[-n_columns], handles, ["Calibration set", "Test batch"])
     return figure

@@ -2,23 +2,25 @@
 
 import copy
 from inspect import signature
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import cross_validate
 
 import est_cert
 from est_cert._base.graph_outputs import GraphOutputs
+from est_cert._base.outputs import Outputs
 from est_cert.calibration import CALIBRATORS, SurrogateCalibration
 from est_cert.metrics import expected_calibration_error, negative_log_likelihood
 from tests.support import overconfident
 
-LOGITS, LABELS = overconfident(1500)
-NEW_LOGITS, NEW_LABELS = overconfident(4000, seed=1)
 KINDS = {name: kind() for name, kind in CALIBRATORS.items()}
 KINDS["surrogate_temperature"] = SurrogateCalibration(per_set="temperature")
+PLAIN = [name for name, one in KINDS.items() if not one.needs.corruptions]
 
 
 def fit(kind, logits, y, transform=None):
@@ -37,50 +39,63 @@ def kind(request):
 
 
 @pytest.fixture(scope="module")
-def fitted(kind):
-    return fit(kind, LOGITS, LABELS)
+def data(kind):
+    """Five classes, or two for a calibrator that takes no more."""
+    k = 5 if KINDS[kind].suits(Outputs.read(np.zeros((1, 5)), True)) else 2
+    (logits, y), (new, new_y) = overconfident(1500, k), overconfident(4000, k, seed=1)
+    if not KINDS[kind].keeps_class:  # give it a reason to change some classes
+        logits, new = (one + np.arange(k) + np.roll(one, 1, axis=1) / 4 for one in (logits, new))
+    return SimpleNamespace(k=k, logits=logits, y=y, new=new, new_y=new_y)
+
+
+@pytest.fixture(scope="module")
+def fitted(kind, data):
+    return fit(kind, data.logits, data.y)
 
 
 def states_of(calibrator):
     if not hasattr(calibrator, "adapted_to"):
         return [calibrator]
-    return [calibrator, calibrator.adapted_to(NEW_LOGITS / 3 + np.arange(5))]
+    return [calibrator, calibrator.adapted_to(overconfident(4000, seed=1)[0] / 3 + np.arange(5))]
 
 
-def test_it_lowers_the_error_on_new_rows(fitted):
-    before = expected_calibration_error(NEW_LABELS, softmax(NEW_LOGITS, axis=1))
-    calibrator = fitted.adapted_to(NEW_LOGITS) if hasattr(fitted, "adapted_to") else fitted
-    assert expected_calibration_error(NEW_LABELS, calibrator.predict_proba(NEW_LOGITS)) < before / 3
+def test_it_lowers_the_error_on_new_rows(fitted, data):
+    before = expected_calibration_error(data.new_y, softmax(data.new, axis=1))
+    calibrator = fitted.adapted_to(data.new) if hasattr(fitted, "adapted_to") else fitted
+    assert expected_calibration_error(data.new_y, calibrator.predict_proba(data.new)) < before / 3
 
 
-def test_rows_are_probabilities_and_keep_their_class(fitted):
+def test_rows_are_probabilities_of_the_predicted_class(fitted, data):
     extremes = [[0, 0, 0, 0, 0], [0, 1e-9, 0, 0, 0], [1e4, 0, 0, 0, -1e4], [5, 5, 0, 0, 0]]
-    logits = np.vstack([NEW_LOGITS, extremes])
+    logits = np.vstack([data.new, np.array(extremes)[:, : data.k]])
     for calibrator in states_of(fitted):
         proba, confidence = calibrator.predict_proba(logits), calibrator.predict_confidence(logits)
-        assert (proba.argmax(axis=1) == logits.argmax(axis=1)).all()
+        assert (proba.argmax(axis=1) == calibrator.predict(logits)).all()
+        assert (proba.argmax(axis=1) == logits.argmax(axis=1)).all() == calibrator.keeps_class
+        rounded = Outputs.read(logits, True).to_float32(proba)
+        assert rounded.dtype == "f4" and (rounded.argmax(axis=1) == proba.argmax(axis=1)).all()
         assert proba.min() >= 0
         np.testing.assert_allclose(proba.sum(axis=1), 1)
         assert ((confidence > 0) & (confidence < 1)).all()
-        np.testing.assert_allclose(proba.max(axis=1), np.maximum(confidence, 0.2), atol=1e-5)
+        np.testing.assert_allclose(proba.max(axis=1), np.maximum(confidence, 1 / data.k), atol=1e-5)
 
 
-def test_a_row_never_depends_on_the_others(fitted):
+def test_a_row_never_depends_on_the_others(fitted, data):
     for calibrator in states_of(fitted):
-        alone = np.vstack([calibrator.predict_proba(row[None]) for row in NEW_LOGITS[:20]])
-        np.testing.assert_allclose(alone, calibrator.predict_proba(NEW_LOGITS)[:20])
+        alone = np.vstack([calibrator.predict_proba(row[None]) for row in data.new[:20]])
+        np.testing.assert_allclose(alone, calibrator.predict_proba(data.new)[:20])
 
 
 @pytest.mark.parametrize(
     "kind", [name for name, one in KINDS.items() if one.adapts], scope="module"
 )
-def test_adapting_leaves_the_original_and_starts_from_the_fit(fitted):
-    before = fitted.predict_confidence(NEW_LOGITS)
-    adapted = fitted.adapted_to(NEW_LOGITS / 3 + np.arange(5))
-    assert (adapted.predict_confidence(NEW_LOGITS) != before).any()
-    again, direct = adapted.adapted_to(LOGITS), fitted.adapted_to(LOGITS)
-    assert (again.predict_confidence(LOGITS) == direct.predict_confidence(LOGITS)).all()
-    assert (fitted.predict_confidence(NEW_LOGITS) == before).all()
+def test_adapting_leaves_the_original_and_starts_from_the_fit(fitted, data):
+    before = fitted.predict_confidence(data.new)
+    adapted = fitted.adapted_to(data.new / 3 + np.arange(5))
+    assert (adapted.predict_confidence(data.new) != before).any()
+    again, direct = adapted.adapted_to(data.logits), fitted.adapted_to(data.logits)
+    assert (again.predict_confidence(data.logits) == direct.predict_confidence(data.logits)).all()
+    assert (fitted.predict_confidence(data.new) == before).all()
 
 
 def test_it_describes_itself_truly(fitted):
@@ -88,22 +103,66 @@ def test_it_describes_itself_truly(fitted):
     assert bool(fitted.needs.corruptions) == ("shifted" in signature(fitted.fit).parameters)
 
 
-def test_a_file_keeps_all_of_it(fitted, tmp_path):
+def test_evaluate_speaks_of_the_predicted_class(fitted, data):
+    correct = fitted.predict(data.new) == data.new_y
+    figures, confidence = fitted.evaluate(data.new, data.new_y), fitted.predict_confidence(data.new)
+    assert figures["accuracy"] == correct.mean() == fitted.score(data.new, data.new_y)
+    assert figures["ece"] == pytest.approx(expected_calibration_error(correct, confidence))
+
+
+def test_it_is_a_scikit_learn_classifier(fitted, data):
+    assert is_classifier(fitted) and fitted.classes_.tolist() == list(range(data.k))
+    assert not hasattr(clone(fitted), "classes_")
+
+
+@pytest.mark.parametrize("kind", PLAIN, scope="module")
+def test_scikit_learn_cross_validates_it(kind, fitted, data):
+    rows = np.arange(len(data.y))
+    folds, scoring = [(rows[:1000], rows[1000:])], ["neg_log_loss", "accuracy"]
+    found = cross_validate(
+        fitted, data.logits, data.y, cv=folds, scoring=scoring, error_score="raise"
+    )
+    figures = fit(kind, data.logits[:1000], data.y[:1000]).evaluate(
+        data.logits[1000:], data.y[1000:]
+    )
+    assert -found["test_neg_log_loss"][0] == pytest.approx(figures["nll"])
+    assert found["test_accuracy"][0] == figures["accuracy"]
+
+
+@pytest.mark.parametrize("kind", PLAIN, scope="module")
+def test_a_weight_counts_as_copies_of_the_row(fitted, data):
+    if "sample_weight" not in signature(fitted.fit).parameters:
+        pytest.skip("it takes no weights")
+    counts = np.random.default_rng(0).integers(3, size=len(data.y)) * (1 + (data.y == 0))
+    copies = data.logits.repeat(counts, axis=0), data.y.repeat(counts)
+    weighted = clone(fitted).fit(data.logits, data.y, sample_weight=counts)
+    expected = clone(fitted).fit(*copies).predict_proba(data.new)
+    np.testing.assert_allclose(weighted.predict_proba(data.new), expected, atol=1e-6)
+    assert weighted.evaluate(data.logits, data.y, sample_weight=counts) == pytest.approx(
+        weighted.evaluate(*copies)
+    )
+    shares = clone(fitted).fit(data.logits, data.y, sample_weight=np.full(len(data.y), 2.0**-11))
+    np.testing.assert_allclose(
+        shares.predict_proba(data.logits), fitted.predict_proba(data.logits), atol=1e-6
+    )
+
+
+def test_a_file_keeps_all_of_it(fitted, tmp_path, data):
     for calibrator in states_of(fitted):
         calibrator.save(tmp_path / "saved.estcert")
         loaded = est_cert.load(tmp_path / "saved.estcert")
         assert type(loaded) is type(calibrator)
         assert vars(loaded).keys() == vars(calibrator).keys(), "add the missing to saved_fields"
-        assert (loaded.predict_proba(NEW_LOGITS) == calibrator.predict_proba(NEW_LOGITS)).all()
+        assert (loaded.predict_proba(data.new) == calibrator.predict_proba(data.new)).all()
 
 
 @pytest.mark.slow
-def test_its_graph_gives_its_results(fitted):
+def test_its_graph_gives_its_results(fitted, data):
     import keras
 
-    rows = NEW_LOGITS[:200].astype("float32")
+    rows = data.new[:200].astype("float32")
     for calibrator in states_of(fitted):
-        logits = keras.Input((5,))
+        logits = keras.Input((data.k,))
         model = keras.Model(logits, calibrator.to_graph(GraphOutputs(keras, logits)))
         proba, confidence = map(np.asarray, model(rows))
         np.testing.assert_allclose(proba, calibrator.predict_proba(rows), atol=1e-4)
@@ -119,33 +178,35 @@ def test_a_subclass_is_not_saved_or_exported_as_its_parent(fitted, tmp_path):
         other.to_graph(None)
 
 
-def test_probabilities_give_the_result_of_their_logits(kind, fitted):
-    other = fit(kind, LOGITS, LABELS, lambda logits: softmax(logits, axis=1))
-    confidence = other.predict_confidence(softmax(NEW_LOGITS, axis=1))
-    np.testing.assert_allclose(confidence, fitted.predict_confidence(NEW_LOGITS), atol=1e-6)
+def test_probabilities_give_the_result_of_their_logits(kind, fitted, data):
+    other = fit(kind, data.logits, data.y, lambda logits: softmax(logits, axis=1))
+    confidence = other.predict_confidence(softmax(data.new, axis=1))
+    np.testing.assert_allclose(confidence, fitted.predict_confidence(data.new), atol=1e-6)
 
 
 @pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
 def test_a_sigmoid_output_keeps_its_shape(kind, shape):
     logits, y = overconfident(300, n_classes=2)
     margin = (logits[:, 1] - logits[:, 0]).reshape(shape) / 2
-    proba = fit(kind, margin, y, expit).predict_proba(expit(margin))
+    calibrator = fit(kind, margin, y, expit)
+    proba = calibrator.predict_proba(expit(margin))
     assert proba.shape == margin.shape
-    assert ((proba > 0.5) == (margin > 0)).all()
+    assert ((proba.ravel() > 0.5) == calibrator.predict(expit(margin))).all()
+    assert ((proba > 0.5) == (margin > 0)).all() or not calibrator.keeps_class
 
 
-@pytest.mark.filterwarnings("ignore:These data cannot determine")
-def test_a_few_rows_that_are_all_right_leave_room_for_error(kind):
-    calibrator = fit(kind, LOGITS[:12], LOGITS[:12].argmax(axis=1))
-    assert calibrator.predict_confidence(NEW_LOGITS).max() < 1
-    assert np.isfinite(negative_log_likelihood(NEW_LABELS, calibrator.predict_proba(NEW_LOGITS)))
+@pytest.mark.filterwarnings("ignore:These data cannot determine", "ignore:.*no held-out row")
+def test_a_few_rows_that_are_all_right_leave_room_for_error(kind, data):
+    calibrator = fit(kind, data.logits[:12], data.logits[:12].argmax(axis=1))
+    assert calibrator.predict_confidence(data.new).max() < 1
+    assert np.isfinite(negative_log_likelihood(data.new_y, calibrator.predict_proba(data.new)))
 
 
-def test_misuse_is_explained(fitted):
+def test_misuse_is_explained(fitted, data):
     with pytest.raises(NotFittedError):
-        clone(fitted).predict_proba(LOGITS)
-    with pytest.raises(ValueError, match="3 classes.*fitted on 5"):
-        fitted.predict_proba(LOGITS[:, :3])
-    options = {"shifted": {("a", 1): LOGITS}} if fitted.needs.corruptions else {}
+        clone(fitted).predict_proba(data.logits)
+    with pytest.raises(ValueError, match=f"6 classes.*fitted on {data.k}"):
+        fitted.predict_proba(np.tile(data.logits, 3)[:, :6])
+    options = {"shifted": {("a", 1): data.logits}} if fitted.needs.corruptions else {}
     with pytest.raises(ValueError, match="from_logits=True"):
-        clone(fitted).set_params(from_logits=False).fit(LOGITS, LABELS, **options)
+        clone(fitted).set_params(from_logits=False).fit(data.logits, data.y, **options)

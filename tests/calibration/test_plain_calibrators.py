@@ -1,8 +1,11 @@
+import warnings
+
 import numpy as np
 import pytest
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 from sklearn.isotonic import IsotonicRegression
+from sklearn.model_selection import GridSearchCV
 
 from est_cert.calibration import HistogramBinning, IsotonicCalibration, TemperatureScaling
 from tests.support import overconfident
@@ -63,3 +66,40 @@ def test_isotonic_follows_scikit_learn():
     ours = IsotonicCalibration().fit(proba, y).predict_confidence(proba)
     inside = (theirs > 0.1) & (theirs < 0.9)  # at the ends, ours stays short of certainty
     np.testing.assert_allclose(ours[inside], theirs[inside], atol=1e-6)
+
+
+def test_good_scores_at_the_bound_are_not_blamed_on_chance():
+    logits, y = overconfident(500)
+    with pytest.warns(UserWarning, match="accurate, but .* logits are huge"):
+        TemperatureScaling(from_logits=True).fit(1e4 * logits, y)
+    with pytest.warns(UserWarning, match="no better than chance"):
+        TemperatureScaling(from_logits=True).fit(-logits, y)
+
+
+@pytest.mark.parametrize("column", [slice(None), 1])
+def test_probabilities_passed_as_logits_get_one_warning(column, recwarn):
+    logits, y = overconfident(500, 2)
+    warnings.simplefilter("always")
+    scaling = TemperatureScaling(from_logits=True)
+    scaling.fit(log_softmax(logits, axis=1)[:, column], y).evaluate(logits[:, column], y)
+    assert not recwarn
+    for call in (scaling.evaluate, scaling.fit):
+        call(softmax(logits, axis=1)[:, column], y)
+        assert sum("look like probabilities" in str(one.message) for one in recwarn) == 1
+        recwarn.clear()
+
+
+@pytest.mark.filterwarnings("ignore:These data cannot determine")
+def test_weights_count_as_copies_where_no_row_is_wrong():
+    logits, counts = overconfident(20)[0] / 20, np.arange(20) % 4
+    copies, scaling = logits.repeat(counts, axis=0), TemperatureScaling(from_logits=True)
+    expected = scaling.fit(copies, copies.argmax(axis=1)).temperature_
+    scaling.fit(logits, logits.argmax(axis=1), sample_weight=counts)
+    assert scaling.temperature_ == pytest.approx(expected) and expected < 1
+
+
+def test_a_grid_search_takes_a_calibrator():
+    search = GridSearchCV(
+        HistogramBinning(from_logits=True), {"n_bins": [1, 10]}, scoring="neg_log_loss"
+    )
+    assert search.fit(*overconfident()).best_params_ == {"n_bins": 10}

@@ -43,3 +43,33 @@ def test_the_contact_sheet_starts_each_strip_with_the_image():
     axes = plots.contact_sheet(image, figure=Figure()).axes
     assert tuple(ax.get_title() for ax in axes) == NAMES
     np.testing.assert_allclose(axes[5].images[0].get_array()[:, :16], image / 255)
+
+
+def test_a_bin_of_one_image_is_off_the_line_and_has_no_whisker():
+    curve = metrics.reliability_curve([0] + [1] * 50, [0.3] + [0.9] * 50, n_bins=2)
+    ax = plots.reliability_diagram(curve, ax=Figure().subplots())
+    np.testing.assert_array_equal(ax.lines[1].get_ydata(), [np.nan, 1])
+    assert ax.lines[2].get_xydata().tolist() == [[0.3, 0]]
+    assert sum(len(segment) > 0 for segment in ax.collections[0].get_segments()) == 1
+
+
+def test_a_smooth_diagram_follows_the_true_curve():
+    rng = np.random.default_rng(0)
+    confidence = rng.uniform(0.5, 1, 20_000)
+    curve = metrics.reliability_curve(
+        rng.random(20_000) < confidence**2, confidence, strategy="smooth"
+    )
+    x, y = plots.reliability_diagram(curve, ax=Figure().subplots()).lines[1].get_data()
+    assert np.nanmax(np.abs(y - x**2)) < 0.1 and np.nanmean(np.abs(y - x**2)) < 0.03
+
+
+def test_legends_cover_nothing_and_stay_in_the_figure():
+    figure, names = Figure((14, 5), layout="constrained"), [f"Method {i}" for i in range(7)]
+    left, middle, right = figure.subplots(1, 3)
+    plots.reliability_diagram(dict.fromkeys(names, metrics.reliability_curve(*ROWS)), ax=left)
+    plots.risk_coverage_plot(dict.fromkeys(names, metrics.risk_coverage_curve(*ROWS)), ax=middle)
+    plots.confidence_under_shift([0.9, 0.5], dict.fromkeys(names, (0.9, 0.8)), ax=right)
+    figure.draw_without_rendering()
+    for ax in (left, middle, right):
+        legend, lowest = ax.get_legend().get_window_extent(), [ax, *ax.child_axes][-1]
+        assert 0 <= legend.y0 < legend.y1 <= lowest.xaxis.label.get_window_extent().y0

@@ -1,0 +1,170 @@
+"""Prediction sets with a guarantee."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from est_cert._base.arguments import check_choice, check_count, check_fraction
+from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.files import PathLike
+from est_cert._base.options import option
+from est_cert._base.outputs import Outputs, Scores
+from est_cert._base.saving import Saved, save
+from est_cert.calibration._nonconformity import SCORES, nonconformity, rows_needed, threshold
+
+
+class ConformalSets(Saved, BaseEstimator):
+    """Sets of classes that hold the true one with a chosen chance: split conformal prediction.
+
+    The guarantee is for new rows from the source of the fit, on average over both. So fit on
+    scores that nothing was tuned to: a network's own, and not those of a calibrator fitted on the
+    same rows. It takes no weights. A set can be empty.
+
+    Parameters
+    ----------
+    score : "lac", "aps" or "raps", default="aps"
+        "lac" gives the smallest sets (Sadinle et al., "Least Ambiguous Set-Valued Classifiers with
+        Bounded Error Levels"). "aps" covers hard and easy rows more evenly (Romano et al.,
+        "Classification with Valid and Adaptive Coverage"). "raps" adds 0.1 for each rank after the
+        first, which trims long sets (Angelopoulos et al., "Uncertainty Sets for Image Classifiers
+        using Conformal Prediction").
+    per_class : bool, default=False
+        Give the guarantee for each true class. Every class then needs enough rows of its own.
+    from_logits : bool, default=False
+        Whether the scores are logits rather than probabilities.
+    seed : int, default=0
+        "aps" and "raps" draw whether a set gets its last class, from this and the row alone.
+
+    Attributes
+    ----------
+    scores_, labels_ : arrays of shape (N,)
+        The nonconformity of each fitted row's true class, from low to high, and that class.
+    n_classes_ : int
+
+    Examples
+    --------
+    >>> sets = ConformalSets(score="lac").fit([[0.6, 0.3, 0.1]] * 10, [0] * 7 + [1] * 3)
+    >>> sets.predict_set([[0.5, 0.4, 0.1], [0.1, 0.1, 0.8]], coverage=0.9)
+    array([[ True,  True, False],
+           [False, False,  True]])
+    """
+
+    key = "conformal_sets"
+    saved_fields = ("score", "per_class", "from_logits", "seed", "scores_", "labels_", "n_classes_")
+
+    def __init__(
+        self,
+        *,
+        score: str = "aps",
+        per_class: bool = False,
+        from_logits: bool = False,
+        seed: int = 0,
+    ) -> None:
+        self.score = score
+        self.per_class = per_class
+        self.from_logits = from_logits
+        self.seed = seed
+
+    def fit(self, scores: Scores, y: ArrayLike) -> Self:
+        """Fit on held-out scores. One fit serves every coverage.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+            The network's outputs.
+        y : array of shape (N,), or one-hot
+            The true classes.
+
+        Returns
+        -------
+        self
+        """
+        check_choice("score", self.score, SCORES)
+        check_count("seed", self.seed, minimum=0)
+        outputs = self._read(scores)
+        labels = outputs.checked_labels(y)
+
+        def of_true_class(rows: slice) -> np.ndarray:
+            block = nonconformity(outputs[rows], self.score, self.seed)
+            return block[np.arange(len(block)), labels[rows]]
+
+        found = np.concatenate(map_blocks(of_true_class, row_blocks(*outputs.values.shape)))
+        order = np.argsort(found)
+        self.scores_, self.labels_, self.n_classes_ = found[order], labels[order], outputs.n_classes
+        return self
+
+    def predict_set(self, scores: Scores, coverage: float = 0.9) -> np.ndarray:
+        """Which classes are in each row's set.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,)
+            The network's outputs.
+        coverage : float, default=0.9
+            The chance that a set holds the true class. It needs coverage / (1 - coverage) rows.
+
+        Returns
+        -------
+        booleans of shape (N, K), or (N, 2) for a sigmoid
+        """
+        check_is_fitted(self, "n_classes_")
+        limits = self._thresholds(check_fraction("coverage", coverage))
+        outputs = self._read(scores)
+        outputs.require_classes(self.n_classes_)
+
+        def sets_of(rows: slice) -> np.ndarray:
+            return nonconformity(outputs[rows], self.score, self.seed) <= limits
+
+        return np.concatenate(map_blocks(sets_of, row_blocks(*outputs.values.shape)))
+
+    def save(self, path: PathLike) -> None:
+        """Write one file, which `est_cert.load` opens without Keras.
+
+        Parameters
+        ----------
+        path : path
+            An old file there survives a failed write.
+        """
+        check_is_fitted(self, "n_classes_")
+        save(path, self)
+
+    def _thresholds(self, coverage: float) -> np.ndarray:
+        """One for all classes, or one for each."""
+        groups = [self.scores_]
+        if self.per_class:
+            ends = np.bincount(self.labels_, minlength=self.n_classes_).cumsum()
+            groups = np.split(self.scores_[np.argsort(self.labels_, kind="stable")], ends[:-1])
+        limits = np.array([threshold(group, coverage) for group in groups])
+        if np.isinf(limits).any():
+            smallest = int(np.argmin([len(group) for group in groups]))
+            whose = f" of each class, but class {smallest}" if self.per_class else ", but the fit"
+            raise ValueError(
+                f"A coverage of {100 * coverage:g}% needs at least {rows_needed(coverage):,} "
+                f"held-out images{whose} had {len(groups[smallest]):,}. Fit on more, or lower "
+                f"{option('coverage')}."
+            )
+        return limits
+
+    def _read(self, scores: Scores) -> Outputs:
+        outputs = Outputs.read(scores, self.from_logits)
+        if outputs.multi_label:
+            raise ValueError(
+                "Prediction sets need one true class for each image, but the head is multi-label."
+            )
+        outputs.warn_if_probabilities()
+        return outputs
+
+    def _state(self) -> dict[str, Any]:
+        """An unfitted one is saved where it is a setting of something else."""
+        return {name: getattr(self, name) for name in self.saved_fields if hasattr(self, name)}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        restored = cls()
+        for name in cls.saved_fields:
+            if "n_classes_" in state or not name.endswith("_"):
+                setattr(restored, name, state[name])
+        return restored

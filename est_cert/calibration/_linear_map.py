@@ -1,0 +1,126 @@
+"""Multinomial regression on tempered log-probabilities x, penalised towards the identity.
+
+    logits = x + offsets + scales * (x - class centres) / spread + mixing @ (x - centre) / spread
+
+Arrays have a row for each class, since NumPy reduces a short last axis slowly.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.optimize import minimize
+
+Map = tuple[np.ndarray, np.ndarray]  # coefficients (K,) or (K, K), and intercepts (K,)
+_MAX_ITERATIONS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    features: np.ndarray  # (K, N)
+    labels: np.ndarray
+    weights: np.ndarray
+
+    def __getitem__(self, kept: np.ndarray) -> "Rows":
+        return Rows(self.features.compress(kept, axis=1), self.labels[kept], self.weights[kept])
+
+    @cached_property
+    def _true_entries(self) -> np.ndarray:
+        return self.labels * len(self.labels) + np.arange(len(self.labels))
+
+    def loss_and_proba(self, coef: np.ndarray, intercept: np.ndarray) -> tuple[float, np.ndarray]:
+        """The summed NLL, and the probabilities times each row's weight."""
+        x = self.features
+        coef = coef.astype(x.dtype)
+        logits = coef @ x if coef.ndim == 2 else coef[:, None] * x
+        logits += intercept.astype(x.dtype)[:, None]
+        logits -= logits.max(axis=0)
+        of_true_class = logits.take(self._true_entries)
+        proba = np.exp(logits, out=logits)
+        totals = proba.sum(axis=0)
+        proba *= (self.weights / totals).astype(x.dtype)
+        return float(np.sum(self.weights * (np.log(totals) - of_true_class))), proba
+
+    def loss_and_gradient(self, coef: np.ndarray, intercept: np.ndarray) -> tuple[float, Map]:
+        loss, excess = self.loss_and_proba(coef, intercept)
+        excess.reshape(-1)[self._true_entries] -= self.weights
+        x = self.features
+        of_coef = excess @ x.T if coef.ndim == 2 else np.einsum("kn,kn->k", excess, x)
+        return loss, (of_coef, excess.sum(axis=1))
+
+
+class LinearMap:
+    """The coordinates of the fit, in which the loss's curvature is nearly diagonal.
+
+    Parameters are a (K, 2) array of offsets and scales, or (K, 2 + K) with the mixing, which is
+    held along the features' principal axes. That rotation leaves its penalty as it is.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        x, n_classes = rows.features, len(rows.features)
+        _, variance = rows.loss_and_proba(np.ones(n_classes), np.zeros(n_classes))
+        variance *= 1 - variance / rows.weights.astype(x.dtype)
+        variance += (1e-9 * rows.weights).astype(x.dtype)  # saturated rows have none
+        self._features, self._by_row = x, variance.sum(axis=0)
+        self._by_class = variance.sum(axis=1, dtype=np.float64)
+        self._class_centres = np.einsum("kn,kn->k", variance, x) / self._by_class
+        deviations = x - self._class_centres.astype(x.dtype)[:, None]
+        squares = np.einsum("kn,kn,kn->k", variance, deviations, deviations)
+        self._spread = max(float(np.sqrt(squares.sum() / self._by_class.sum())), 1e-3)
+        self.own_curvature = np.column_stack([self._by_class, squares / self._spread**2])
+
+    @cached_property
+    def _principal(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The features' centre, variances and axes, among the rows that are in doubt."""
+        shares = self._by_row / self._by_row.sum()
+        centre = self._features @ shares
+        deviations = self._features - centre[:, None]
+        deviations *= np.sqrt(shares)
+        variances, axes = np.linalg.eigh(deviations @ deviations.T)
+        return centre, np.maximum(variances, 0), axes
+
+    @property
+    def mixing_curvature(self) -> np.ndarray:
+        return np.outer(self._by_class, self._principal[1] / self._spread**2)
+
+    def map_of(self, parameters: np.ndarray) -> Map:
+        scales = parameters[:, 1] / self._spread
+        intercept = parameters[:, 0] - scales * self._class_centres
+        if parameters.shape[1] == 2:
+            return 1 + scales, intercept
+        centre, _, axes = self._principal
+        mixing = parameters[:, 2:].astype(axes.dtype) @ axes.T / self._spread
+        return np.diag(1 + scales) + mixing, intercept - mixing @ centre
+
+    def solve(
+        self, rows: Rows, penalties: np.ndarray, start: np.ndarray, tolerance: float
+    ) -> np.ndarray:
+        """Minimise NLL + sum(penalties * parameters^2) / 2, to ``tolerance`` standard errors.
+
+        ``penalties`` has one entry for each column of the parameters.
+        """
+        curvature = self.own_curvature
+        if len(penalties) > 2:
+            curvature = np.hstack([curvature, self.mixing_curvature])
+        units = 1 / np.sqrt(curvature + penalties)
+
+        def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            parameters = flat.reshape(units.shape) * units
+            loss, gradient = rows.loss_and_gradient(*self.map_of(parameters))
+            pull = penalties * parameters
+            total = self._chained(*gradient) + pull
+            return loss + float(np.sum(pull * parameters)) / 2, (total * units).ravel()
+
+        options = {"gtol": tolerance, "ftol": 0, "maxiter": _MAX_ITERATIONS, "maxcor": 6}
+        first = (start / units).ravel()
+        found = minimize(objective, first, jac=True, method="L-BFGS-B", options=options)
+        return found.x.reshape(units.shape) * units
+
+    def _chained(self, of_coef: np.ndarray, of_intercept: np.ndarray) -> np.ndarray:
+        """From the gradient of a map to that of its parameters."""
+        diagonal = of_coef if of_coef.ndim == 1 else of_coef.diagonal()
+        columns = [of_intercept, (diagonal - of_intercept * self._class_centres) / self._spread]
+        if of_coef.ndim == 2:
+            centre, _, axes = self._principal
+            columns.append((of_coef - np.outer(of_intercept, centre)) @ axes / self._spread)
+        return np.column_stack(columns)

@@ -1,0 +1,139 @@
+"""Platt scaling."""
+
+import math
+import warnings
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from est_cert._base.events import Weights
+from est_cert._base.graph_outputs import GraphOutputs, Tensor
+from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs, Scores
+from est_cert.calibration._remapping import RemappingCalibrator
+
+_MAX_STEPS = 100
+_TOLERANCE = 1e-10  # in nats for each row
+
+
+class PlattScaling(RemappingCalibrator):
+    """sigmoid(slope * logit + intercept), for a sigmoid or two classes. It may change the class.
+
+    Unlike a temperature, it corrects a model that was trained on another class balance. From
+    Platt, "Probabilistic Outputs for Support Vector Machines and Comparisons to Regularized
+    Likelihood Methods", with his softened targets, which keep the slope finite.
+
+    Parameters
+    ----------
+    from_logits : bool, default=False
+        Whether the scores are logits rather than probabilities.
+
+    Attributes
+    ----------
+    slope_, intercept_ : float
+
+    Examples
+    --------
+    >>> platt = PlattScaling().fit([0.6] * 50 + [0.9] * 50, [0] * 60 + [1] * 40)
+    >>> platt.predict([0.6, 0.9])
+    array([0, 1])
+    """
+
+    key, titles = "platt", {"platt": "Platt"}
+    saved_fields = ("slope_", "intercept_")
+
+    def __init__(self, *, from_logits: bool = False) -> None:
+        self.from_logits = from_logits
+
+    @classmethod
+    def suits(cls, outputs: Outputs) -> bool:
+        """Whether the head is one sigmoid, or has two classes.
+
+        Parameters
+        ----------
+        outputs : the result of `CalibratedModel.observe`
+
+        Returns
+        -------
+        bool
+        """
+        return super().suits(outputs) and outputs.n_classes == 2
+
+    def fit(self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit the line on held-out scores.
+
+        Parameters
+        ----------
+        scores : array of shape (N, 2), (N, 1) or (N,)
+            The network's outputs.
+        y : array of shape (N,), or one-hot
+            The true classes.
+        sample_weight : array of shape (N,), optional
+            How many rows each row counts as.
+
+        Returns
+        -------
+        self
+        """
+        outputs, labels, weights = self._read_weighted(scores, y, sample_weight)
+        if not self.suits(outputs):
+            raise ValueError(
+                f"Platt scaling is for a sigmoid or two classes, but there are "
+                f"{outputs.n_classes}. Vector scaling ('vector') is its form for more."
+            )
+        if labels.min() == labels.max():
+            warnings.warn(
+                f"Every row is of class {labels[0]}, so the scores are left as they are. "
+                "Fit on rows of both classes.",
+                stacklevel=2,
+            )
+            self.slope_, self.intercept_ = 1.0, 0.0
+        else:
+            self.slope_, self.intercept_ = _fit_line(_log_odds(outputs), labels, weights)
+        return self._fitted_on(outputs)
+
+    def _logits(self, outputs: Outputs) -> np.ndarray:
+        odds = self.slope_ * _log_odds(outputs) + self.intercept_
+        return np.stack([np.zeros_like(odds), odds], axis=1)
+
+    def _logits_graph(self, outputs: GraphOutputs) -> Tensor:
+        odds = outputs.logits[:, 1:2] - outputs.logits[:, 0:1]
+        odds = self.slope_ * odds + self.intercept_
+        return outputs.ops.concatenate([0 * odds, odds], axis=-1)
+
+
+def _log_odds(outputs: Outputs) -> np.ndarray:
+    odds = np.subtract(outputs.logits[:, 1], outputs.logits[:, 0], dtype=np.float64)
+    return odds if outputs.are_logits else np.clip(odds, LOWEST_GRAPH_LOGIT, -LOWEST_GRAPH_LOGIT)
+
+
+def _fit_line(odds: np.ndarray, labels: np.ndarray, weights: Weights) -> tuple[float, float]:
+    """Newton's method, halving any step that doesn't lower the loss."""
+    n_negative, n_positive = np.bincount(labels, weights)
+    targets = np.where(labels, (n_positive + 1) / (n_positive + 2), 1 / (n_negative + 2))
+    shares = (np.ones(len(odds)) if weights is None else weights) / (n_negative + n_positive)
+    centre = shares @ odds
+    spread = math.sqrt(shares @ (odds - centre) ** 2) if np.ptp(odds) else math.inf
+    features = np.stack([(odds - centre) / spread, np.ones(len(odds))])
+    weighted_features = features * shares
+    aim = weighted_features @ targets
+
+    def loss_and_proba(line: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = line @ features
+        softplus = np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits)))
+        return shares @ softplus - line @ aim, np.exp(logits - softplus)
+
+    line = np.array([0, math.log((n_positive + 1) / (n_negative + 1))])
+    loss, proba = loss_and_proba(line)
+    for _ in range(_MAX_STEPS):
+        gradient = weighted_features @ proba - aim
+        curvature = (weighted_features * (proba * (1 - proba))) @ features.T
+        step = np.linalg.solve(curvature + 1e-14 * np.eye(2), gradient)
+        while step @ gradient > _TOLERANCE and (tried := loss_and_proba(line - step))[0] > loss:
+            step /= 2
+        line -= step
+        if step @ gradient <= _TOLERANCE:
+            break
+        loss, proba = tried
+    slope = float(line[0] / spread)
+    return slope, float(line[1] - slope * centre)
