@@ -12,8 +12,8 @@ from pathlib import Path
 
 SCRIPTS = Path(__file__).resolve().parent
 PEERS, PEER_LIST = SCRIPTS.parent / ".venv-peers", SCRIPTS / "benchmarks" / "peers.txt"
-GROUPS = ("arrays", "corruptions", "training", "prediction", "growth")
-WITH_PEERS = ("arrays", "corruptions")
+GROUPS = ("arrays", "calibrators", "guarantees", "corruptions", "training", "prediction", "growth")
+WITH_PEERS = ("arrays", "calibrators", "guarantees", "corruptions")
 
 
 def peer_python() -> Path:

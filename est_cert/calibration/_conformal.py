@@ -13,7 +13,18 @@ from est_cert._base.files import PathLike
 from est_cert._base.options import option
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import Saved, save
-from est_cert.calibration._nonconformity import SCORES, nonconformity, rows_needed, threshold
+from est_cert.calibration._nonconformity import (
+    NO_PENALTY,
+    SCORES,
+    UNTUNED_PENALTY,
+    best_penalty,
+    nonconformity,
+    rows_needed,
+    threshold,
+)
+
+_TUNING_ROWS = 500  # RAPS sets these aside,
+_MIN_ROWS_TO_TUNE = 1500  # if it has this many
 
 
 class ConformalSets(Saved, BaseEstimator):
@@ -28,9 +39,10 @@ class ConformalSets(Saved, BaseEstimator):
     score : "lac", "aps" or "raps", default="aps"
         "lac" gives the smallest sets (Sadinle et al., "Least Ambiguous Set-Valued Classifiers with
         Bounded Error Levels"). "aps" covers hard and easy rows more evenly (Romano et al.,
-        "Classification with Valid and Adaptive Coverage"). "raps" adds 0.1 for each rank after the
-        first, which trims long sets (Angelopoulos et al., "Uncertainty Sets for Image Classifiers
-        using Conformal Prediction").
+        "Classification with Valid and Adaptive Coverage"). "raps" adds a cost for late ranks, which
+        trims long sets (Angelopoulos et al., "Uncertainty Sets for Image Classifiers using
+        Conformal Prediction"). Given 1,500 rows, and unless ``per_class``, it spends 500 on
+        choosing that cost.
     per_class : bool, default=False
         Give the guarantee for each true class. Every class then needs enough rows of its own.
     from_logits : bool, default=False
@@ -42,6 +54,8 @@ class ConformalSets(Saved, BaseEstimator):
     ----------
     scores_, labels_ : arrays of shape (N,)
         The nonconformity of each fitted row's true class, from low to high, and that class.
+    rank_penalty_ : (int, float)
+        How many ranks are free, and the cost of each later one.
     n_classes_ : int
 
     Examples
@@ -53,7 +67,16 @@ class ConformalSets(Saved, BaseEstimator):
     """
 
     key = "conformal_sets"
-    saved_fields = ("score", "per_class", "from_logits", "seed", "scores_", "labels_", "n_classes_")
+    saved_fields = (
+        "score",
+        "per_class",
+        "from_logits",
+        "seed",
+        "scores_",
+        "labels_",
+        "rank_penalty_",
+        "n_classes_",
+    )
 
     def __init__(
         self,
@@ -86,9 +109,15 @@ class ConformalSets(Saved, BaseEstimator):
         check_count("seed", self.seed, minimum=0)
         outputs = self._read(scores)
         labels = outputs.checked_labels(y)
+        self.rank_penalty_ = UNTUNED_PENALTY if self.score == "raps" else NO_PENALTY
+        if self._would_tune(len(labels)):
+            shuffled = np.random.default_rng(self.seed).permutation(len(labels))
+            tuning, rest = shuffled[:_TUNING_ROWS], shuffled[_TUNING_ROWS:]
+            self.rank_penalty_ = best_penalty(outputs[tuning], labels[tuning], self.seed)
+            outputs, labels = outputs[rest], labels[rest]
 
         def of_true_class(rows: slice) -> np.ndarray:
-            block = nonconformity(outputs[rows], self.score, self.seed)
+            block = nonconformity(outputs[rows], self.score, self.rank_penalty_, self.seed)
             return block[np.arange(len(block)), labels[rows]]
 
         found = np.concatenate(map_blocks(of_true_class, row_blocks(*outputs.values.shape)))
@@ -116,7 +145,7 @@ class ConformalSets(Saved, BaseEstimator):
         outputs.require_classes(self.n_classes_)
 
         def sets_of(rows: slice) -> np.ndarray:
-            return nonconformity(outputs[rows], self.score, self.seed) <= limits
+            return nonconformity(outputs[rows], self.score, self.rank_penalty_, self.seed) <= limits
 
         return np.concatenate(map_blocks(sets_of, row_blocks(*outputs.values.shape)))
 
@@ -131,6 +160,9 @@ class ConformalSets(Saved, BaseEstimator):
         check_is_fitted(self, "n_classes_")
         save(path, self)
 
+    def _would_tune(self, n_rows: int) -> bool:
+        return self.score == "raps" and not self.per_class and n_rows >= _MIN_ROWS_TO_TUNE
+
     def _thresholds(self, coverage: float) -> np.ndarray:
         """One for all classes, or one for each."""
         groups = [self.scores_]
@@ -141,8 +173,11 @@ class ConformalSets(Saved, BaseEstimator):
         if np.isinf(limits).any():
             smallest = int(np.argmin([len(group) for group in groups]))
             whose = f" of each class, but class {smallest}" if self.per_class else ", but the fit"
+            needed = rows_needed(coverage)
+            if self._would_tune(needed + _TUNING_ROWS):
+                whose = f" beside the {_TUNING_ROWS} that tune RAPS{whose}"
             raise ValueError(
-                f"A coverage of {100 * coverage:g}% needs at least {rows_needed(coverage):,} "
+                f"A coverage of {100 * coverage:g}% needs at least {needed:,} "
                 f"held-out images{whose} had {len(groups[smallest]):,}. Fit on more, or lower "
                 f"{option('coverage')}."
             )

@@ -15,7 +15,7 @@ from est_cert.calibration._remapping import RemappingCalibrator
 from est_cert.calibration._temperature import fit_temperature
 
 _LOWEST_TEMPERED = -60.0  # so that a masking logit of -1e30 can't swamp the others
-_MAX_DOUBLE_VALUES = 2**20  # a larger fit runs in float32
+_MAX_DOUBLE_VALUES = 2**14  # a larger fit runs in float32
 
 
 class _LinearCalibrator(RemappingCalibrator):

@@ -104,17 +104,30 @@ class LinearMap:
             curvature = np.hstack([curvature, self.mixing_curvature])
         units = 1 / np.sqrt(curvature + penalties)
 
-        def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-            parameters = flat.reshape(units.shape) * units
+        def penalised(parameters: np.ndarray) -> tuple[float, np.ndarray]:
             loss, gradient = rows.loss_and_gradient(*self.map_of(parameters))
             pull = penalties * parameters
             total = self._chained(*gradient) + pull
-            return loss + float(np.sum(pull * parameters)) / 2, (total * units).ravel()
+            return loss + float(np.vdot(pull, parameters)) / 2, (total * units).ravel()
 
-        options = {"gtol": tolerance, "ftol": 0, "maxiter": _MAX_ITERATIONS, "maxcor": 6}
-        first = (start / units).ravel()
-        found = minimize(objective, first, jac=True, method="L-BFGS-B", options=options)
-        return found.x.reshape(units.shape) * units
+        at_start = penalised(start)
+        if np.abs(at_start[1]).max() <= tolerance:
+            return start
+        # SciPy's first step has length 1. At this scale that is Newton's step, and not a waste.
+        reach = float(np.linalg.norm(at_start[1]))
+
+        def moved(step: np.ndarray) -> np.ndarray:
+            return start + reach * step.reshape(units.shape) * units
+
+        def objective(step: np.ndarray) -> tuple[float, np.ndarray]:
+            loss, gradient = penalised(moved(step)) if step.any() else at_start
+            return loss, reach * gradient
+
+        options = {"gtol": reach * tolerance, "ftol": 0, "maxiter": _MAX_ITERATIONS, "maxcor": 6}
+        found = minimize(
+            objective, np.zeros(start.size), jac=True, method="L-BFGS-B", options=options
+        )
+        return moved(found.x)
 
     def _chained(self, of_coef: np.ndarray, of_intercept: np.ndarray) -> np.ndarray:
         """From the gradient of a map to that of its parameters."""

@@ -7,9 +7,9 @@ import numpy as np
 from est_cert.calibration._linear_map import LinearMap, Map, Rows
 
 _N_FOLDS = 5
-_ENOUGH_HELD_OUT = 4000  # rows, after which the other folds aren't worth their time
+_ENOUGH_HELD_OUT = 2000  # rows, after which the other folds aren't worth their time
 _STEP, _WEAKEST = 4.0, 0.25  # the weakest allows a standard deviation of 2 in the logits
-_SEARCH_TOLERANCE, _FINAL_TOLERANCE = 0.1, 0.01
+_SEARCH_TOLERANCE, _FINAL_TOLERANCE = 0.3, 0.03  # in standard errors
 
 Fold = tuple[Rows, Rows]  # to fit on, and to judge on
 Choice = tuple[float, np.ndarray | None, list[np.ndarray]]  # loss, penalties, each fold's fit

@@ -49,7 +49,8 @@ def test_aps_covers_easy_and_hard_rows_alike_and_raps_trims_its_sets():
     is_easy = true[3000:].max(axis=1) > 0.7
     for rows in (is_easy, ~is_easy):
         assert covered(aps, LABELS[3000:])[rows].mean() == pytest.approx(0.9, abs=0.025)
-    assert raps.sum(axis=1).max() < aps.sum(axis=1).max()
+    assert raps.sum() < aps.sum()
+    assert covered(raps, LABELS[3000:]).mean() == pytest.approx(0.9, abs=0.025)
 
 
 @SCORES
