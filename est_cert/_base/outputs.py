@@ -205,9 +205,8 @@ def log_of(proba: np.ndarray) -> np.ndarray:
     return np.log(floored, out=floored)
 
 
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    """In float64, for each row."""
-    result = np.subtract(logits, logits.max(axis=1, keepdims=True), dtype=np.float64)
+def log_softmax(logits: np.ndarray, dtype: type = np.float64) -> np.ndarray:
+    result = (logits - logits.max(axis=1, keepdims=True)).astype(dtype, copy=False)
     result -= np.log(np.einsum("nk->n", np.exp(result)))[:, None]
     return result
 

@@ -44,8 +44,9 @@ def finish(ax: Axes, xlabel: str = "", ylabel: str = "", title: str | None = Non
 
 def inches_from_bottom(ax: Axes) -> Transform:
     """x is a share of the width. y is in inches, so that the layout can reserve it exactly."""
-    inches = ax.figure.dpi_scale_trans + ScaledTranslation(0, 0, ax.transAxes)
-    return blended_transform_factory(ax.transAxes, inches)
+    shares: Any = ax.transAxes
+    inches = ax.figure.dpi_scale_trans + ScaledTranslation(0, 0, shares)
+    return blended_transform_factory(shares, inches)
 
 
 def add_legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], bottom: float = 0) -> None:

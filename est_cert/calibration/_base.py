@@ -1,7 +1,5 @@
 """What every calibrator promises."""
 
-from collections.abc import Mapping
-from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,15 +13,13 @@ from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.inputs import check_weights
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import Saved, is_registered, save
-from est_cert._base.scored import Needs, ShiftKey
+from est_cert._base.scored import Needs
 from est_cert.calibration._accuracy import AccuracyEstimate, sampling_estimate
 from est_cert.metrics import summarize, summarize_confidence
 
 CONFIDENCE_MARGIN = 1e-12  # how far a confidence stays from 0 and 1
 CHANCE_MARGIN = 1e-5  # how far, as a share of 1/K, a row's top entry stays above 1/K
 _FLOAT32_MARGIN = 1e-7
-
-Shifted = Mapping[ShiftKey, Scores]
 
 
 class Calibrator(Saved, ClassifierMixin, BaseEstimator):
@@ -293,49 +289,3 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         outputs = self._read(scores)
         outputs.require_classes(self.n_classes_)
         return outputs
-
-
-class ShiftCalibrator(Calibrator):
-    """A calibrator that learns from shifted copies of its rows, and can adapt to a batch."""
-
-    adapts = True
-
-    def adapted_to(self, scores: Scores) -> Self:
-        """A new calibrator for this unlabelled batch. It always starts from the fitted state."""
-        raise NotImplementedError
-
-    def estimate_accuracy(self, scores: Scores) -> AccuracyEstimate:
-        """The mean confidence after adapting to these rows.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-
-        Returns
-        -------
-        AccuracyEstimate
-            Its interval allows for chance, and not for a shift that the fit never saw.
-        """
-        return Calibrator.estimate_accuracy(self.adapted_to(scores), scores)
-
-    def _read_shifted(self, shifted: Shifted, clean: Outputs) -> dict[ShiftKey, Outputs]:
-        if not isinstance(shifted, Mapping) or not shifted:
-            raise ValueError(
-                "shifted must map (corruption name, severity) to the outputs on the corrupted "
-                "images, and have at least one entry."
-            )
-        sets: dict[Any, Outputs] = {}
-        for key, scores in shifted.items():
-            is_pair = isinstance(key, tuple) and len(key) == 2
-            if not (is_pair and isinstance(key[0], str) and isinstance(key[1], Real)):
-                raise ValueError(
-                    f"Keys of shifted must be (corruption name, severity); got {key!r}."
-                )
-            outputs = Outputs.read(scores, self.from_logits, f"shifted[{key!r}]")
-            if outputs.values.shape != clean.values.shape:
-                raise ValueError(
-                    f"shifted[{key!r}] has shape {outputs.given_shape}, but scores has "
-                    f"{clean.given_shape}. They must be outputs on the same images, row for row."
-                )
-            sets[key] = outputs
-        return sets

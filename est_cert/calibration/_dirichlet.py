@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.blocks import row_blocks
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs, Scores, log_softmax
 from est_cert.calibration._linear_map import Rows
@@ -56,23 +56,23 @@ class _LinearCalibrator(RemappingCalibrator):
             )
         dtype = np.float64 if outputs.values.size <= _MAX_DOUBLE_VALUES else np.float32
         tempered = np.empty((len(seen), len(outputs)), dtype)
-
-        def fill(rows: slice) -> None:
-            tempered[:, rows] = self._features(outputs[rows]).T[seen] / temperature
-
-        map_blocks(fill, row_blocks(*outputs.values.shape))
+        for rows in row_blocks(*outputs.values.shape):
+            tempered[:, rows] = self._features(outputs[rows], dtype).T[seen] / temperature
         counts = np.ones(len(labels)) if weights is None else weights
         found, intercept = fit_by_cross_validation(
             Rows(tempered, labels_among_seen, counts), self._mixes_classes
         )
         coef = np.eye(n_classes) if self._mixes_classes else np.ones(n_classes)
-        coef[np.ix_(seen, seen) if found.ndim == 2 else (seen,) * coef.ndim] = found
+        if found.ndim == 2:
+            coef[np.ix_(seen, seen)] = found
+        else:  # the diagonal alone
+            coef[(seen,) * coef.ndim] = found
         self.coef_, self.intercept_ = coef / temperature, np.zeros(n_classes)
         self.intercept_[seen] = intercept
         return self._fitted_on(outputs)
 
-    def _features(self, outputs: Outputs) -> np.ndarray:
-        features = log_softmax(outputs.logits)
+    def _features(self, outputs: Outputs, dtype: type = np.float64) -> np.ndarray:
+        features = log_softmax(outputs.logits, dtype)
         return np.maximum(features, self.floor_, out=features)
 
     def _logits(self, outputs: Outputs) -> np.ndarray:

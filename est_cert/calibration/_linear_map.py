@@ -28,6 +28,10 @@ class Rows:
     def _true_entries(self) -> np.ndarray:
         return self.labels * len(self.labels) + np.arange(len(self.labels))
 
+    @property
+    def are_all_right(self) -> bool:
+        return bool((self.features.take(self._true_entries) == self.features.max(axis=0)).all())
+
     def loss_and_proba(self, coef: np.ndarray, intercept: np.ndarray) -> tuple[float, np.ndarray]:
         """The summed NLL, and the probabilities times each row's weight."""
         x = self.features
@@ -46,7 +50,7 @@ class Rows:
         excess.reshape(-1)[self._true_entries] -= self.weights
         x = self.features
         of_coef = excess @ x.T if coef.ndim == 2 else np.einsum("kn,kn->k", excess, x)
-        return loss, (of_coef, excess.sum(axis=1))
+        return loss, (of_coef, np.einsum("kn->k", excess))
 
 
 class LinearMap:
@@ -65,7 +69,7 @@ class LinearMap:
         self._by_class = variance.sum(axis=1, dtype=np.float64)
         self._class_centres = np.einsum("kn,kn->k", variance, x) / self._by_class
         deviations = x - self._class_centres.astype(x.dtype)[:, None]
-        squares = np.einsum("kn,kn,kn->k", variance, deviations, deviations)
+        squares = np.einsum("kn,kn->k", variance, np.square(deviations, out=deviations))
         self._spread = max(float(np.sqrt(squares.sum() / self._by_class.sum())), 1e-3)
         self.own_curvature = np.column_stack([self._by_class, squares / self._spread**2])
 

@@ -20,7 +20,7 @@ def fit_by_cross_validation(rows: Rows, mixes_classes: bool) -> Map:
     n_classes = len(rows.features)
     identity = np.ones(n_classes), np.zeros(n_classes)
     # Without a mistake, every fold would ask for ever more confidence.
-    if (rows.features.argmax(axis=0) == rows.labels).all() or not (folds := _folds(rows)):
+    if rows.are_all_right or not (folds := _folds(rows)):
         return identity
     linear = LinearMap(rows)
     plain_loss = sum(held_out.loss_and_proba(*identity)[0] for _, held_out in folds)

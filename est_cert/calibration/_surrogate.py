@@ -11,8 +11,8 @@ from est_cert._base.arguments import check_choice, check_count
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import DOUBT_FLOOR, Outputs, Scores
 from est_cert._base.scored import CLEAN, Needs, ShiftKey
-from est_cert.calibration._base import ShiftCalibrator, Shifted
 from est_cert.calibration._histogram import DoubtHistogram
+from est_cert.calibration._shift_base import ShiftCalibrator, Shifted
 from est_cert.calibration._temperature_solver import solve_temperature
 
 

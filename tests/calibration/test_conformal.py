@@ -40,17 +40,25 @@ def test_the_sets_are_mapies(score, n_differing):
     assert np.count_nonzero(ours != theirs) <= n_differing  # APS draws each row's last class
 
 
-def test_aps_covers_easy_and_hard_rows_alike_and_raps_trims_its_sets():
+def test_aps_covers_easy_and_hard_rows_alike():
     true = softmax(LOGITS / 2, axis=1)
-    aps, raps = (
-        ConformalSets(score=score).fit(true[:3000], LABELS[:3000]).predict_set(true[3000:])
-        for score in ("aps", "raps")
-    )
+    aps = ConformalSets().fit(true[:3000], LABELS[:3000]).predict_set(true[3000:])
     is_easy = true[3000:].max(axis=1) > 0.7
     for rows in (is_easy, ~is_easy):
         assert covered(aps, LABELS[3000:])[rows].mean() == pytest.approx(0.9, abs=0.025)
-    assert raps.sum() < aps.sum()
-    assert covered(raps, LABELS[3000:]).mean() == pytest.approx(0.9, abs=0.025)
+
+
+@pytest.mark.parametrize("n_rows", [1000, 3000])
+def test_raps_trims_a_long_tail_whether_or_not_it_tunes(n_rows):
+    rng = np.random.default_rng(0)
+    y = rng.integers(100, size=6000)
+    proba = softmax(2.5 * (3.5 * np.eye(100)[y] + rng.normal(size=(6000, 100))), axis=1)
+    aps, raps = (
+        ConformalSets(score=score).fit(proba[:n_rows], y[:n_rows]).predict_set(proba[3000:])
+        for score in ("aps", "raps")
+    )
+    assert raps.sum() < 0.8 * aps.sum()
+    assert covered(raps, y[3000:]).mean() == pytest.approx(0.9, abs=0.025)
 
 
 @SCORES

@@ -13,7 +13,6 @@ from est_cert._base.inputs import as_numbers
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.scored import Needs
 from est_cert.calibration._accuracy import AccuracyEstimate, sampling_estimate
-from est_cert.calibration._base import ShiftCalibrator, Shifted
 from est_cert.calibration._shift_aware._batch_reading import ExpectedBatch, read_batch
 from est_cert.calibration._shift_aware._class_matching import reweighted_confidence
 from est_cert.calibration._shift_aware._evidence import CleanReference
@@ -26,6 +25,7 @@ from est_cert.calibration._shift_aware._experts import (
 from est_cert.calibration._shift_aware._image_temperature import ImageTemperature
 from est_cert.calibration._shift_aware._regime_gate import REGIMES
 from est_cert.calibration._shift_aware._simulated_batches import simulate
+from est_cert.calibration._shift_base import ShiftCalibrator, Shifted
 from est_cert.calibration._temperature import fit_temperature
 
 # From every family, so that the fit sees many ways for a network to fail. Rotation is left out:
