@@ -31,9 +31,11 @@ class GraphOutputs:
     def label(self, index: int) -> "GraphOutputs":
         """One sigmoid of a multi-label head, whose ``logits`` are each label's log-odds."""
         odds = self.logits[:, index : index + 1]
-        return GraphOutputs(
-            self.keras, self.ops.concatenate([0 * odds, odds], axis=-1), prefix=f"label_{index}_"
-        )
+        return GraphOutputs(self.keras, self.two_logits(odds), prefix=f"label_{index}_")
+
+    def two_logits(self, odds: Tensor) -> Tensor:
+        """From (N, 1) log-odds. LiteRT would fix a joined column of zeros at batch size 1."""
+        return odds * self.constant([0, 1])
 
     def log_proba(self) -> Tensor:
         gaps = self.logits - self.ops.max(self.logits, axis=-1, keepdims=True)

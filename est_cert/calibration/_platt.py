@@ -98,8 +98,7 @@ class PlattScaling(RemappingCalibrator):
 
     def _logits_graph(self, outputs: GraphOutputs) -> Tensor:
         odds = outputs.logits[:, 1:2] - outputs.logits[:, 0:1]
-        odds = self.slope_ * odds + self.intercept_
-        return outputs.ops.concatenate([0 * odds, odds], axis=-1)
+        return outputs.two_logits(self.slope_ * odds + self.intercept_)
 
 
 def _log_odds(outputs: Outputs) -> np.ndarray:
