@@ -28,7 +28,9 @@ nav:
   - Manual:
       - own-model.md
       - calibration.md
+      - metrics.md
       - shift.md
+      - guarantees.md
       - methods.md
       - corruptions.md
       - studies.md

@@ -17,11 +17,17 @@ class GraphOutputs:
     """``keras`` is handed in, so that the calibrators never import it."""
 
     def __init__(
-        self, keras: ModuleType, logits: Tensor, pixel_statistics: Tensor = None, prefix: str = ""
+        self,
+        keras: ModuleType,
+        logits: Tensor,
+        pixel_statistics: Tensor = None,
+        prefix: str = "",
+        features: tuple[Tensor, ...] = (),
     ) -> None:
         self.prefix = prefix  # keeps the layers' names apart
         self.keras, self.ops = keras, keras.ops
         self.logits, self.pixel_statistics = logits, pixel_statistics
+        self.features = features
         self.n_classes = logits.shape[-1]
         # The first of the largest. Keras's argmax uses bit operations, which ONNX lacks.
         ranks = self.constant(np.arange(self.n_classes, 0, -1))

@@ -43,6 +43,7 @@ class Outputs:
     given_shape: tuple[int, ...]
     pixel_statistics: np.ndarray | None = None  # (N, F)
     multi_label: bool = False
+    features: tuple[np.ndarray, ...] = ()  # each (N, D): the network's own, then any witnesses'
     # Not empty once `warn_if_probabilities` has looked. Slices share it.
     _doubted: list[bool] = field(default_factory=list, repr=False)
 
@@ -79,6 +80,7 @@ class Outputs:
             values=values,
             given_shape=(len(values), *self.given_shape[1:]),
             pixel_statistics=None if statistics is None else statistics[rows],
+            features=tuple(view[rows] for view in self.features),
         )
 
     def labels(self) -> Iterator["Outputs"]:

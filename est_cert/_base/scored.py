@@ -21,6 +21,7 @@ class Needs:
     corruptions: tuple[str, ...] = ()  # the fit gets a copy of its images under each of these,
     severities: tuple[int, ...] = ()  # at each of these, unless the user chooses others
     pixel_statistics: bool = False
+    features: bool = False
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from est_cert._keras.seeding import resolve_seed, seeded
 from est_cert.methods._kronecker import KroneckerPosterior
 from est_cert.methods._predictor import Predictor
 
+_MAX_FEATURES = 8192  # their covariance takes 512 MB, and minutes to decompose
 _LINEAR_TOLERANCE = 0.05  # of the largest logit, which allows for half precision
 
 
@@ -80,6 +81,11 @@ class LastLayerLaplace(Predictor):
         self._set_up(model, n_samples, seed, from_logits, batch_size)
         head = self._view.head
         weights = np.vstack([np.reshape(w, (-1, self._view.n_scores)) for w in head.get_weights()])
+        if len(weights) > _MAX_FEATURES + 1:
+            raise ValueError(
+                f"The head takes {len(weights) - 1:,} features, and Laplace's limit is "
+                f"{_MAX_FEATURES:,}. Pool them before the head."
+            )
         batches = self._checked_batches(x, y, weights)
         self._posterior = KroneckerPosterior.fit(batches, weights, prior_precision)
 

@@ -33,7 +33,8 @@ def _registered(adapts: bool) -> dict[str, Way]:
     return {
         name: Way(title, key, adapts)
         for key, kind in CALIBRATORS.items()
-        for name, title in list(kind.titles.items())[adapts : adapts + 1]
+        for index, (name, title) in enumerate(kind.titles.items(), 1)
+        if adapts == (kind.adapts and index == len(kind.titles))
     }
 
 
@@ -67,9 +68,15 @@ class Recalibrations:
     _fitted: dict[Any, Any] = field(default_factory=dict)
 
     def can_fit(self, name: str) -> bool:
-        """Whether the held-out set has corrupted copies, if this way needs any."""
-        key = WAYS[name].key
-        return key is None or not CALIBRATORS[key]().needs.corruptions or bool(self._sets(key))
+        """Whether it suits this head, and the held-out set has all that it needs."""
+        if (key := WAYS[name].key) is None:
+            return True
+        kind, clean = CALIBRATORS[key], self.held_out.clean
+        needs = kind().needs
+        lacks = (needs.corruptions and not self._sets(key)) or (
+            needs.features and not clean.features
+        )
+        return kind.suits(clean) and not lacks
 
     def confidence(self, name: str, outputs: Outputs, tested: str = CLEAN[0]) -> np.ndarray:
         """``tested`` is the corruption that these outputs come from, if any."""

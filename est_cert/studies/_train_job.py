@@ -218,7 +218,10 @@ def _test(
         if (calibrator := model.calibrator_).needs.pixel_statistics:
             outputs = dataclasses.replace(outputs, pixel_statistics=pixel_statistics(test.x))
         figures["after"] = calibrator.evaluate(outputs, test.y)
-        events["after"] = (correct, calibrator.predict_confidence(outputs))
+        events["after"] = (
+            calibrator.predict(outputs) == test.y,
+            calibrator.predict_confidence(outputs),
+        )
         arrays |= {"uncalibrated": proba, "probs": calibrator.predict_proba(outputs)}
         if hasattr(calibrator, "temperature_"):
             figures["temperature"] = calibrator.temperature_
