@@ -1,8 +1,10 @@
 """Writing that either completes or leaves the old file as it was."""
 
+import errno
 import json
 import math
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,18 +16,34 @@ import numpy as np
 
 PathLike = str | os.PathLike[str]
 
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)]
+
+
+@contextmanager
+def scratch_folder(parent: PathLike | None = None) -> Iterator[Path]:
+    """A new folder in ``parent``, or in the system's scratch space, which is removed afterwards.
+
+    On Windows, tempfile retries almost for ever where it may not write, and what is moved out of
+    its folders keeps their owner-only rights.
+    """
+    home = Path(tempfile.gettempdir() if parent is None else parent)
+    scratch = home / f".partial-{secrets.token_hex(8)}"
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        scratch.mkdir(0o700 if parent is None else 0o777)  # the system's space is shared
+    except OSError as error:
+        cause = "it is a file" if home.is_file() else error.strerror
+        raise OSError(f"Can't write to the folder {home}: {cause}.") from error
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
 
 def writable_folder(path: PathLike) -> Path:
     """Create the folder, and fail now rather than after the long work if it can't be written."""
-    folder = Path(path)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder):
-            pass
-    except OSError as error:
-        cause = "it is a file" if folder.is_file() else error.strerror
-        raise OSError(f"Can't write to the folder {folder}: {cause}.") from error
-    return folder
+    with scratch_folder(path):
+        return Path(path)
 
 
 def writable_file(path: PathLike) -> Path:
@@ -49,17 +67,30 @@ def existing_file(path: PathLike) -> Path:
 def atomic_path(path: PathLike, *, folder: bool = False) -> Iterator[Path]:
     """Yield a scratch path of the same name, which replaces ``path`` if the block succeeds."""
     target = Path(path) if folder else writable_file(path)
-    scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=writable_folder(target.parent)))
-    draft, previous = scratch / target.name, scratch / f"{target.name}.previous"
-    try:
-        yield draft
-        if folder and target.exists():
-            target.replace(previous)  # a rename can't land on a folder that has content
-        draft.replace(target)
-    finally:
-        if previous.exists() and not target.exists():
-            previous.replace(target)
-        shutil.rmtree(scratch, ignore_errors=True)
+    with scratch_folder(target.parent) as scratch:
+        draft, previous = scratch / target.name, scratch / f"{target.name}.previous"
+        try:
+            yield draft
+            if folder and target.exists():
+                target.replace(previous)  # a rename can't land on a folder that has content
+            draft.replace(target)
+        except Exception as error:
+            if cause := _write_failure(error, scratch):
+                raise OSError(f"Can't write {target}: {cause}.") from error
+            raise
+        finally:
+            if previous.exists() and not target.exists():
+                previous.replace(target)
+
+
+def _write_failure(error: Exception, scratch: Path) -> str | None:
+    """Why the write failed, or None if the error is about something else."""
+    # TensorFlow and HDF5 report a full disk in errors of their own.
+    if no_room := next((words for words in _NO_ROOM if words in str(error)), None):
+        return no_room
+    if isinstance(error, OSError) and (not error.filename or scratch.name in str(error.filename)):
+        return error.strerror or str(error).rstrip(".")
+    return None
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import http.client
 import io
 import tarfile
 import urllib.request
@@ -43,13 +44,15 @@ def fetch(url: str, md5: str) -> bytes:
     try:
         with urllib.request.urlopen(url, timeout=60) as response:
             content: bytes = response.read()
+    except http.client.HTTPException as error:
+        raise OSError(f"The download of {url} was cut short ({error!r}). Try again.") from error
     except OSError as error:
         raise OSError(
             f"Can't download {url} ({error}). Without a network, set EST_CERT_DATA to a folder "
             "that holds the data set, or use the built-in 'digits'."
         ) from error
     if hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
-        raise OSError(f"The download of {url} doesn't match its published checksum.")
+        raise OSError(f"The download of {url} doesn't match its published checksum. Try again.")
     return content
 
 

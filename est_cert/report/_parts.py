@@ -1,27 +1,19 @@
 """The pieces of a report. All their strings are plain text, and are escaped where written."""
 
 import io
-import math
 import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
+
+from est_cert.report._cells import format_cell
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _WIDE_PIXELS = 800
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-
-
-def format_cell(value: Any) -> str:
-    if value is None or (isinstance(value, Real) and math.isnan(value)):
-        return "-"
-    if isinstance(value, Integral):
-        return f"{int(value):,}"
-    return f"{float(value):.4f}" if isinstance(value, Real) else str(value)
 
 
 @dataclass(frozen=True)
@@ -37,9 +29,11 @@ class Table:
     header : sequence of str
         The columns' titles.
     rows : sequence of sequences
-        Floats are shown with four decimals, and None and NaN as a dash.
+        Floats are shown with four decimals, and None and NaN as a dash. For another format,
+        give a `Number`.
     n_label_columns : int, default=1
-        How many of the first columns are labels, and so aligned left.
+        How many of the first columns are labels. These are aligned left, and their text is
+        never taken for a number.
 
     Examples
     --------

@@ -20,7 +20,7 @@ def test_users_text_stays_text(tmp_path):
     assert "{{ 7 * 7 }}" in page
     with (tmp_path / "tables" / "names.csv").open(encoding="utf-8-sig") as stream:
         names, values = zip(*list(csv.reader(stream))[1:])
-    assert names == (NAMES[0], "'=1+1", "'-2", *NAMES[3:])
+    assert names == (NAMES[0], "'=1+1", "'-2", "a;'=b", *NAMES[4:])
     assert set(values) == {"-0.5"}
     results = json.loads((tmp_path / "results.json").read_text())
     assert (results["format_version"], results["figure"]) == (1, None)
