@@ -18,7 +18,7 @@ RESIZINGS = {
     "bilinear": "as Keras's image_dataset_from_directory does",
     "antialiased": "bilinear with antialiasing, as Pillow and torchvision do",
     "nearest": "as Keras's load_img does",
-    "bicubic": "as that loader's interpolation of this name",
-    "crop": "bilinear, after cropping the centre to the aspect ratio",
-    "pad": "bilinear, after padding with black to the aspect ratio",
+    "bicubic": "as Keras's loader does with interpolation='bicubic'",
+    "crop": "as Keras's loader does with crop_to_aspect_ratio",
+    "pad": "as Keras's loader does with pad_to_aspect_ratio",
 }

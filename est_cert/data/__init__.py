@@ -1,9 +1,11 @@
 """Named data sets, and readers for users' images and predictions. Nothing here imports Keras."""
 
-from est_cert.data._images import ImageSet, open_images
+from est_cert.data._image_set import ImageSet
+from est_cert.data._images import open_images
 from est_cert.data._named import DATASETS, Labelled, load_dataset
 from est_cert.data._predictions import Predictions, read_predictions
 from est_cert.data._published import read_published_corruption
+from est_cert.data._scores import SavedScores, read_scores
 from est_cert.data._splits import Splits, load_splits
 
 __all__ = [
@@ -11,10 +13,12 @@ __all__ = [
     "ImageSet",
     "Labelled",
     "Predictions",
+    "SavedScores",
     "Splits",
     "load_dataset",
     "load_splits",
     "open_images",
     "read_predictions",
     "read_published_corruption",
+    "read_scores",
 ]

@@ -1,143 +1,216 @@
-"""What the columns of a table of predictions mean."""
+"""Which columns of a table are the labels and the scores. docs/files.md states the rules."""
 
-import os
 import re
-import unicodedata
-from collections import Counter
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
 import numpy as np
 
-from est_cert.data._text_table import Row, is_number, parse_numbers
+from est_cert._base.options import option
+from est_cert._base.outputs import logits_advice
+from est_cert.data._column import SAMPLE_ROWS, Column, canonical_label, plain_name, role_of
 
-_NAMES = {
-    "label": "label labels truelabel truelabels true y ytrue ytest target targets class trueclass "
-    "actual actuallabel actualclass groundtruth truth gt",
-    "predicted": "predlabel predlabels pred predicted prediction predictedlabel predictedclass "
-    "predclass ypred",
-    "confidence": "confidence confidences conf maxprob pmax",
-    "correct": "correct iscorrect",
-    "index": "unnamed0 index id idx row no file filename path image imageid sampleid",
-}
-_ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
-_MAX_TITLE_ROWS = 50
-_BOOLEANS = {"true": "1", "false": "0"}
+_LEAST_ROUNDING, _MOST_ROUNDING = 4e-3, 0.05  # of a row's sum; the least is float16's
+_SCORE_WORD = re.compile(r"logit|prob|score|pred|out|class|^[a-z]?[\W_]*\d+$", re.IGNORECASE)
+VAGUE_HEADERS = ("probability", "prob", "score")  # of the predicted class, or of class 1
 
 
-def plain_name(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+@dataclass
+class Contents:
+    """What was found in a file, before the labels are matched to the scores."""
+
+    roles: dict[str, Column]  # of "label", "predicted", "confidence", "correct" and "file"
+    scores: np.ndarray | None
+    from_logits: bool
+    headers: list[str] = field(default_factory=list)  # of the scores, where they have any
+    chosen: bool = False  # whether the user, or their shared form, says that they are all scores
 
 
-def role_of(name: str) -> str | None:
-    return _ROLES.get(plain_name(name))
+def listed(names: Sequence[str]) -> str:
+    shown = [repr(name) for name in names]
+    return ", ".join(shown if len(shown) < 8 else [*shown[:3], "...", shown[-1]])
 
 
-@dataclass(frozen=True)
-class Column:
-    name: str
-    cells: list[str]
-    lines: list[int]
-    source: str
-
-    def __str__(self) -> str:
-        return f"{self.source}, column {self.name!r}"
-
-    def numbers(self) -> np.ndarray:
-        return parse_numbers(self.cells, self.lines, str(self))
-
-    def labels(self) -> list[str]:
-        """The cells in a form in which equal classes are equal: 3, 3.0 and 03 are one."""
-        if "" in self.cells:
-            raise ValueError(f"{self}, line {self.lines[self.cells.index('')]}: the cell is empty.")
-        forms = {cell: canonical_label(cell) for cell in set(self.cells)}
-        return [forms[cell] for cell in self.cells]
-
-    def holds_classes(self) -> bool:
-        """Whether it is all text, or all whole numbers."""
-        distinct = {canonical_label(cell) for cell in self.cells}
-        return all(cell.isdecimal() for cell in distinct) or not any(map(is_number, distinct))
-
-    def counts_rows(self) -> bool:
-        first = self.cells[0]
-        expected = range(int(first), int(first) + len(self.cells)) if first in ("0", "1") else ()
-        return len(self.cells) > 2 and self.cells == [str(number) for number in expected]
-
-
-def canonical_label(cell: str) -> str:
-    if is_number(cell) and "%" not in cell and (value := float(cell.replace(",", "."))) % 1 == 0:
-        return str(int(value))
-    return _BOOLEANS.get(cell.casefold()) or unicodedata.normalize("NFC", cell)
+def interpret(
+    columns: list[Column],
+    from_logits: bool,
+    label_column: str | None,
+    score_columns: Sequence[str] | None,
+    needs_labels: bool,
+    notes: list[str],
+) -> Contents:
+    scores = [column for name in score_columns or () for column in _named(columns, name)]
+    roles = {"label": _named(columns, label_column)[0]} if label_column else {}
+    rest = _assign_roles([c for c in columns if c not in (*scores, *roles.values())], roles)
+    if needs_labels and not roles.keys() & {"label", "correct"}:
+        rest = _find_labels(rest, roles)
+    is_chosen = bool(scores)
+    if not scores:
+        scores, is_chosen = _find_scores(rest, roles, from_logits)
+    scores = _in_class_order(scores)
+    if len(set(scores)) < len(scores):
+        raise ValueError(f"{option('score_columns')} names a column twice.")
+    taken = [f"{column.name!r} as the {role}" for role, column in roles.items()]
+    kind = "logits" if from_logits else "probabilities"
+    taken += [f"{listed([c.name for c in scores])} as {kind}"] * bool(scores)
+    notes.append(f"Took {'; '.join(taken).replace('the predicted', 'the predicted class')}.")
+    used = {*scores, *roles.values()}
+    if ignored := [column.name for column in columns if column not in used]:
+        notes.append(f"Ignored the column(s) {listed(ignored)}.")
+    values = None if not scores else _stacked(scores) if from_logits else probabilities(scores)
+    headers = [column.name for column in scores if not re.fullmatch(r"#\d+", column.name)]
+    return Contents(roles, values, from_logits, headers * (len(headers) == len(scores)), is_chosen)
 
 
-def to_columns(rows: list[Row], source: str, notes: list[str]) -> tuple[list[Column], bool]:
-    """Split off titles and the header. Return the columns, and whether they had names."""
-    width = Counter(_filled_width(row) for row in rows[len(rows) // 2 :]).most_common(1)[0][0]
-    start = _first_table_row(rows, width)
-    if start:
-        notes.append(f"Skipped {start} title row(s) above line {rows[start].line}.")
-    first = rows[start].cells
-    has_header = _names_a_column(rows[start]) or not first[0] or not any(map(is_number, first))
-    body = rows[start + has_header :]
-    if not body:
-        raise ValueError(f"{source} has a header, but no rows.")
-    if has_header:
-        width = _filled_width(rows[start])
-    for row in body:
-        if _filled_width(row) > width or len(row.cells) < width:
-            advice = " If commas are decimal marks, separate with semicolons."
+def _named(columns: list[Column], wanted: str) -> list[Column]:
+    found = [column for column in columns if column.name == wanted]
+    for pattern in wanted.casefold().split(",") if not found else ():
+        matching = [c for c in columns if fnmatchcase(c.name.casefold(), pattern.strip())]
+        if not matching:
+            names = listed([column.name for column in columns])
+            raise ValueError(f"there is no column {pattern!r}, only {names}.")
+        found += matching
+    return found
+
+
+def _assign_roles(columns: list[Column], roles: dict[str, Column]) -> list[Column]:
+    """By header. Return the other columns, less those that are known to be no scores."""
+    claims = defaultdict(list)
+    for column in columns:
+        role = role_of(column.name)
+        # Fractions under a header such as y_pred, or under a class named "image", are scores.
+        if role and role not in roles and (role == "confidence" or not column.has_fractions):
+            claims[role].append(column)
+    if "confidence" in claims and "predicted" not in claims:  # as est-cert predict writes it
+        for column in [c for c in claims["label"] if plain_name(c.name) == "class"]:
+            if len(claims["label"]) > 1:
+                claims["label"].remove(column)
+                claims["predicted"].append(column)
+    for role, (first, *others) in ((r, found) for r, found in claims.items() if found):
+        if others and role not in ("file", "other"):
+            remedy = f"Set {option('label_column')}" if role == "label" else "Rename one"
             raise ValueError(
-                f"{source}, line {row.line}: expected {width} cells, but found "
-                f"{_filled_width(row)}.{advice if len(row.cells) > width else ''}"
+                f"{first.name!r} and {others[0].name!r} could both be the {role}. {remedy}."
             )
-    names = first if has_header else [f"#{i + 1}" for i in range(width)]
-    lines = [row.line for row in body]
-    columns = [Column(names[i], [r.cells[i] for r in body], lines, source) for i in range(width)]
-    return [
-        column for column in columns if column.name.strip("#0123456789") or any(column.cells)
-    ], has_header
+        roles[role] = first
+    roles.pop("other", None)
+    rest = [c for c in columns if not any(c in found for found in claims.values())]
+    row_names = [c for c in rest if not c.has_fractions and c.names_rows]
+    if files := [c for c in [*claims["file"], *row_names] if not c.is_numeric]:
+        roles["file"] = files[0]
+    return [column for column in rest if column not in row_names]
 
 
-def _filled_width(row: Row) -> int:
-    return max(i for i, cell in enumerate(row.cells) if cell) + 1
+def _find_labels(rest: list[Column], roles: dict[str, Column]) -> list[Column]:
+    """Without a telling header, only one column may hold text or whole numbers."""
+    classes = [column for column in rest if not column.has_fractions]
+    if len(rest) == 3 and classes == rest[:2] and roles.keys() <= {"file"}:
+        roles.update(zip(("label", "predicted", "confidence"), rest))
+        return []
+    if len(classes) != 1:
+        raise ValueError(
+            f"can't tell which column holds the labels. Name it with {option('label_column')}, "
+            f"or give them with {option('labels')}."
+        )
+    roles["label"] = classes[0]
+    return [column for column in rest if column is not classes[0]]
 
 
-def _names_a_column(row: Row) -> bool:
-    roles = [role_of(cell) for cell in row.cells if cell.casefold() not in _BOOLEANS]
-    # Among numbers, a cell such as "y" is a class name, unless those numbers name the classes.
-    numbers = [cell for cell in row.cells if is_number(cell)]
-    return bool({"label", "correct"} & set(roles)) and all(cell.isdecimal() for cell in numbers)
+def _find_scores(
+    rest: list[Column], roles: dict[str, Column], from_logits: bool
+) -> tuple[list[Column], bool]:
+    """The score columns, and whether their headers share a form, as p0 and p1 do."""
+    labels = {label.casefold() for label in roles["label"].classes[1]} if "label" in roles else ()
+    numeric = [column for column in rest if column.is_numeric]
+    plain = [
+        column
+        for column in numeric
+        if role_of(column.name) != "other" or canonical_label(column.name).casefold() in labels
+    ]
+    families = _families(plain)
+    if not from_logits:  # their sum tells which columns belong together
+        fractions = [column for column in plain if column.has_fractions]
+        whole = [found for found in families if _sum_to_one(found)]
+        for found in [*whole, plain, numeric, fractions] if len(whole) < 2 else ():
+            if _sum_to_one(found):
+                return found, True
+        families = whole or [found for found in families if 2 * len(found) >= len(plain)]
+    elif len(families) > 1:
+        families = [found for found in families if not _sum_to_one(found)] or families
+    if "confidence" in roles and roles.keys() & {"predicted", "correct"}:
+        if not (from_logits and len(plain) > 1 and "label" in roles):
+            return [], False
+    elif "predicted" in roles and len(plain) == 1:
+        if plain_name(plain[0].name) not in VAGUE_HEADERS:
+            raise ValueError(
+                f"if {plain[0].name!r} is the confidence, name it 'confidence'. If it is the "
+                f"probability of class 1, give it as {option('score_columns')}."
+            )
+        roles["confidence"] = plain[0]
+        return [], False
+    if len(families) > 1 and not {column.name.casefold() for column in plain} & {*labels}:
+        raise ValueError(
+            f"both {families[0][0].name!r} and {families[1][0].name!r} could start the scores. "
+            f"Choose with {option('score_columns')}."
+        )
+    if len(families) == 1 and 2 * len(families[0]) >= len(plain):
+        others = {column.name.casefold() for column in plain if column not in families[0]}
+        if not others or (not others & {*labels} and _SCORE_WORD.search(families[0][0].name)):
+            return families[0], True
+    return plain, False
 
 
-def _first_table_row(rows: list[Row], width: int) -> int:
-    for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
-        filled = [cell for cell in row.cells if cell]
-        if len(filled) < 2:
-            if is_number(filled[0]):
-                return index  # a broken data row, which must be reported
-        elif _names_a_column(row) or all(map(is_number, filled)):
-            return index
-        elif _filled_width(row) >= width:
-            # Words above a real header are a title that happens to hold delimiters.
-            is_words = not any(map(is_number, filled))
-            if not (is_words and any(map(_names_a_column, rows[index + 1 : index + 5]))):
-                return index
-    return 0
+def _families(columns: list[Column]) -> list[list[Column]]:
+    """Groups whose headers differ only in a number, or share a word such as prob_ or _logit."""
+    groups = defaultdict(list)
+    for column in columns:
+        name = column.name.casefold()
+        word = re.search(r"^(logit|prob|score|p)[a-z]*?(?=[\W_])|[\W_](logit|prob|score)\w*$", name)
+        if word or re.fullmatch(r"\D*\d+\D*", name):
+            groups[word[0] if word else re.sub(r"\d+", "0", name)].append(column)
+    return [group for form, group in groups.items() if len(group) > 1 and form != "#0"]
 
 
-def class_columns(columns: list[Column], notes: list[str]) -> tuple[list[Column], list[str]]:
-    """The score columns in class order, and the class that each one's header names."""
-    parts = [re.fullmatch(r"(\D*)(\d+)(\D*)", column.name) for column in columns]
-    patterns = [part and (part[1].casefold(), part[3].casefold()) for part in parts]
-    pattern, count = Counter(filter(None, patterns)).most_common(1)[0] if any(parts) else (None, 0)
-    if count >= max(2, len(columns) / 2):
-        numbered = sorted(
-            ((int(part[2]), column) for part, column, own in zip(parts, columns, patterns)
-             if part and own == pattern),
-            key=lambda pair: pair[0],
-        )  # fmt: skip
-        if others := [column.name for column, own in zip(columns, patterns) if own != pattern]:
-            notes.append(f"Ignored the column(s) {', '.join(map(repr, others))}.")
-        return [column for _, column in numbered], [str(number) for number, _ in numbered]
-    names = [canonical_label(column.name) for column in columns]
-    shared = re.match(r".*[\W_]|", os.path.commonprefix(names))  # noqa: RUF071 (no paths)
-    return columns, [name[shared.end() if shared else 0 :].strip("()[]") for name in names]
+def _in_class_order(columns: list[Column]) -> list[Column]:
+    """The file's order, unless the headers number the classes from 0, as in p0, p1, p10, p2."""
+    numbers = [re.findall(r"\d+", column.name) for column in columns]
+    by_number = {int(found[0]): c for found, c in zip(numbers, columns) if len(found) == 1}
+    forms = {re.sub(r"\d+", "", column.name).casefold() for column in columns}
+    is_numbered = len(forms) == 1 and by_number.keys() == set(range(len(columns)))
+    return [by_number[k] for k in range(len(columns))] if is_numbered else columns
+
+
+def _stacked(columns: list[Column]) -> np.ndarray:
+    return np.stack([column.numbers() for column in columns], axis=1, dtype=np.float64)
+
+
+def _sum_to_one(columns: list[Column]) -> bool:
+    heads = [Column(c.name, c.cells[:SAMPLE_ROWS], c.lines) for c in columns]
+    try:
+        sums = sum(column.numbers() for column in heads)
+    except ValueError:  # a bad cell, which is reported if these columns are the ones to be read
+        return False
+    return len(columns) > 1 and bool(np.median(np.abs(sums - 1)) <= _MOST_ROUNDING)
+
+
+def probabilities(columns: list[Column]) -> np.ndarray:
+    """Check with line numbers, and undo the rounding of a file that has few decimals."""
+    scores = _stacked(columns)
+    advice = f"{logits_advice()} If a column is no class, set {option('score_columns')}."
+    if scores.min() < -1e-4 or scores.max() > 1 + 1e-4:
+        row, column = np.argwhere((scores < -1e-4) | (scores > 1 + 1e-4))[0]
+        problem = f"a probability is outside 0 to 1. Percentages need a % sign. {advice}"
+        raise columns[column].error(row, problem)
+    if len(columns) == 1:
+        return scores
+    head = scores[:20]
+    decimals = next((n for n in range(1, 9) if np.allclose(head.round(n), head, 0, 1e-12)), 9)
+    allowance = np.clip(len(columns) * 0.5 * 10.0**-decimals, _LEAST_ROUNDING, _MOST_ROUNDING)
+    sums = np.einsum("nk->n", scores)
+    if (wrong := np.abs(sums - 1) > allowance + 1e-9).any():
+        place = columns[0].place(wrong.argmax())
+        raise ValueError(f"{place}: the probabilities sum to {sums[wrong][0]:.6g}, not 1. {advice}")
+    scores /= np.where(np.abs(sums - 1) > 1e-6, sums, 1)[:, None]
+    return scores

@@ -1,88 +1,122 @@
-"""Delimited text as people and spreadsheets save it, read into rows of cells."""
+"""Delimited text as people and spreadsheets save it. Its first rows give the layout for pandas."""
 
-import codecs
 import csv
 import io
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+import warnings
+from itertools import islice
+from statistics import mode
 
-import numpy as np
+import pandas as pd
 
-from est_cert._base.files import PathLike, existing_file
+from est_cert._base.files import PathLike
+from est_cert.data._column import SAMPLE_ROWS, Column, is_number, role_of, stripped
+from est_cert.data._text import read_text
 
-# Commas come last, since the others are used where the comma is the decimal mark.
-_DELIMITERS = ("\t", ";", "|", ",", " ")
-_SAMPLE_ROWS = 200
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*%?")
+# Commas come late, since the others are used where the comma is the decimal mark.
+_DELIMITERS = "\t;|, "
+_SAMPLE_BYTES = 2**16
+Rows = dict[int, list[str]]  # by their line's number
 
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-
-def read_text(path: PathLike) -> str:
-    content = existing_file(path).read_bytes()
-    encodings = [name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)][:1]
-    if not encodings and content[:64].count(0) > len(content[:64]) / 8:  # UTF-16 with no mark
-        encodings = ["utf-16-be" if content[:64].index(0) % 2 == 0 else "utf-16-le"]
-    for encoding in encodings or ["utf-8-sig", "cp1252"]:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text and not content.startswith(b"PK\3\4"):
-            return text.rstrip("\x1a")
-    raise ValueError(f"{path} holds bytes that are not text. If it is a workbook, save it as CSV.")
-
-
-def read_rows(path: PathLike) -> list[Row]:
-    """The rows that have content, with their cells stripped."""
+def read_table(path: PathLike, notes: list[str], *, all_text: bool = False) -> list[Column]:
+    """The columns that have content."""
     text = read_text(path)
-    for delimiter in _DELIMITERS:
-        sample = _split(text[: 2**20], delimiter, path, strict=False)[:_SAMPLE_ROWS]
-        # Judged on the later rows, below any titles.
-        later = sample[len(sample) // 2 :]
-        if later and np.mean([len(row.cells) > 1 for row in later]) > 0.5:
-            return _split(text, delimiter, path, strict=True)
-    raise ValueError(f"{path} holds no table of two or more columns.")
-
-
-def _split(text: str, delimiter: str, path: PathLike, *, strict: bool) -> list[Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows = []
+    stream = io.BytesIO(re.sub("\r(?!\n)", "\n", text).encode())
+    del text
+    head = [*stream.readlines(_SAMPLE_BYTES), *islice(stream, 8)][:SAMPLE_ROWS]
+    delimiter, rows = _split([line.decode() for line in head])
+    if not rows:
+        raise ValueError("it holds no table.")
+    first_line, header = _find_header(rows)
+    if first_line > min(rows):
+        notes.append(f"Skipped the title above line {first_line}.")
+    first_line += bool(header)
+    if not (body := [cells for line, cells in rows.items() if line >= first_line]):
+        raise ValueError("it has a header, but no rows.")
+    has_commas = delimiter != "," and any(re.fullmatch(r"-?\d*,\d+", c) for c in body[0] + body[-1])
+    stream.seek(sum(map(len, head[: first_line - 1])))
+    n_cells = max(map(len, [header, *rows.values()]))
+    file_columns = {i: object for i, name in enumerate(header) if role_of(name) == "file"}
     try:
-        for cells in reader:
-            stripped = [cell.replace("\u2212", "-").strip().strip("\ufeff\u200b") for cell in cells]
-            if any(stripped):
-                rows.append(Row(reader.line_num, stripped))
-    except csv.Error as error:
-        if strict:
-            raise ValueError(f"{path}, line {reader.line_num}: {error}.") from error
-    return rows
+        with stream, warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            frame = pd.read_csv(
+                stream,
+                sep=r"\s+" if delimiter == " " else delimiter,
+                decimal="," if has_commas else ".",
+                names=range(n_cells),
+                dtype=object if all_text else file_columns,  # the file 007 is not the file 7
+                keep_default_na=False,  # "None" and "NA" can be classes
+                na_values=[""],
+                skip_blank_lines=False,  # so that the rows keep their line numbers
+                skipinitialspace=True,
+            )
+    except pd.errors.ParserError as error:
+        cause = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + first_line - 1), str(error))
+        raise ValueError(cause.split("error: ")[-1].strip() + ".") from error
+    frame.index += first_line
+    return _columns(frame, header)
 
 
-def is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
+def _columns(frame: pd.DataFrame, header: list[str]) -> list[Column]:
+    is_filled = frame.notna().to_numpy()
+    if not is_filled[:, 0].all():
+        frame = frame[is_filled.any(axis=1)]
+    if header and (beyond := is_filled[:, len(header) :].any(axis=1)).any():
+        row = is_filled[: beyond.argmax()].any(axis=1).sum()
+        raise ValueError(
+            f"line {frame.index[row]} has more cells than the header's {len(header)}. If commas "
+            "are decimal marks, separate with semicolons."
+        )
+    return [
+        Column((header and header[i]) or f"#{i + 1}", cells.to_numpy(), frame.index)
+        for (i, cells), has_content in zip(frame.items(), is_filled.any(axis=0))
+        if has_content
+    ]
 
 
-def parse_numbers(cells: Sequence[str], lines: Sequence[int], where: str) -> np.ndarray:
-    """One column, with a decimal point or a decimal comma. 95% is 0.95."""
-    for cell, line in zip(cells, lines):
-        if not is_number(cell):
-            found = repr(cell) if cell else "an empty cell"
-            raise ValueError(f"{where}, line {line}: expected a number, but found {found}.")
-    marked = [next((i for i, cell in enumerate(cells) if mark in cell), None) for mark in ".,"]
-    if marked[0] is not None and marked[1] is not None:
-        point, comma = (f"{cells[i]!r} on line {lines[i]}" for i in (marked[0], marked[1]))
-        raise ValueError(f"{where} mixes decimal marks: {point}, and {comma}. Use one of them.")
-    return np.array(
-        [float(c.rstrip("%").replace(",", ".")) / (100 if c.endswith("%") else 1) for c in cells]
-    )
+def _split(lines: list[str]) -> tuple[str, Rows]:
+    """By the first delimiter that parts most of the later rows, which lie below any title."""
+    for delimiter in _DELIMITERS + ",":  # the last is for a table of one column
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        try:
+            split = [(reader.line_num, list(map(stripped, cells))) for cells in reader]
+        except csv.Error:  # a cell past the module's limit: this is not the delimiter
+            split = []
+        rows = {line: cells for line, cells in split if any(cells)}
+        later = list(rows.values())[len(rows) // 2 :]
+        if 2 * sum(len(cells) > 1 for cells in later) > len(later):
+            break
+    return delimiter, rows
+
+
+def _width(cells: list[str]) -> int:
+    return next(len(cells) - i for i, cell in enumerate(reversed(cells)) if cell)
+
+
+def _names_labels(cells: list[str]) -> bool:
+    """Beside fractions, a cell such as "y" is a class and not a header."""
+    named = any(role_of(c) in ("label", "correct") for c in cells if c.casefold() != "true")
+    return named and all(cell.isdecimal() for cell in cells if is_number(cell))
+
+
+def _find_header(rows: Rows) -> tuple[int, list[str]]:
+    """The table's first line, and its cells if they are a header."""
+    table = list(rows.values())
+    width = mode(map(_width, table[len(table) // 2 :]))
+    for position, (line, cells) in enumerate(rows.items()):
+        cells = cells[cells[0] == "#" and _width(cells) > width : _width(cells)]  # from np.savetxt
+        filled, below = [cell for cell in cells if cell], table[position + 1 :]
+        n_numbers = sum(map(is_number, filled))
+        if len(filled) >= min(2, width) and _names_labels(cells):
+            return line, cells
+        is_short = len(cells) < width or len(filled) < min(2, width)
+        is_above_header = not n_numbers and any(map(_names_labels, below[:4]))
+        if n_numbers == len(filled) or not (is_short or is_above_header):
+            # pandas numbers the columns of a bare array. Two such cells could also be data.
+            is_numbered = filled == [str(i) for i in range(len(filled))] and (
+                len(filled) > 2 or all(not row[-1].isdecimal() for row in below)
+            )
+            is_header = not n_numbers or (below and (is_numbered or not cells[0]))
+            return line, cells if is_header else []
+    return min(rows), table[0]

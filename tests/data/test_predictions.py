@@ -51,7 +51,7 @@ def test_text_labels_find_their_columns(tmp_path):
         (CLEAN.replace("0.15", ""), "line 3.*empty"),
         (CLEAN.replace("0.15", "n/a"), "line 3.*'n/a'"),
         (CLEAN.replace("0.15", "0.55"), "line 3.*sum to"),
-        (CLEAN.replace("0.15", "4.2"), "line 3.*--logits"),
+        (CLEAN.replace("0.15", "4.2"), "line 3.*logits"),
         (CLEAN.replace("\n2,", "\n3,"), "line 3.*'3'"),
         (CLEAN.replace(".", ","), "decimal marks"),
         (TOP.replace("0.", "7"), "% sign"),

@@ -13,7 +13,10 @@ _BATCH_SIZE = 64
 
 
 class ImageStream(keras.utils.PyDataset):
-    """Decodes each batch when it is asked for, so that a large folder never sits in memory."""
+    """Decodes each batch when it is asked for, so that a large folder never sits in memory.
+
+    The pixels run from 0 to 255, and are float32 where resizing has left fractions.
+    """
 
     def __init__(
         self,
@@ -31,5 +34,20 @@ class ImageStream(keras.utils.PyDataset):
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, ...]:
         rows = self.rows[index * _BATCH_SIZE : (index + 1) * _BATCH_SIZE]
-        pixels = self.prepare(self.images.read(self.shape[1:], rows))
+        raw = self.images.read(self.shape[1:], rows, rounded=False, decoder=_decode_as_keras_does)
+        pixels = self.prepare(raw)
         return (pixels,) if self.images.labels is None else (pixels, self.images.labels[rows])
+
+
+def _decode_as_keras_does(content: bytes, channels: int) -> np.ndarray:
+    """Keras's loader uses TensorFlow's decoder on every backend. Pillow's gives other pixels."""
+    import tensorflow as tf
+
+    try:
+        with tf.device("CPU"):
+            decoded = tf.raw_ops.DecodeImage(
+                contents=content, channels=channels, expand_animations=False
+            )
+    except tf.errors.InvalidArgumentError as error:
+        raise ValueError("it is damaged or truncated") from error
+    return np.asarray(decoded)

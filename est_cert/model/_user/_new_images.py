@@ -1,5 +1,6 @@
 """Feeding image files to a calibrated model."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def observe_files(
     pixel_scale: str | None = None,
     progress: bool = False,
 ) -> Outputs:
-    """`CalibratedModel.observe` on image files, read at the size and scale of the fit.
+    """`CalibratedModel.observe` on image files, resized and scaled as those of the fit were.
 
     Parameters
     ----------
@@ -36,7 +37,8 @@ def observe_files(
     Returns
     -------
     Outputs
-        An opaque result, which the model's methods take in place of images.
+        An opaque result, which the model's methods take in place of images. It leaves out the rows
+        in ``images.unreadable``.
 
     Examples
     --------
@@ -48,6 +50,7 @@ def observe_files(
     >>> model.predict(observe_files(model, open_images(data.test))).shape
     (449, 10)
     """
+    images = replace(images, resize=model.resize)  # the copy still reports to the original
     shape = shape_to_read(model.image_shape_, images)
     scaling = preprocessing_for(model.image_shape_, _scale_for(model, pixel_scale), shape)
     with progress_bar("Predicting", len(images), shown=progress) as advance:
@@ -56,7 +59,12 @@ def observe_files(
             advance(len(pixels))
             return pixels if scaling is None else scaling.predict_on_batch(pixels)
 
-        return model.observe(ImageStream(images, shape, np.arange(len(images)), prepare))
+        outputs = model.observe(ImageStream(images, shape, np.arange(len(images)), prepare))
+    if not images.unreadable:
+        return outputs
+    if len(images.unreadable) == len(images):
+        raise ValueError(f"No image can be read. {images.unreadable[0]}")
+    return outputs[np.delete(np.arange(len(images)), list(images.unreadable))]
 
 
 def _scale_for(model: CalibratedModel, given: str | None) -> str:
