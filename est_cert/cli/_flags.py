@@ -1,11 +1,45 @@
-"""Groups of flags that several commands take."""
+"""Flags, and checks of them, that several commands share."""
 
 from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
-from est_cert._base.choices import PIXEL_SCALES, PRESETS
+from est_cert._base.choices import PIXEL_SCALES, PRESETS, RESIZINGS
+from est_cert._base.options import FLAGS
 
 DATA_HELP = "a folder with one subfolder for each class, or an .npz file with x and y"
+MODEL_HELP = "a .keras or .h5 file"
+FILE_HELP = "a file written by est-cert calibrate, or by CalibratedModel.save"
+SCORES_HELP = "a .csv, .npz or .npy file with each class's score"
+IMAGE_FLAGS = {"pixel_scale", "resize", "image_size"}
+COLUMN_FLAGS = {"label_column", "score_columns"}
+
+
+def add_command(
+    commands: Any, name: str, run: Callable[..., int | None], purpose: str
+) -> ArgumentParser:
+    parser = commands.add_parser(
+        name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."
+    )
+    parser.set_defaults(run=run, parser=parser)
+    return parser
+
+
+def refuse(given: Iterable[str], why: str) -> None:
+    """A flag that would be ignored is a mistake."""
+    for name in given:
+        flag = next(flag for (argument, _), flag in FLAGS.get().items() if argument == name)
+        raise ValueError(f"{flag} {why}.")
+
+
+def check_output(out: str, *inputs: str | None, is_folder: bool = False) -> None:
+    from est_cert._base.files import writable_file
+
+    if Path(out).resolve() in [Path(name).resolve() for name in inputs if name]:
+        raise ValueError(f"{out} is also an input, and would be overwritten. Choose another --out.")
+    if not is_folder:
+        writable_file(out)
 
 
 def count(text: str) -> int:
@@ -52,11 +86,30 @@ def add_pixel_scale(parser: ArgumentParser, default: str) -> None:
     )
 
 
-def add_model_flags(parser: ArgumentParser) -> None:
-    add_pixel_scale(parser, "The default is the images' own scale.")
+def add_resize(parser: ArgumentParser, default: str) -> None:
+    ways = "; ".join(f"{name}: {meaning}" for name, meaning in RESIZINGS.items())
+    parser.add_argument(
+        "--resize", choices=RESIZINGS, help=f"as in the model's training. {ways}. {default}"
+    )
+
+
+def add_import(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        metavar="MODULE",
+        help="first run this module or .py file, which defines the model's own layers; repeatable",
+    )
+
+
+def add_logits(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--logits", dest="from_logits", action="store_true", help="the model gives logits"
     )
+
+
+def add_class_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--class-names",
         metavar="NAMES",
@@ -64,8 +117,35 @@ def add_model_flags(parser: ArgumentParser) -> None:
         "(default: the subfolders, in alphabetical order)",
     )
     parser.add_argument(
+        "--labels",
+        metavar="PATH",
+        help="labels that lie apart: a CSV of file and class; for a file of scores, also an .npy "
+        "or .npz file, or the images' class folders",
+    )
+
+
+def add_column_flags(parser: ArgumentParser, *, labelled: bool = True) -> None:
+    add = parser.add_argument_group("for a file of scores").add_argument
+    if labelled:
+        add("--label-column", metavar="NAME", help="the header of the true labels")
+    add("--score-columns", nargs="+", metavar="NAME", help="in class order; a name may hold *")
+
+
+def add_saved_model_flags(parser: ArgumentParser) -> None:
+    add_pixel_scale(parser, "Needed only if FILE was fitted in Python on scaled pixels.")
+    add_resize(parser, "The default is the way that FILE holds.")
+    add_import(parser)
+
+
+def add_model_flags(parser: ArgumentParser) -> None:
+    add_pixel_scale(parser, "The default is the images' own scale.")
+    add_resize(parser, "The default is bilinear.")
+    add_logits(parser)
+    add_class_flags(parser)
+    parser.add_argument(
         "--image-size", type=count, nargs=2, metavar=("H", "W"), help="if the model takes any size"
     )
+    add_import(parser)
 
 
 def add_size_flags(parser: ArgumentParser) -> None:

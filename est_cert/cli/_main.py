@@ -4,14 +4,13 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any
 
 from est_cert._base.options import FLAGS
 from est_cert._base.process import configure_process
 from est_cert._base.progress import one_line, say
+from est_cert.cli._keras_start import own_layers
 from est_cert.cli._parser import build_parser
-from est_cert.cli._quiet_import import import_keras_quietly
 
 _USER_MISTAKE, _INTERRUPTED = 2, 130
 
@@ -34,28 +33,44 @@ def main(arguments: Sequence[str] | None = None) -> int:
     2
     """
     options = vars(build_parser().parse_args(arguments))
-    module, function = options.pop("run").split(":")
+    run, imports = options.pop("run"), options.pop("imports", ())
     configure_process()
     spelling = FLAGS.set(options.pop("parser").flags())
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            if module != "_evaluate":
-                import_keras_quietly()
-            return getattr(import_module(f"est_cert.cli.{module}"), function)(**options) or 0
+            with own_layers(imports):
+                return run(**options) or 0
         except BrokenPipeError:  # as with `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
-        except (ValueError, OSError, ImportError, MemoryError) as error:
-            if os.environ.get("EST_CERT_DEBUG"):
+        except Exception as error:
+            if os.environ.get("EST_CERT_DEBUG") or (message := _message_for(error)) is None:
                 raise
-            say(f"est-cert: error: {one_line(error)}")
+            say(f"est-cert: error: {one_line(message)}")
             return _USER_MISTAKE
         except KeyboardInterrupt:
             say("est-cert: interrupted.")
             return _INTERRUPTED
         finally:
             FLAGS.reset(spelling)
+
+
+def _message_for(error: Exception) -> str | None:
+    """None for what is our fault, and so deserves its traceback."""
+    # By name, since TensorFlow's and JAX's errors can't be imported cheaply.
+    if (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "ResourceExhaustedError"
+        or "RESOURCE_EXHAUSTED" in str(error)
+    ):
+        has_batch_size = ("batch_size", None) in FLAGS.get()
+        remedy = "Lower --batch-size" if has_batch_size else "Use smaller images or a smaller model"
+        return (
+            f"Out of memory. {remedy}, or close other programs. If the GPU is full, set "
+            "CUDA_VISIBLE_DEVICES=-1 to run on the CPU."
+        )
+    return str(error) if isinstance(error, ValueError | OSError | ImportError) else None
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

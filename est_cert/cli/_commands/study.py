@@ -1,0 +1,47 @@
+"""``est-cert study``."""
+
+from typing import Any
+
+from est_cert._base import choices
+from est_cert.cli import _flags as flags
+from est_cert.cli._keras_start import start_keras
+from est_cert.cli._output import show_report
+
+
+def add_to(commands: Any) -> None:
+    purpose = "rerun one of the two papers; a run that was stopped resumes"
+    studies = commands.add_parser("study", help=purpose).add_subparsers(
+        required=True, metavar="STUDY"
+    )
+
+    purpose = "temperature scaling, ensembles, SWAG and dropout, on three networks"
+    parser = flags.add_command(studies, "certainty", run_certainty, purpose)
+    flags.add_study_flags(parser, choices.CERTAINTY_METHODS)
+    add = parser.add_argument
+    add("--dataset", choices=choices.TRAINABLE_DATASETS, help="default mnist; digits for quick")
+    add("--swag-epochs", type=flags.count, metavar="N", help="the last half is averaged")
+    add("--seeds", dest="n_seeds", type=flags.count, metavar="N", help="how many repeats")
+
+    parser = flags.add_command(studies, "shift", run_shift, "recalibration on corrupted images")
+    flags.add_study_flags(parser, choices.SHIFT_METHODS)
+    add = parser.add_argument
+    add("--surrogate", metavar="NAME", help="the corruption to calibrate on")
+    add("--corruptions", nargs="+", metavar="NAME", help="the corruptions to test on")
+    add("--published", metavar="DIR", help="CIFAR-10-C or ImageNet-C, in place of our corruptions")
+    add("--model", help=f"study this model, and train nothing: {flags.MODEL_HELP}")
+    add("--data", help=f"its held-out images: {flags.DATA_HELP}")
+    flags.add_model_flags(parser)
+
+
+def run_certainty(out: str, **options: Any) -> int:
+    start_keras()
+    from est_cert import studies
+
+    return show_report(studies.certainty_study(out, **options), out)
+
+
+def run_shift(out: str, **options: Any) -> int:
+    start_keras()
+    from est_cert import studies
+
+    return show_report(studies.shift_study(out, **options), out)
