@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from est_cert._base.files import PathLike
-from est_cert.data._text import read_text
+from est_cert.data._text import read_utf8
 
 
 def composed(name: str) -> str:
@@ -25,7 +25,7 @@ def read_class_names(given: PathLike | Sequence[str]) -> list[str]:
     )
     names = [
         name.strip()
-        for name in (str(given).split(",") if is_list else read_text(given).splitlines())
+        for name in (str(given).split(",") if is_list else read_utf8(given).decode().splitlines())
     ]
     if not any(names):
         raise ValueError(f"{given} holds no class names.")

@@ -114,7 +114,7 @@ class Column:
     @cached_property
     def classes(self) -> tuple[np.ndarray, list[str]]:
         """For each row a place in the list of distinct labels, and that list."""
-        codes, distinct = pd.factorize(self.cells)
+        codes, distinct = pd.factorize(self.cells, size_hint=SAMPLE_ROWS)  # not one for each row
         if codes.min() < 0:
             raise self.error(int(codes.argmin()), "the cell is empty.")
         return codes.astype(np.int32), [canonical_label(cell) for cell in distinct]

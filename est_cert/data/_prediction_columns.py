@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
+from est_cert._base.blocks import row_blocks
 from est_cert._base.options import option
 from est_cert._base.outputs import logits_advice
 from est_cert.data._column import SAMPLE_ROWS, Column, canonical_label, plain_name, role_of
@@ -183,7 +184,12 @@ def _in_class_order(columns: list[Column]) -> list[Column]:
 
 
 def _stacked(columns: list[Column]) -> np.ndarray:
-    return np.stack([column.numbers() for column in columns], axis=1, dtype=np.float64)
+    """A block of rows at a time, which keeps the transposing within the cache."""
+    numbers = [column.numbers() for column in columns]
+    stacked = np.empty((len(numbers[0]), len(numbers)))
+    for rows in row_blocks(*stacked.shape):
+        stacked[rows] = np.array([values[rows] for values in numbers]).T
+    return stacked
 
 
 def _sum_to_one(columns: list[Column]) -> bool:
@@ -212,5 +218,6 @@ def probabilities(columns: list[Column]) -> np.ndarray:
     if (wrong := np.abs(sums - 1) > allowance + 1e-9).any():
         place = columns[0].place(wrong.argmax())
         raise ValueError(f"{place}: the probabilities sum to {sums[wrong][0]:.6g}, not 1. {advice}")
-    scores /= np.where(np.abs(sums - 1) > 1e-6, sums, 1)[:, None]
+    if (rounded := np.abs(sums - 1) > 1e-6).any():
+        scores /= np.where(rounded, sums, 1)[:, None]
     return scores

@@ -11,7 +11,7 @@ import pandas as pd
 
 from est_cert._base.files import PathLike
 from est_cert.data._column import SAMPLE_ROWS, Column, is_number, role_of, stripped
-from est_cert.data._text import read_text
+from est_cert.data._text import read_utf8
 
 # Commas come late, since the others are used where the comma is the decimal mark.
 _DELIMITERS = "\t;|, "
@@ -21,10 +21,9 @@ Rows = dict[int, list[str]]  # by their line's number
 
 def read_table(path: PathLike, notes: list[str], *, all_text: bool = False) -> list[Column]:
     """The columns that have content."""
-    text = read_text(path)
-    stream = io.BytesIO(re.sub("\r(?!\n)", "\n", text).encode())
-    del text
-    head = [*stream.readlines(_SAMPLE_BYTES), *islice(stream, 8)][:SAMPLE_ROWS]
+    stream = io.BytesIO(read_utf8(path))
+    head = (stream.read(_SAMPLE_BYTES) + b"".join(islice(stream, 4))).splitlines(keepends=True)
+    head = head[:SAMPLE_ROWS]
     delimiter, rows = _split([line.decode() for line in head])
     if not rows:
         raise ValueError("it holds no table.")
@@ -59,7 +58,7 @@ def read_table(path: PathLike, notes: list[str], *, all_text: bool = False) -> l
 
 
 def _columns(frame: pd.DataFrame, header: list[str]) -> list[Column]:
-    is_filled = frame.notna().to_numpy()
+    is_filled = pd.notna(frame).to_numpy()
     if not is_filled[:, 0].all():
         frame = frame[is_filled.any(axis=1)]
     if header and (beyond := is_filled[:, len(header) :].any(axis=1)).any():

@@ -44,7 +44,7 @@ def run(files, monkeypatch, capsys):
 
 
 def columns_of(path):
-    with Path(path).open(encoding="utf-8-sig") as stream:
+    with Path(path).open(encoding="utf-8") as stream:
         return {name: cells for name, *cells in zip(*csv.reader(stream))}
 
 
@@ -85,6 +85,11 @@ def test_calibrate_predict_and_export(run):
     confidence = est_cert.load("m.estcert").adapted_to(x).predict_confidence(x)
     np.testing.assert_allclose(np.array(table["confidence"], float), confidence)
     assert table["abstain"] == [str(int(value < 0.7)) for value in confidence]
+
+    np.savez("three.npz", x=x[:3])
+    assert "at least 10 images" in run("predict m.estcert three.npz --adapt --out few.csv").err
+    alone = est_cert.load("m.estcert").predict_confidence(x[:3])
+    np.testing.assert_allclose(np.array(columns_of("few.csv")["confidence"], float), alone)
 
     assert "already holds" in run("predict m.estcert images --pixel-scale 0-1 --out x", 2).err
     run("export m.estcert --format keras --with-confidence --adapt-to images --out deployed.keras")

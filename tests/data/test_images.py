@@ -69,6 +69,7 @@ def test_arrays_in_their_usual_forms(tmp_path):
         images = open_images(path)
         assert (images.read()[..., 0] == x).all()
         assert (images.labels == y).all()
+    assert list(map(type, images.class_names)) == [str, str]
     assert (open_images((x, y)).read()[..., 0] == x).all()
 
 
@@ -96,3 +97,53 @@ def test_an_array_that_claims_terabytes_is_refused(tmp_path):
         archive.writestr("x.npy", header.getvalue())
     with pytest.raises(ValueError, match="the limit is 32 GiB"):
         open_images(tmp_path / "data.npz")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"), [("int32", 255), ("int32", 65535), ("float32", 1), ("uint16", 65535)]
+)
+def test_a_deep_tiff_keeps_its_brightness(tmp_path, dtype, white):
+    ramp = np.arange(256).reshape(16, 16)
+    path = save(Image.fromarray((ramp * white / 255).astype(dtype)), tmp_path / "deep.tif")
+    assert (open_images(path, labelled=False).read()[0, :, :, 0] == ramp).all()
+
+
+def test_a_tiff_of_unknown_scale_is_refused(tmp_path):
+    path = save(Image.fromarray(np.full((4, 4), 10**6, np.int32)), tmp_path / "deep.tif")
+    with pytest.raises(ValueError, match="deep.tif.*scale is unknown"):
+        open_images(path, labelled=False).read()
+
+
+@pytest.fixture
+def flat(tmp_path):
+    for name in ("01.png", "02.png", "sub/03.png"):
+        save(Image.new("L", (4, 4)), tmp_path / "flat" / name)
+
+    def opened(table, **options):
+        (tmp_path / "labels.csv").write_text(table)
+        return open_images(tmp_path / "flat", labels=tmp_path / "labels.csv", **options)
+
+    return opened
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "file,class\nsub/03.png,dog\n01.png,dog\n02.png,cat\n",
+        "01.png,dog\n02.png,cat\n03.png,dog\n",
+        "01.png,1\n02.png,0\n03.png,1.0\n",
+        "id,breed\n01,dog\n02,cat\n03,dog\n",
+        "Labels\n\n;Label;Path;Site\n0;dog;flat\\01.png;a\n1;cat;flat\\02.png;b\n2;dog;sub\\03.png;a",
+    ],
+)
+def test_labels_from_a_table(flat, table):
+    assert flat(table).labels.tolist() == [1, 0, 1]
+
+
+def test_a_table_of_labels_that_does_not_fit(flat):
+    images = flat("file,label\n02.png,cat\n09.png,dog\n", class_names=["dog", "cat"])
+    assert (images.names, images.labels.tolist()) == (["02.png"], [1])
+    assert all(name in " ".join(images.notes) for name in ("09.png", "01.png"))
+    for rows, cause in (("01.png,a\n01.png,b", "line 3.*before"), ("x.png,a", "but not 01.png")):
+        with pytest.raises(ValueError, match=f"labels.csv.*{cause}"):
+            flat(f"file,label\n{rows}")

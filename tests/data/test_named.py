@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import http.client
 import io
 import tarfile
 
@@ -97,3 +98,12 @@ def test_the_published_layouts(tmp_path):
     assert (found.x[:, 0, 0, 2].tolist(), found.y.tolist()) == ([10, 20], [0, 1])
     with pytest.raises(FileNotFoundError, match="frost"):
         read_published_corruption(tmp_path, "frost", 1)
+
+
+def test_a_download_that_is_cut_short_is_named(monkeypatch):
+    def cut_short(*_, **__):
+        raise http.client.IncompleteRead(b"the start", 1000)
+
+    monkeypatch.setattr("urllib.request.urlopen", cut_short)
+    with pytest.raises(OSError, match="some.gz was cut short"):
+        _download.fetch("some.gz", "0")

@@ -32,10 +32,14 @@ def photos(tmp_path_factory):
     return folder.parent
 
 
-def streamed(images, shape):
+def stream_of(images, shape):
     from est_cert.model._user._image_stream import ImageStream
 
-    return ImageStream(images, shape, np.arange(len(images)))[0][0]
+    return ImageStream(images, shape, np.arange(len(images)))
+
+
+def streamed(images, shape):
+    return stream_of(images, shape)[0][0]
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -55,6 +59,7 @@ def test_the_pixels_are_those_of_image_dataset_from_directory(photos, resize, ch
     )
     images, shape = open_images(photos, resize=resize), (48, 32, channels)
     np.testing.assert_allclose(streamed(images, shape), expected, atol=0.02)
+    assert np.abs(stream_of(images, shape).as_bytes() - expected.clip(0, 255)).max() < 0.52
     rounded = images.read(shape)  # by Pillow's decoder
     assert rounded.dtype == np.uint8
     assert np.abs(rounded - expected.clip(0, 255)).mean() < 1

@@ -38,6 +38,10 @@ class ImageStream(keras.utils.PyDataset):
         pixels = self.prepare(raw)
         return (pixels,) if self.images.labels is None else (pixels, self.images.labels[rows])
 
+    def as_bytes(self) -> np.ndarray:
+        """All the images at once, rounded to uint8 and not prepared."""
+        return self.images.read(self.shape[1:], self.rows, decoder=_decode_as_keras_does)
+
 
 def _decode_as_keras_does(content: bytes, channels: int) -> np.ndarray:
     """Keras's loader uses TensorFlow's decoder on every backend. Pillow's gives other pixels."""
