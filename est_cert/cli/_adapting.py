@@ -8,7 +8,7 @@ from est_cert.calibration import Calibrator
 
 Adaptable = TypeVar("Adaptable", bound=Any)
 
-_HANDFUL = 10
+FEWEST_TO_ADAPT = 10
 
 
 def require_adapting(calibrator: Calibrator, file: str) -> None:
@@ -21,10 +21,10 @@ def require_adapting(calibrator: Calibrator, file: str) -> None:
 
 def adapted(fitted: Adaptable, outputs: Outputs) -> Adaptable:
     """A handful of images can't show a shift, and would pass for clean ones."""
-    if len(outputs) >= _HANDFUL:
+    if len(outputs) >= FEWEST_TO_ADAPT:
         return fitted.adapted_to(outputs)
     say(
-        f"est-cert: warning: Adapting needs at least {_HANDFUL} images, but got {len(outputs)}. "
-        "So nothing is adapted, and each image is judged alone."
+        f"est-cert: warning: Adapting needs at least {FEWEST_TO_ADAPT} images, but got "
+        f"{len(outputs)}. So nothing is adapted, and each image is judged alone."
     )
     return fitted

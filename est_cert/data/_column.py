@@ -19,7 +19,8 @@ _HEADERS = {
     "correct": "correct iscorrect",
     "file": "file files filename filenames filepath fname path image img imagepath imagename "
     "imageid sampleid id",
-    "other": "unnamed0 index idx row no epoch step batch fold seed loss nll entropy weight time",
+    "other": "unnamed0 index idx row no epoch step batch fold seed",
+    "measure": "loss nll entropy weight time",
 }
 _ROLES = {name: role for role, names in _HEADERS.items() for name in names.split()}
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?\s*%?")
@@ -87,7 +88,7 @@ class Column:
     def names_rows(self) -> bool:
         """Whether it counts the rows, or holds a file name for each."""
         counts = [[str(first + row) for row in range(len(self._sample))] for first in (0, 1)]
-        if len(self.cells) > 2 and self._sample in counts:
+        if len(self.cells) > 2 and list(map(canonical_label, self._sample)) in counts:
             return True
         return all(re.search(r"\.[A-Za-z]{3,4}$", cell) for cell in self._sample)
 

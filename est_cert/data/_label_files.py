@@ -43,7 +43,9 @@ def _two_columns(columns: list[Column]) -> tuple[Column, Column]:
         ]
     files = [c for c in columns if is_file_name(str(c.cells[0]))]
     files = files or [c for c in columns if role_of(c.name) == "file"]
-    others = [c for c in columns if c not in files and role_of(c.name) not in ("file", "other")]
+    others = [
+        c for c in columns if c not in files and role_of(c.name) not in ("file", "other", "measure")
+    ]
     classes = [c for c in others if role_of(c.name) == "label"] or others
     if len(files) != 1 or len(classes) != 1:
         raise ValueError(

@@ -21,6 +21,16 @@ def label_array(name: str, array: np.ndarray) -> Column:
     return Column(name, array.ravel().astype(str) if array.dtype.kind == "S" else array.ravel())
 
 
+def _role_of_array(key: str, array: np.ndarray) -> str | None:
+    name, role = plain_name(key), role_of(key)
+    if name in (*_LOGITS, *_SCORES):
+        return "logits" if name in _LOGITS else "scores"
+    is_wide = array.ndim > 1 and array.size > len(array)
+    if role == "predicted" and (is_wide or (array.dtype.kind == "f" and (array % 1).any())):
+        return "vague scores"  # such as y_pred
+    return None if role == "file" and is_wide else role
+
+
 def from_named_arrays(
     arrays: dict[str, np.ndarray],
     from_logits: bool,
@@ -30,28 +40,24 @@ def from_named_arrays(
 ) -> Contents:
     keys = {"label": [label_column]} if label_column else {}
     keys |= {"scores": list(score_columns)} if score_columns else {}
-    if unknown := [key for found in keys.values() for key in found if key not in arrays]:
+    if unknown := [key for names in keys.values() for key in names if key not in arrays]:
         raise ValueError(f"there is no array {unknown[0]!r}, only {listed(list(arrays))}.")
-    given = set(keys)
+    found: dict[str | None, list[str]] = {}
     for key, array in arrays.items():
-        name, role = plain_name(key), role_of(key)
-        is_fractional = array.dtype.kind == "f" and role == "predicted" and (array % 1).any()
-        role = (
-            "logits" if name in _LOGITS else "scores" if name in _SCORES or is_fractional else role
-        )
-        if role and role not in (*given, "other") and not (role == "logits" and "scores" in given):
-            keys.setdefault(role, []).append(key)
-    if logits := keys.pop("logits", None):
-        keys["scores"] = logits
+        found.setdefault(_role_of_array(key, array), []).append(key)
+    if scores := found.get("logits") or found.get("scores") or found.get("vague scores"):
+        keys.setdefault("scores", scores)
+    top_label = () if "scores" in keys else ("predicted", "confidence", "correct")
+    keys = {role: found[role] for role in ("label", "file", *top_label) if role in found} | keys
     if not keys and len(arrays) == 1:
         keys["scores"] = list(arrays)
-    for role, found in keys.items():
-        if len(found) > 1 and role != "file":
+    for role, rivals in keys.items():
+        if len(rivals) > 1 and role != "file":
             raise ValueError(
-                f"the arrays {listed(found)} could mean the same. Choose one with "
+                f"the arrays {listed(rivals)} could mean the same. Choose one with "
                 f"{option('label_column')} or {option('score_columns')}."
             )
-    taken = {role: found[0] for role, found in keys.items()}
+    taken = {role: names[0] for role, names in keys.items()}
     notes.append(f"Took the array(s) {listed(list(taken.values()))}.")
     key = taken.pop("scores", "")
     roles = {role: label_array(name, arrays[name]) for role, name in taken.items()}

@@ -5,16 +5,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from est_cert._base.blocks import row_blocks
 from est_cert._base.options import option
 from est_cert._base.outputs import logits_advice
-from est_cert.data._column import SAMPLE_ROWS, Column, canonical_label, plain_name, role_of
+from est_cert.data._column import SAMPLE_ROWS, Column, plain_name, role_of
 
 _LEAST_ROUNDING, _MOST_ROUNDING = 4e-3, 0.05  # of a row's sum; the least is float16's
 _SCORE_WORD = re.compile(r"logit|prob|score|pred|out|class|^[a-z]?[\W_]*\d+$", re.IGNORECASE)
+_FEW_ROWS = 10
+_SHARED_WORD = r"(logits?|prob(s|a|ability)?|scores?|p)"
 VAGUE_HEADERS = ("probability", "prob", "score")  # of the predicted class, or of class 1
 
 
@@ -26,7 +30,8 @@ class Contents:
     scores: np.ndarray | None
     from_logits: bool
     headers: list[str] = field(default_factory=list)  # of the scores, where they have any
-    chosen: bool = False  # whether the user, or their shared form, says that they are all scores
+    # The score columns' names, if neither the user nor their sum or form vouches for them.
+    unvouched: list[str] = field(default_factory=list)
 
 
 def listed(names: Sequence[str]) -> str:
@@ -62,7 +67,8 @@ def interpret(
         notes.append(f"Ignored the column(s) {listed(ignored)}.")
     values = None if not scores else _stacked(scores) if from_logits else probabilities(scores)
     headers = [column.name for column in scores if not re.fullmatch(r"#\d+", column.name)]
-    return Contents(roles, values, from_logits, headers * (len(headers) == len(scores)), is_chosen)
+    unvouched = [] if is_chosen or len(scores) < 2 else [column.name for column in scores]
+    return Contents(roles, values, from_logits, headers * (len(headers) == len(scores)), unvouched)
 
 
 def _named(columns: list[Column], wanted: str) -> list[Column]:
@@ -78,11 +84,13 @@ def _named(columns: list[Column], wanted: str) -> list[Column]:
 
 def _assign_roles(columns: list[Column], roles: dict[str, Column]) -> list[Column]:
     """By header. Return the other columns, less those that are known to be no scores."""
-    claims = defaultdict(list)
+    claims: dict[Any, list[Column]] = defaultdict(list)
     for column in columns:
         role = role_of(column.name)
         # Fractions under a header such as y_pred, or under a class named "image", are scores.
-        if role and role not in roles and (role == "confidence" or not column.has_fractions):
+        if role in (None, "measure", *roles):
+            continue
+        if role == "confidence" or not column.has_fractions:
             claims[role].append(column)
     if "confidence" in claims and "predicted" not in claims:  # as est-cert predict writes it
         for column in [c for c in claims["label"] if plain_name(c.name) == "class"]:
@@ -106,7 +114,7 @@ def _assign_roles(columns: list[Column], roles: dict[str, Column]) -> list[Colum
 
 def _find_labels(rest: list[Column], roles: dict[str, Column]) -> list[Column]:
     """Without a telling header, only one column may hold text or whole numbers."""
-    classes = [column for column in rest if not column.has_fractions]
+    classes = [c for c in rest if not c.has_fractions and role_of(c.name) != "measure"]
     if len(rest) == 3 and classes == rest[:2] and roles.keys() <= {"file"}:
         roles.update(zip(("label", "predicted", "confidence"), rest))
         return []
@@ -125,18 +133,14 @@ def _find_scores(
     """The score columns, and whether their headers share a form, as p0 and p1 do."""
     labels = {label.casefold() for label in roles["label"].classes[1]} if "label" in roles else ()
     numeric = [column for column in rest if column.is_numeric]
-    plain = [
-        column
-        for column in numeric
-        if role_of(column.name) != "other" or canonical_label(column.name).casefold() in labels
-    ]
+    plain = [c for c in numeric if not _is_bookkeeping(c) or c.name.casefold() in labels]
     families = _families(plain)
     if not from_logits:  # their sum tells which columns belong together
         fractions = [column for column in plain if column.has_fractions]
         whole = [found for found in families if _sum_to_one(found)]
-        for found in [*whole, plain, numeric, fractions] if len(whole) < 2 else ():
-            if _sum_to_one(found):
-                return found, True
+        fitting = whole + [found for found in (plain, numeric, fractions) if _sum_to_one(found)]
+        if fitting and len(whole) < 2:
+            return min(fitting, key=lambda found: _sum_errors(found).mean()), True
         families = whole or [found for found in families if 2 * len(found) >= len(plain)]
     elif len(families) > 1:
         families = [found for found in families if not _sum_to_one(found)] or families
@@ -160,7 +164,20 @@ def _find_scores(
         others = {column.name.casefold() for column in plain if column not in families[0]}
         if not others or (not others & {*labels} and _SCORE_WORD.search(families[0][0].name)):
             return families[0], True
+    whole_numbers = [column.name for column in plain if not column.has_fractions]
+    if from_logits and 0 < len(whole_numbers) < len(plain) and len(plain[0].cells) > _FEW_ROWS:
+        raise ValueError(
+            f"{whole_numbers[0]!r} holds whole numbers, unlike the other logits. Name the classes' "
+            f"columns with {option('score_columns')}."
+        )
     return plain, False
+
+
+def _is_bookkeeping(column: Column) -> bool:
+    """A loss or a weight is never negative, so a column that is holds a class's logits."""
+    return (
+        role_of(column.name) == "measure" and not (pd.to_numeric(column.cells, "coerce") < 0).any()
+    )
 
 
 def _families(columns: list[Column]) -> list[list[Column]]:
@@ -168,7 +185,7 @@ def _families(columns: list[Column]) -> list[list[Column]]:
     groups = defaultdict(list)
     for column in columns:
         name = column.name.casefold()
-        word = re.search(r"^(logit|prob|score|p)[a-z]*?(?=[\W_])|[\W_](logit|prob|score)\w*$", name)
+        word = re.search(rf"^{_SHARED_WORD}(?=[\W_])|[\W_]{_SHARED_WORD}$", name)
         if word or re.fullmatch(r"\D*\d+\D*", name):
             groups[word[0] if word else re.sub(r"\d+", "0", name)].append(column)
     return [group for form, group in groups.items() if len(group) > 1 and form != "#0"]
@@ -192,13 +209,17 @@ def _stacked(columns: list[Column]) -> np.ndarray:
     return stacked
 
 
-def _sum_to_one(columns: list[Column]) -> bool:
+def _sum_errors(columns: list[Column]) -> np.ndarray:
+    """How far each of the first rows is from summing to 1."""
     heads = [Column(c.name, c.cells[:SAMPLE_ROWS], c.lines) for c in columns]
+    return np.abs(sum(column.numbers() for column in heads) - 1)
+
+
+def _sum_to_one(columns: list[Column]) -> bool:
     try:
-        sums = sum(column.numbers() for column in heads)
+        return len(columns) > 1 and bool(np.median(_sum_errors(columns)) <= _MOST_ROUNDING)
     except ValueError:  # a bad cell, which is reported if these columns are the ones to be read
         return False
-    return len(columns) > 1 and bool(np.median(np.abs(sums - 1)) <= _MOST_ROUNDING)
 
 
 def probabilities(columns: list[Column]) -> np.ndarray:

@@ -67,6 +67,8 @@ FULL = {
 }
 FROM_LOGITS = {
     "plain": {"label": said(PETS), **LOGITS},
+    "a class named no": {"label": Y, **scores("yes no maybe", Z)},
+    "a class named loss": {"label": Y, **scores("win loss draw", Z)},
     "an epoch": {"label": said(PETS), **LOGITS, "epoch": [20] * N},
     "a loss": {"label": Y, "loss": LOSS, **LOGITS},
     "probabilities beside them": {"label": Y, **NUMBERED, **scores("z0 z1 z2", Z)},
@@ -162,6 +164,23 @@ def test_names_survive_their_encoding(tmp_path, encoding):
 def test_what_savetxt_writes(tmp_path, header):
     np.savetxt(path := tmp_path / "t.txt", np.c_[Y, P], header=header)
     assert read_predictions(path).summarize() == pytest.approx(summarize(Y, P))
+
+
+def test_an_empty_row_does_not_hide_a_counter(tmp_path):
+    (path := tmp_path / "t.csv").write_text("0,1,0.2,0.8\n\n1,0,0.3,0.7\n2,0,0.9,0.1\n")
+    assert read_predictions(path).y_true.tolist() == [1, 0, 0]
+
+
+def test_a_rare_class_is_not_left_out_of_the_sum(tmp_path):
+    proba = softmax(Z - [0, 0, 6], axis=1)
+    found = read_predictions(written(tmp_path, {"y": Y, **scores("type1 type2 fox", proba)}))
+    np.testing.assert_allclose(found.y_proba, proba)
+
+
+def test_arrays_under_their_usual_names(tmp_path):
+    for arrays in ({"y_pred": P}, {"preds": TOP, "probs": P, "image": Z}, {"logits": Z, "pred": P}):
+        np.savez(tmp_path / "p.npz", y_true=Y, **arrays)
+        assert read_predictions(tmp_path / "p.npz").summarize() == pytest.approx(summarize(Y, P))
 
 
 def test_scores_alone_keep_their_ids_and_follow_the_class_order(tmp_path):

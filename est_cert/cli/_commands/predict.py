@@ -41,6 +41,7 @@ def run(
     **reading: Any,
 ) -> int:
     from est_cert._base.csv_files import write_csv
+    from est_cert.cli._adapting import FEWEST_TO_ADAPT
     from est_cert.cli._inputs import open_batch
 
     flags.check_output(out, file, source)
@@ -57,7 +58,7 @@ def run(
     print(f"Wrote {len(top):,} predictions to {out}.")
     if abstain_below is not None:
         print(f"Abstained on {sum(columns['abstain']):,} of them.")
-    if adapt:
+    if adapt and len(top) >= FEWEST_TO_ADAPT:
         print(f"Estimated accuracy: {batch.calibrator.estimate_accuracy(batch.outputs)}")
     if not batch.unreadable:
         return 0

@@ -50,7 +50,7 @@ def _decode_as_keras_does(content: bytes, channels: int) -> np.ndarray:
     try:
         with tf.device("CPU"):
             decoded = tf.raw_ops.DecodeImage(
-                contents=content, channels=channels, expand_animations=False
+                contents=tf.constant(content), channels=channels, expand_animations=False
             )
     except tf.errors.InvalidArgumentError as error:
         raise ValueError("it is damaged or truncated") from error
