@@ -35,6 +35,7 @@ class ImageSet:
 
     Examples
     --------
+    >>> from est_cert.data import open_images
     >>> images = open_images((np.zeros((2, 8, 8), np.uint8), [0, 1]))
     >>> images.own_shape, images.read((16, 16, 3), rows=[1]).shape
     ((8, 8, 1), (1, 16, 16, 3))
