@@ -1,7 +1,6 @@
 """The tasks that both studies share: train this network; predict or describe these images."""
 
 import dataclasses
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
@@ -11,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from est_cert._base.files import scratch_folder
 from est_cert._base.outputs import Outputs, log_of, softmax
 from est_cert._base.pixel_statistics import pixel_statistics
 from est_cert._base.scored import shifts_of
@@ -62,7 +62,7 @@ def train_network(
 
 
 def model_arrays(model: keras.Model | Predictor) -> Arrays:
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         model.save(path := Path(folder, "model.keras"))
         return {"saved": as_array(path.read_bytes())}
 
@@ -71,7 +71,7 @@ def model_arrays(model: keras.Model | Predictor) -> Arrays:
 def _scorer(
     file: bytes, from_logits: bool, pixel_scale: str, image_shape: tuple[int, ...]
 ) -> Scorer:
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         (path := Path(folder, "model.keras")).write_bytes(file)
         return UserJob.scorer_for(path, image_shape, pixel_scale, from_logits)
 
@@ -117,7 +117,7 @@ def _measure(
         )
         if not np.array_equal(found.y, y):
             raise ValueError(f"The labels in {published[0]} are not those of the clean images.")
-        results.append(measure(open_images(found).read(x.shape[1:])))
+        results.append(measure(open_images(found, resize="antialiased").read(x.shape[1:])))
     return results
 
 

@@ -13,6 +13,7 @@ from est_cert._base.arguments import check_choice, check_count, check_fraction, 
 from est_cert._base.files import PathLike, writable_folder
 from est_cert._base.options import option
 from est_cert._base.pixel_statistics import pixel_statistics
+from est_cert._base.pixels import BYTE_RANGE
 from est_cert._base.progress import Advance, one_line, progress_bar, say
 from est_cert._base.scored import Scored, Shifts, shifts_of
 from est_cert._keras.scorer import Classifier
@@ -41,6 +42,8 @@ def audit(
     from_logits: bool = False,
     class_names: PathLike | Sequence[str] | None = None,
     image_size: Sequence[int] | None = None,
+    resize: str = "bilinear",
+    labels: PathLike | None = None,
     max_errors: Sequence[float] = (0.01, 0.05, 0.1, 0.2),
     seed: int = 0,
     progress: bool = True,
@@ -73,6 +76,10 @@ def audit(
         In the model's order. The default is the subfolders' alphabetical order.
     image_size : (height, width) or None, default=None
         For a model that takes any size.
+    resize : str, optional
+        How the model's training brought image files to its size; see `est_cert.data.open_images`.
+    labels : path, optional
+        A CSV of file and class, if the images don't lie in class folders.
     max_errors : sequence of float, default=(0.01, 0.05, 0.1, 0.2)
         The error rates for which to seek abstention thresholds.
     seed : int, default=0
@@ -102,6 +109,8 @@ def audit(
         "from_logits": from_logits,
         "class_names": class_names,
         "image_size": image_size,
+        "resize": resize,
+        "labels": labels,
     }
     job = UserJob.open(model, data, **reading)
     if len(job.images) < _MIN_IMAGES:
@@ -133,6 +142,7 @@ def audit(
         "pixel_scale": job.pixel_scale,
         "from_logits": from_logits,
         "image_shape": job.shape,
+        "resize": resize,
         "fitted_on": list(fitted),
         "tested_on": list(tested),
         "seed": seed,
@@ -192,5 +202,11 @@ def _score(
 ) -> Scored:
     statistics = pixel_statistics if shifts else None
     return job.scorer.score(
-        job.stream(rows), None, shifts, statistics=statistics, seed=seed, advance=advance
+        job.stream(rows),
+        None,
+        shifts,
+        statistics=statistics,
+        value_range=BYTE_RANGE,
+        seed=seed,
+        advance=advance,
     )

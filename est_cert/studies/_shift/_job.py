@@ -41,6 +41,8 @@ def shift_study(
     from_logits: bool = False,
     class_names: PathLike | Sequence[str] | None = None,
     image_size: Sequence[int] | None = None,
+    resize: str | None = None,
+    labels: PathLike | None = None,
     scheduler: str | None = None,
     progress: bool = True,
 ) -> Report:
@@ -88,6 +90,10 @@ def shift_study(
         subfolders' alphabetical order.
     image_size : (height, width) or None, default=None
         For a model that takes any size.
+    resize : str, optional
+        How the model's training brought image files to its size; see `est_cert.data.open_images`.
+    labels : path, optional
+        A CSV of file and class, if the images don't lie in class folders.
     scheduler : str or None, default=None
         The address of a Dask cluster. None runs on this machine.
     progress : bool, default=True
@@ -112,6 +118,8 @@ def shift_study(
             from_logits=from_logits,
             class_names=class_names,
             image_size=image_size,
+            resize=resize,
+            labels=labels,
         )
     else:
         refuse_unused(
@@ -154,6 +162,8 @@ def shift_study(
             from_logits=from_logits,
             class_names=class_names,
             image_size=image_size,
+            resize=resize or "bilinear",
+            labels=labels,
         )
         # A model with ImageNet's classes gets the paper's ImageNet figures beside its own.
         chosen = [overridden(chosen[0], dataset="imagenet" if job.n_classes == 1000 else None)]

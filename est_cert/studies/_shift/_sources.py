@@ -68,7 +68,7 @@ def own_sources(case: Case, job: UserJob, from_logits: bool, file: object) -> So
         sizes = (n_images // 2, n_images - n_images // 2)
     rows = dict(zip(("calibration", "test"), job.split(*sizes, case.seed)))
     images = {
-        part: labelled_data(Labelled(job.images.read(job.shape, chosen), job.labels[chosen]))
+        part: labelled_data(Labelled(job.stream(chosen).as_bytes(), job.labels[chosen]))
         for part, chosen in rows.items()
     }
     warning = job.check_pixels(rows["calibration"][:200])
