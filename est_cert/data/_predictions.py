@@ -104,6 +104,7 @@ def read_predictions(
         proba = scores.values
         if scores.from_logits:
             outputs = Outputs.read(proba, True)
+            outputs.warn_if_probabilities()
             proba = outputs.finish(outputs.proba())
         assert scores.labels is not None
         return Predictions(scores.labels, proba, False, notes)
