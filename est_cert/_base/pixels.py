@@ -1,6 +1,7 @@
 """The shapes and value ranges of images."""
 
 import math
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,8 @@ MIN_SIDE = 8
 BYTE_RANGE = (0.0, 255.0)
 # Resizing with a cubic or Lanczos filter overshoots the range a little.
 _RANGE_SLACK = 0.25
+_USUAL_RANGES = ((0, 1), (-1, 1), (0, 255), (0, 65535))
+_FAR_SMALLER = 50  # standardised pixels are about a hundredth of raw ones
 
 ImageShape = tuple[int, int, int]
 ValueRange = tuple[float, float]
@@ -43,11 +46,46 @@ def check_value_range(batch: np.ndarray, value_range: Sequence[float] | None) ->
             f"The images don't fit value_range=({low:g}, {high:g}). {found}, "
             f"so {_likely_range(darkest, brightest)}."
         )
+    if batch.dtype.kind == "f" and is_far_smaller((darkest, brightest), (low, high)):
+        warnings.warn(
+            f"The images fill almost none of value_range=({low:g}, {high:g}). {found}, "
+            f"so {_likely_range(darkest, brightest)}.",
+            stacklevel=3,
+        )
     return low, high
 
 
+def is_far_smaller(found: ValueRange, expected: ValueRange) -> bool:
+    """A blank image is on every scale."""
+    return found[0] < found[1] and _FAR_SMALLER * np.abs(found).max() < np.abs(expected).max()
+
+
+def is_another_scale(found: ValueRange, expected: ValueRange) -> bool:
+    """Whether the extremes of two sets of pixels differ by more than their content explains."""
+    (darkest, brightest), (low, high) = found, expected
+    usual, usual_found = _usual_range(expected), _usual_range(found)
+    # A few dim images don't show how far their scale goes.
+    slack = (_RANGE_SLACK if usual else 3) * (high - low)
+    if is_far_smaller(found, expected) or darkest < low - slack or brightest > high + slack:
+        return True
+    if low >= 0 and darkest < -_RANGE_SLACK * (high - low):
+        return True
+    if usual_found is None:
+        return False
+    span = usual_found[1] - usual_found[0]
+    return high - low > 1.9 * span or low < usual_found[0] - _RANGE_SLACK * span
+
+
+def _usual_range(extremes: ValueRange) -> tuple[int, int] | None:
+    """The scale whose two ends these pixels reach."""
+    for low, high in _USUAL_RANGES:
+        if np.allclose(extremes, (low, high), rtol=0, atol=0.02 * (high - low)):
+            return low, high
+    return None
+
+
 def _likely_range(darkest: float, brightest: float) -> str:
-    for low, high in ((0, 1), (-1, 1), (0, 255), (0, 65535)):
+    for low, high in _USUAL_RANGES:
         if darkest >= low - 0.1 and brightest <= high * 1.1:
             return f"the likely setting is value_range=({low}, {high})"
     return "they look standardised: corrupt the raw pixels, and standardise with `preprocess`"

@@ -7,6 +7,7 @@ import json
 import zipfile
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from est_cert._base.upgrades import FORMAT_VERSION, UPGRADES
 from est_cert._base.version import VERSION
 
 MANIFEST = "est_cert.json"
+_MODEL_SUFFIXES = (".h5", ".hdf5", ".onnx", ".tflite")
 # Imported in turn until a key is found, so that a file of arrays alone never loads Keras.
 _PACKAGES_WITH_KEYS = ("est_cert.calibration", "est_cert.model")
 
@@ -138,6 +140,8 @@ def load(path: PathLike, *, custom_objects: Mapping[str, Any] | None = None) -> 
                 return ENTRIES[tag].read(archive, node[tag], custom_objects)
         return node
 
+    if _is_bare_model(Path(path)):
+        raise ValueError(f"{path} is a model, and was not saved by est_cert. Calibrate it first.")
     with open_zip(path, "a file that est_cert saved") as archive:
         if MANIFEST not in archive.namelist():
             raise ValueError(
@@ -159,6 +163,12 @@ def load(path: PathLike, *, custom_objects: Mapping[str, Any] | None = None) -> 
                 f"{path} is damaged, or from a newer est_cert: its manifest is not valid "
                 f"({error!r})."
             ) from error
+
+
+def _is_bare_model(path: Path) -> bool:
+    if path.is_dir():
+        return (path / "saved_model.pb").is_file()
+    return path.is_file() and path.suffix in _MODEL_SUFFIXES and not zipfile.is_zipfile(path)
 
 
 def _class_of(key: str) -> type[Saved]:

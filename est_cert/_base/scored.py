@@ -32,6 +32,7 @@ class Scored:
     shifted: dict[ShiftKey, Outputs] = field(default_factory=dict)
     image_shape: tuple[int, ...] = ()
     pixel_range: tuple[float, float] = (0, 255)
+    weights: Any = None  # one for each image, or None if they count alike
 
 
 def name_of(corruption: NameOrFunction) -> str:

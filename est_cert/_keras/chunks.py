@@ -6,7 +6,7 @@ before the next is read, so a data set may reshuffle on every pass.
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -20,19 +20,41 @@ MAX_CHUNK_ROWS = 2**14
 
 Images = Any  # an array, a tf.data.Dataset or a keras.utils.PyDataset
 Chunk = tuple[np.ndarray, np.ndarray | None]
+Columns = tuple[Any, ...]  # the images, then arrays that line up with them, or None
+
+# What data sets of dictionaries call their parts.
+_KEYS = {
+    "images": ("image", "images", "img", "pixel_values", "x"),
+    "labels": ("label", "labels", "y"),
+    "weights": ("sample_weight", "sample_weights", "weight", "weights"),
+}
 
 
 def read_chunks(x: Images, y: Any = None, *, labelled: bool = False) -> Iterator[Chunk]:
     """Yield (images, labels). The labels are None unless ``labelled``."""
+    for images, labels, weights in read_weighted_chunks(x, y, labelled=labelled):
+        if labelled and weights is not None:
+            raise ValueError("The data set has weights, which can't be used here. Leave them out.")
+        yield images, labels
+
+
+def read_weighted_chunks(
+    x: Images, y: Any = None, sample_weight: Any = None, *, labelled: bool = False
+) -> Iterator[Columns]:
+    """Yield (images, labels, weights). The weights are None if the images have none."""
     if (items := _items_of_data_set(x)) is None:
         if isinstance(x, tuple | dict | Iterator):
             raise ValueError(
                 "x must be an array, a tf.data.Dataset or a keras.utils.PyDataset; "
                 f"got a {type(x).__name__}."
             )
-        items = [x if y is None else (x, y)]
+        items = [(x, y, sample_weight)]
     elif y is not None:
         raise ValueError("x is a data set, so it must yield the labels itself; leave y out.")
+    elif sample_weight is not None:
+        raise ValueError(
+            "x is a data set, so it must yield the weights itself; leave sample_weight out."
+        )
     return regroup(_split_item(item, labelled) for item in items)
 
 
@@ -50,35 +72,67 @@ def _items_of_data_set(x: Images) -> Iterable[Any] | None:
     return None
 
 
-def _split_item(item: Any, labelled: bool) -> Chunk:
-    parts = item if isinstance(item, tuple) else (item,)
-    images = as_numbers(parts[0], "x")
+def _split_item(item: Any, labelled: bool) -> Columns:
+    if isinstance(item, Mapping):
+        item = (item, item, _entry(item, "weights"))
+    images, labels, weights = (*(item if isinstance(item, tuple) else (item,)), None, None)[:3]
+    images = as_numbers(_unwrapped(images, "images"), "x")
+    if weights is not None:
+        weights = checked_weights(_unwrapped(weights, "weights"), len(images))
     if not labelled:
-        return images, None
-    if len(parts) < 2:
+        return images, None, weights
+    if labels is None or (labels is item[0] and len(labels) == 1):
         raise ValueError("Labels are needed: pass y, or a data set of (images, labels).")
-    labels = np.asarray(parts[1])
+    labels = np.asarray(_unwrapped(labels, "labels"))
     if labels.shape[:1] != images.shape[:1]:
         raise ValueError(
             f"The images and labels differ in length: shapes {images.shape} and {labels.shape}. "
             "A data set must be batched."
         )
-    return images, labels
+    return images, labels, weights
 
 
-def regroup(batches: Iterable[Chunk]) -> Iterator[Chunk]:
+def _entry(parts: Mapping[str, Any], role: str) -> Any:
+    found = [value for key, value in parts.items() if str(key).lower() in _KEYS[role]]
+    if len(found) > 1 or (not found and role != "weights"):
+        raise ValueError(
+            f"The data set yields a dictionary of {', '.join(map(str, parts))}, and exactly one of "
+            f"these must name its {role}: {', '.join(_KEYS[role])}. Map it to (images, labels)."
+        )
+    return found[0] if found else None
+
+
+def _unwrapped(part: Any, role: str) -> Any:
+    if not isinstance(part, Mapping):
+        return part
+    return next(iter(part.values())) if len(part) == 1 else _entry(part, role)
+
+
+def checked_weights(given: Any, n_images: int) -> np.ndarray:
+    weights = as_numbers(given, "sample_weight").astype(np.float64)
+    if weights.shape not in ((n_images,), (n_images, 1)):
+        raise ValueError(
+            f"sample_weight must have one weight for each of {n_images} images; got shape "
+            f"{weights.shape}."
+        )
+    if not (np.isfinite(weights).all() and weights.min() >= 0):
+        raise ValueError("sample_weight must be finite, and not negative.")
+    return weights.ravel()
+
+
+def regroup(batches: Iterable[Columns]) -> Iterator[Columns]:
     """Cut and join batches into full chunks, so that their own size never affects a result."""
     is_empty = True
     for _, alike in itertools.groupby(batches, key=lambda batch: batch[0].shape[1:]):
-        pending: list[Chunk] = []
+        pending: list[Columns] = []
         n_pending = 0
-        for images, labels in alike:
-            is_empty = False
+        for batch in alike:
+            images, is_empty = batch[0], False
             capacity = min(MAX_CHUNK_ROWS, max(1, CHUNK_VALUES // images[0].size))
             first = min(capacity - n_pending, len(images))
             rest = row_blocks(len(images) - first, 1, capacity)
             for rows in (slice(first), *(slice(r.start + first, r.stop + first) for r in rest)):
-                pending.append((images[rows], None if labels is None else labels[rows]))
+                pending.append(tuple(None if part is None else part[rows] for part in batch))
                 n_pending += len(pending[-1][0])
                 if n_pending == capacity:
                     chunk, pending, n_pending = _joined(pending), [], 0
@@ -89,10 +143,11 @@ def regroup(batches: Iterable[Chunk]) -> Iterator[Chunk]:
         raise ValueError("x has no images.")
 
 
-def _joined(pieces: list[Chunk]) -> Chunk:
-    if len(pieces) == 1:
-        return pieces[0]
-    labels = [piece[1] for piece in pieces if piece[1] is not None]
-    return np.concatenate([piece[0] for piece in pieces]), np.concatenate(
-        labels
-    ) if labels else None
+def _joined(pieces: list[Columns]) -> Columns:
+    return pieces[0] if len(pieces) == 1 else tuple(map(joined_column, zip(*pieces)))
+
+
+def joined_column(parts: Sequence[Any]) -> np.ndarray | None:
+    if (n_missing := sum(part is None for part in parts)) not in (0, len(parts)):
+        raise ValueError("Some batches of the data set have weights, and others have none.")
+    return None if n_missing else np.concatenate(parts)

@@ -145,12 +145,14 @@ class _FusedBatchNorm(layers.Layer):
     def __init__(self, norm: layers.BatchNormalization) -> None:
         super().__init__(name=norm.name, dtype=norm.dtype_policy, trainable=norm.trainable)
         self.norm = norm
-        self.built = True
+        self.built = self.supports_masking = True
 
-    def call(self, x: Tensor, training: bool | None = None) -> Tensor:
+    def call(self, x: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
         import tensorflow as tf
 
         norm = self.norm
+        if mask is not None:  # the fused kernel takes none
+            return norm(x, training=training, mask=mask)
         fused = partial(
             tf.compat.v1.nn.fused_batch_norm,
             x,

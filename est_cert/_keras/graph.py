@@ -1,17 +1,23 @@
 """Looking inside a Keras model. The uses of Keras's private attributes all live here."""
 
 import hashlib
+import inspect
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from est_cert._keras.fast_cpu import original_of
+from est_cert._keras.preprocessors import has_preprocessor, with_preprocessor
 
 Shape = tuple[int | None, ...]
 
+_LIBRARIES = ("keras.", "keras_hub.", "tensorflow.", "est_cert.")
+
 
 def check_model(model: object, name: str = "model") -> keras.Model:
+    """The model to run: itself, unless it is a fast twin or keeps its preprocessor apart."""
     if not isinstance(model, keras.Model):
         raise TypeError(f"{name} must be a Keras 3 model; got {type(model).__name__}.")
     if not model.built:
@@ -26,6 +32,8 @@ def check_model(model: object, name: str = "model") -> keras.Model:
             raise ValueError(
                 f"{name} must give one row of scores for each image; it gives {shape}."
             )
+        if has_preprocessor(model):
+            return with_xla_of(model, with_preprocessor(model))
     return original_of(model)
 
 
@@ -87,12 +95,57 @@ def copy_of(layer: keras.Layer, **changes: Any) -> keras.Layer:
 
 def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
     target.set_weights(source.get_weights())
-    for layer in all_layers(target):
+    finalize_weights(target)
+
+
+def finalize_weights(model: keras.Layer) -> None:
+    for layer in all_layers(model):
         if hasattr(layer, "finalize_state"):
             layer.finalize_state()  # Normalization goes on using its old statistics otherwise
 
 
-def weights_digest(model: keras.Model) -> str:
+def own_objects(model: keras.Layer) -> dict[str, Any]:
+    """The classes and functions in a model that are not Keras's, as its ``custom_objects``."""
+    found = {}
+    for layer in all_layers(model):
+        for value in (layer, *vars(layer).values()):
+            if inspect.isfunction(value) or hasattr(type(value), "get_config"):
+                code = value if inspect.isfunction(value) else type(value)
+                if not str(code.__module__).startswith(_LIBRARIES):
+                    found[keras.saving.get_registered_name(code)] = code
+    return found
+
+
+def allows_xla(model: keras.Layer) -> bool:
+    """False if a part has ``jit_compile=False``, or resizes in a way that XLA lacks."""
+    parts = all_layers(model)
+    if keras.backend.backend() == "tensorflow" and any(map(is_unusual_resizing, parts)):
+        return False
+    # The public property would settle a model's "auto" for good.
+    return all(getattr(part, "_jit_compile", None) is not False for part in parts)
+
+
+def is_unusual_resizing(layer: Any) -> bool:
+    """XLA, LiteRT and ONNX have only plain bilinear and nearest resizing in common."""
+    return isinstance(layer, keras.layers.Resizing) and (
+        layer.antialias or layer.interpolation not in ("bilinear", "nearest")
+    )
+
+
+def with_xla_of(source: keras.Layer, view: keras.Model) -> keras.Model:
+    """``view`` runs ``source``'s layers, so it stays off XLA if ``source`` does."""
+    if view is not source and not allows_xla(source):
+        view.jit_compile = False
+    return view
+
+
+def leading_layers(model: keras.Layer) -> list[keras.Layer]:
+    """The layers before the first that has weights: the model's own preprocessing."""
+    parts = (part for part in all_layers(model) if not isinstance(part, keras.Model))
+    return list(itertools.takewhile(lambda part: not part.weights, parts))
+
+
+def weights_digest(model: keras.Layer) -> str:
     digest = hashlib.sha256()
     for weight in model.weights:
         digest.update(weight.numpy().tobytes())

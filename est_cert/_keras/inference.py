@@ -8,7 +8,7 @@ import numpy as np
 
 from est_cert._base.blocks import row_blocks
 from est_cert._keras.fast_cpu import fast_for_inference
-from est_cert._keras.graph import Shape, has_graph, image_shape_of
+from est_cert._keras.graph import Shape, allows_xla, has_graph, image_shape_of
 
 Tensor = Any
 
@@ -24,6 +24,8 @@ class Inference(keras.Model):
         self.steps = [fast_for_inference(step) for step in steps]
         self.state = state
         self.built = True
+        if not all(map(allows_xla, steps)):
+            self.jit_compile = False
 
     def call(self, x: Tensor) -> Tensor:
         for step in self.steps:

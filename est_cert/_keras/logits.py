@@ -8,7 +8,8 @@ from typing import Any
 import keras
 from keras import activations, layers
 
-from est_cert._keras.graph import copy_of, copy_weights, has_graph, producer_of
+from est_cert._keras.graph import copy_of, copy_weights, has_graph, producer_of, with_xla_of
+from est_cert._keras.heads import Head
 from est_cert._keras.seeding import seeded
 
 _HARMLESS = (layers.Identity, layers.Flatten, layers.Reshape, layers.Dropout)
@@ -18,12 +19,16 @@ class LogitView:
     """``network`` is ``model`` without its final softmax or sigmoid, or None if it shows none.
 
     It shares every layer with ``model``, except for a copy of one with a built-in activation.
+    ``head`` says which activation was taken off.
     """
 
     def __init__(self, model: keras.Model) -> None:
         self._copies: list[tuple[keras.Layer, keras.Layer]] = []
+        self.head: Head | None = None
         with seeded(0):
             self.network = self._of_model(model)
+        if self.network is not None:
+            with_xla_of(model, self.network)
 
     def refresh(self) -> None:
         """Follow the model's weights, in case it has been trained since."""
@@ -50,13 +55,23 @@ class LogitView:
             logits = self._of_tensor(source)
             return None if logits is None else operation(logits)
         is_single = len(tensor.shape) == 1 or tensor.shape[-1] == 1
-        wanted = activations.sigmoid if is_single else activations.softmax
-        if _activation_of(operation, len(tensor.shape)) is not wanted:
+        activation = _activation_of(operation, len(tensor.shape))
+        if _is_function(activation, "sigmoid"):
+            self.head = "sigmoid" if is_single else "sigmoids"
+        elif _is_function(activation, "softmax", "softmax_v2") and not is_single:
+            self.head = "softmax"
+        else:
             return None
         if not getattr(operation, "weights", None):
             return source
         self._copies.append((operation, copy_of(operation, activation="linear")))
         return self._copies[-1][1](source)
+
+
+def _is_function(activation: Any, *names: str) -> bool:
+    """Whether it is Keras's or tf.nn's function of one of these names."""
+    is_stock = str(getattr(activation, "__module__", "")).startswith(("keras.", "tensorflow."))
+    return is_stock and getattr(activation, "__name__", None) in names
 
 
 def _is_keras_op(operation: Any, *names: str) -> bool:

@@ -1,22 +1,37 @@
 """Loading users' Keras models, always in safe mode."""
 
+import importlib
 import json
+import re
+import shutil
 import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import h5py
 import keras
 
 from est_cert._base.archives import check_unpacked_size, open_zip
 from est_cert._base.files import PathLike, existing_file
-from est_cert._base.saving import ENTRIES, Entry
+from est_cert._base.options import FLAGS, option
+from est_cert._keras.graph import finalize_weights
+from est_cert._keras.legacy_files import rebuild
 
-_LAMBDA_ADVICE = (
-    "holds Python code in a Lambda layer, which Keras's safe mode refuses to load. "
-    "Replace that layer with stock ones, such as Rescaling, or with keras.ops."
-)
+_MISSING_CODE = re.compile(r"(?:Could not (?:locate|deserialize)|Unknown) \w+:? '([^']+)'")
+# Keras can write tf.nn's activations, but reads them back only if it is given their names.
+_TF_ACTIVATIONS = {
+    "softmax_v2": keras.activations.softmax,
+    "log_softmax_v2": keras.activations.log_softmax,
+} | {
+    name: getattr(keras.activations, name)
+    for names in (
+        ("relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "swish"),
+        ("sigmoid", "tanh", "softplus", "softsign"),
+    )
+    for name in names
+}
 
 
 def load_keras_model(
@@ -26,30 +41,63 @@ def load_keras_model(
 ) -> keras.Model:
     """Load a .keras or legacy .h5 model, uncompiled. Any failure is one line naming the file."""
     source, name = existing_file(path), shown_as or path
-    if source.suffix not in (".keras", ".h5", ".hdf5"):
-        raise ValueError(f"{name} is not a Keras model: its name must end in .keras or .h5.")
+    # Keras goes by the name, but Keras 2 wrote HDF5 also under the name .keras.
+    suffix = ".h5" if h5py.is_hdf5(source) else ".keras"
+    registered = keras.saving.get_registered_object
+    objects = {key: registered(key) or value for key, value in _TF_ACTIVATIONS.items()}
+    objects |= custom_objects or {}
     try:
-        if source.suffix == ".keras":
-            with open_zip(source, "a Keras model") as archive:
-                archive.getinfo("config.json")
-        else:
-            _check_legacy_file(source)
-        return keras.saving.load_model(
-            source, custom_objects=dict(custom_objects or {}), compile=False, safe_mode=True
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            if source.suffix != suffix:
+                source = shutil.copyfile(source, Path(folder, f"model{suffix}"))
+            return (_load_legacy if suffix == ".h5" else _load_archive)(source, objects)
     except Exception as error:  # Keras and h5py raise many kinds
         raise ValueError(_explanation(error, name, source)) from error
 
 
-def _check_legacy_file(source: PathLike) -> None:
-    import h5py
+def _load(source: Path, objects: dict[str, Any]) -> keras.Model:
+    return keras.saving.load_model(source, objects, compile=False, safe_mode=True)
 
+
+def _load_archive(source: Path, objects: dict[str, Any]) -> keras.Model:
+    with open_zip(source, "a Keras model") as archive:
+        text = archive.read("config.json").decode()
+    if '"module": "keras_hub.' in text:
+        _import_keras_hub()
+    model = _load(source, objects)
+    compiled = json.loads(text).get("compile_config") or {}
+    if compiled.get("jit_compile") is False and keras.backend.backend() == "tensorflow":
+        model.jit_compile = False  # JAX would then run it op by op, so there it is left alone
+    return model
+
+
+def _import_keras_hub() -> None:
+    try:
+        importlib.import_module("keras_hub")
+    except ImportError as error:
+        cause = str(error)[:60]
+    else:
+        return
+    raise ValueError(f"it needs keras-hub ({cause}). Install est_cert with its 'hub' extra")
+
+
+def _load_legacy(source: Path, objects: dict[str, Any]) -> keras.Model:
     with h5py.File(source, "r") as file:
         if "model_config" not in file.attrs:
             raise ValueError("it holds only weights, and no model. Write it with model.save()")
         sizes: list[int] = []
         file.visititems(lambda _, item: sizes.append(getattr(item, "nbytes", 0)))
         check_unpacked_size("it", sum(sizes))
+        config = json.loads(file.attrs["model_config"])
+    try:
+        model = _load(source, objects)
+    except Exception:  # what Keras can't open, it reports in many ways
+        model = None
+    if model is None or not model.built:
+        model = rebuild(config, objects)
+        model.load_weights(source, by_name=True)
+    finalize_weights(model)
+    return model
 
 
 def _explanation(error: BaseException, name: PathLike, source: PathLike) -> str:
@@ -58,35 +106,21 @@ def _explanation(error: BaseException, name: PathLike, source: PathLike) -> str:
     while inner := error.__cause__ or error.__context__:
         error = inner
     cause = " ".join(str(error).split())
-    if "lambda" in cause.lower() and "safe" in cause:
-        return f"{name} {_LAMBDA_ADVICE}"
-    if cause.startswith(("Could not locate", "Unknown layer")):
+    if "TFSMLayer" in cause:
         return (
-            f"{name} needs code of your own ({cause.split('. ')[0]}). In Python, import and "
-            "register it first, or pass custom_objects."
+            f"{name} holds a TFSMLayer, which Keras's safe mode refuses to load. Use the "
+            "SavedModel's own folder as the model instead."
         )
+    if "lambda" in cause.lower() and "safe" in cause:
+        return (
+            f"{name} holds Python code in a Lambda layer, which Keras's safe mode refuses to load. "
+            "Replace that layer with stock ones, such as Rescaling, or with keras.ops."
+        )
+    if missing := _MISSING_CODE.match(cause):
+        remedy = (
+            f"Name the module that defines it with {option('import_modules')}"
+            if FLAGS.get()
+            else "Register it with Keras first, or open the file in a custom_object_scope"
+        )
+        return f"{name} needs code of your own ({missing[1]}). {remedy}."
     return f"{name} can't be loaded as a Keras model: {cause[:200].rstrip('.')}."
-
-
-def require_safe_to_load(model: keras.Model) -> None:
-    """Refuse to write a file that could never be opened again."""
-    if '"__lambda__"' in json.dumps(keras.saving.serialize_keras_object(model.get_config())):
-        raise ValueError(f"The model {model.name!r} {_LAMBDA_ADVICE}")
-
-
-def _write_entry(model: keras.Model, archive: zipfile.ZipFile, name: str) -> None:
-    require_safe_to_load(model)
-    # Beside the archive, since the system's scratch space may be too small for a large model.
-    with tempfile.TemporaryDirectory(dir=Path(str(archive.filename)).parent) as folder:
-        model.save(Path(folder, name))
-        archive.write(Path(folder, name), name)
-
-
-def _read_entry(
-    archive: zipfile.ZipFile, name: str, custom_objects: Mapping[str, Any] | None
-) -> keras.Model:
-    with tempfile.TemporaryDirectory() as folder:
-        return load_keras_model(archive.extract(name, folder), custom_objects, archive.filename)
-
-
-ENTRIES["keras"] = Entry(keras.Model, ".keras", _write_entry, _read_entry)

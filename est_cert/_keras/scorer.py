@@ -9,16 +9,18 @@ import keras
 import numpy as np
 
 from est_cert._base.blocks import row_blocks
-from est_cert._base.inputs import check_labels, check_probabilities
+from est_cert._base.inputs import check_labels
 from est_cert._base.options import option
-from est_cert._base.outputs import Outputs, unrounded
+from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import ValueRange
 from est_cert._base.progress import Advance
 from est_cert._base.saving import Saved
 from est_cert._base.scored import CLEAN, Scored, ShiftKey, Shifts
-from est_cert._keras.chunks import Images, read_chunks, regroup
-from est_cert._keras.graph import Shape, check_model, image_shape_of
-from est_cert._keras.inference import Inference
+from est_cert._keras.agreement import N_PROBED, check_own_predict, check_repeatable
+from est_cert._keras.chunks import Images, joined_column, read_chunks, read_weighted_chunks, regroup
+from est_cert._keras.graph import Shape, allows_xla, check_model, image_shape_of
+from est_cert._keras.heads import check_claimed_logits, checked_probabilities, refuse_sigmoids
+from est_cert._keras.inference import Inference, conform
 from est_cert._keras.logits import LogitView
 from est_cert.corruptions import corrupt
 
@@ -39,6 +41,17 @@ Classifier: TypeAlias = keras.Model | Sampler
 
 def is_sampler(model: object) -> TypeGuard[Sampler]:
     return isinstance(model, Saved) and hasattr(model, "predict_samples")
+
+
+def is_runtime_file(model: object) -> bool:
+    """Whether it is a SavedModel, ONNX or LiteRT file: one network, whose graph is closed to us."""
+    return hasattr(model, "predict_unchanged")
+
+
+def networks_of(model: Classifier) -> list[keras.Model]:
+    if not is_sampler(model):
+        return [model]
+    return getattr(model, "models", [model.model] if hasattr(model, "model") else [])
 
 
 def input_shape_of(model: Classifier) -> Shape | None:
@@ -73,8 +86,11 @@ class Scorer:
                     "pass from_logits=True to it instead."
                 )
             self.network = None
+            self.gives_logits = is_runtime_file(self.model) and self.model.from_logits
         else:
             self._view = LogitView(self.model)
+            if self._view.head == "sigmoids":
+                refuse_sigmoids("The model ends in a sigmoid for each class")
             if from_logits and self._view.network is not None:
                 raise ValueError(
                     f"{option('from_logits', True)} is set, but the model ends in a softmax or "
@@ -84,6 +100,7 @@ class Scorer:
             self.network = self.model if self._view.network is None else self._view.network
             steps.append(self.network)
         self._steps = Inference(steps)
+        self._claims_logits = self.gives_logits and (self._view is None or from_logits)
 
     def refresh(self) -> None:
         if self._view is not None:
@@ -101,6 +118,26 @@ class Scorer:
         self.refresh()
         return np.concatenate([self._of_chunk(images) for images, _ in read_chunks(x)])
 
+    def verify(self, images: np.ndarray) -> None:
+        """Refuse a model that is random, or whose own ``predict`` differs from what we run."""
+        self.refresh()
+        images = images[:N_PROBED]
+        check_repeatable(self._proba, images)
+        if is_sampler(model := self.model):
+            return
+        if not (allows_xla(model) or hasattr(model, "own_predict")) and model.jit_compile:
+            return  # its own predict would stop at the op that XLA lacks
+        inputs = images.astype(np.float32)
+        if self.preprocess is not None:
+            inputs = Inference([self.preprocess]).run(inputs, len(inputs))
+        inputs = conform(inputs, image_shape_of(model))
+        check_own_predict(model, inputs, self._proba(images), self._claims_logits)
+
+    def check_logits(self, outputs: Outputs) -> None:
+        """Refuse, or warn of, what was said to be logits but looks like probabilities."""
+        if self._claims_logits:
+            check_claimed_logits(outputs.values[:, 1:] if outputs.is_sigmoid else outputs.values)
+
     def score(
         self,
         x: Images,
@@ -108,6 +145,8 @@ class Scorer:
         shifts: Shifts | None = None,
         *,
         labelled: bool = True,
+        sample_weight: Any = None,
+        verify: bool = False,
         statistics: Measure | None = None,
         value_range: ValueRange | None = None,
         seed: Sequence[int] = (0,),
@@ -119,8 +158,12 @@ class Scorer:
         scores: dict[ShiftKey, list[np.ndarray]] = {key: [] for key in (CLEAN, *shifts)}
         described: dict[ShiftKey, list[np.ndarray]] = {key: [] for key in scores}
         labels: list[Any] = []
+        weights: list[Any] = []
         extremes: list[float] = []
-        for images, chunk_labels in read_chunks(x, y, labelled=labelled):
+        chunks = read_weighted_chunks(x, y, sample_weight, labelled=labelled)
+        for images, chunk_labels, chunk_weights in chunks:
+            if verify and not labels:
+                self.verify(images)
             corrupted = _corrupted(images, shifts, value_range, [*seed, len(labels)])
             for key, version in zip(scores, chain([images], corrupted)):
                 scores[key].append(self._of_chunk(version))
@@ -129,6 +172,7 @@ class Scorer:
                 if advance:
                     advance(len(images))
             labels.append(chunk_labels)
+            weights.append(chunk_weights)
             extremes += float(images.min()), float(images.max())
         sets = {
             key: replace(
@@ -141,24 +185,25 @@ class Scorer:
         indices = (
             check_labels(np.concatenate(labels), clean.values.shape, "y") if labelled else None
         )
-        return Scored(clean, indices, sets, images.shape[1:], (min(extremes), max(extremes)))
+        pixel_range = min(extremes), max(extremes)
+        return Scored(clean, indices, sets, images.shape[1:], pixel_range, joined_column(weights))
+
+    def _proba(self, images: np.ndarray) -> np.ndarray:
+        return Outputs.read(self._of_chunk(images), self.gives_logits).proba()
 
     def _of_chunk(self, images: np.ndarray) -> np.ndarray:
         if is_sampler(self.model):
+            predict = getattr(self.model, "predict_unchanged" if self.gives_logits else "predict")
             if self.preprocess is None:
-                return self.model.predict(images)
+                return predict(images)
             # Regrouped, since preprocessing may enlarge the images a great deal.
             batches = (
                 (self._steps.run(images[rows], self.batch_size), None)
                 for rows in row_blocks(len(images), 1, self.batch_size)
             )
-            return np.concatenate([self.model.predict(chunk) for chunk, _ in regroup(batches)])
+            return np.concatenate([predict(chunk) for chunk, _ in regroup(batches)])
         scores = self._steps.run(images, self.batch_size)
-        if not self.gives_logits:
-            scores = unrounded(scores)
-            advice = f"If it gives logits, set {option('from_logits', True)}."
-            check_probabilities(scores, "the model's output", logits_advice=advice)
-        return scores
+        return scores if self.gives_logits else checked_probabilities(scores)
 
 
 def measure_shifted(

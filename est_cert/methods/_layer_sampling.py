@@ -7,7 +7,14 @@ from typing import Any, ClassVar
 import keras
 import numpy as np
 
-from est_cert._keras.graph import all_layers, copy_of, final_chain, has_graph, image_shape_of
+from est_cert._keras.graph import (
+    all_layers,
+    copy_of,
+    final_chain,
+    has_graph,
+    image_shape_of,
+    with_xla_of,
+)
 from est_cert._keras.inference import Inference, Tensor
 from est_cert._keras.seeding import resolve_seed, seeded
 from est_cert.methods._predictor import Predictor
@@ -53,7 +60,8 @@ class LayerSampler(Predictor):
             return noisy_call(layer, inputs, self._generator, self._group)
 
         with seeded(0):
-            self._network = Inference([_noisy_view(model, noisy_layers, sample)], self._generator)
+            view = with_xla_of(model, _noisy_view(model, noisy_layers, sample))
+            self._network = Inference([view], self._generator)
 
     def _draws(self, images: np.ndarray) -> Iterator[np.ndarray]:
         for index, done in enumerate(range(0, self.n_samples, self._group)):

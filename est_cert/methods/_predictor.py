@@ -1,5 +1,6 @@
 """What the four predictors share."""
 
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,12 +9,11 @@ import numpy as np
 from est_cert._base.arguments import check_count
 from est_cert._base.blocks import row_blocks
 from est_cert._base.files import PathLike
-from est_cert._base.inputs import check_probabilities
-from est_cert._base.options import option
-from est_cert._base.outputs import Outputs, unrounded
+from est_cert._base.outputs import Outputs
 from est_cert._base.saving import Saved, save
 from est_cert._keras.chunks import MAX_CHUNK_ROWS, Images, read_chunks
 from est_cert._keras.graph import Shape
+from est_cert._keras.heads import check_claimed_logits, checked_probabilities
 from est_cert.metrics import predictive_entropy
 
 
@@ -21,7 +21,8 @@ class Predictor(Saved):
     """Averages the probabilities of ``n_samples`` fixed versions of a network.
 
     ``x`` is an array, a ``tf.data.Dataset`` or a ``keras.utils.PyDataset``. An image gets the
-    same result in every call, whatever else is in its batch.
+    same result in every call, whatever else is in its batch. Threads may share a predictor; they
+    take turns.
 
     Parameters
     ----------
@@ -51,6 +52,8 @@ class Predictor(Saved):
         self.n_samples = check_count("n_samples", n_samples)
         self.from_logits = bool(from_logits)
         self.batch_size = check_count("batch_size", batch_size)
+        # Drawing a sample sets weights or a random stream, which no other thread may then move.
+        self._one_at_a_time = threading.RLock()
 
     def predict(self, x: Images) -> np.ndarray:
         """The mean probabilities. Memory doesn't grow with the sample count.
@@ -127,21 +130,22 @@ class Predictor(Saved):
         raise NotImplementedError
 
     def _map(self, compute: Callable[[np.ndarray], np.ndarray], x: Images) -> list[np.ndarray]:
-        return [
-            compute(images[rows])
-            for images, _ in read_chunks(x)
-            for rows in row_blocks(len(images), 1, self._rows_at_once)
-        ]
+        results = []
+        for images, _ in read_chunks(x):
+            for rows in row_blocks(len(images), 1, self._rows_at_once):
+                with self._one_at_a_time:
+                    results.append(compute(images[rows]))
+        return results
 
     def _proba(self, images: np.ndarray) -> Iterator[np.ndarray]:
         for group in self._draws(images):
             name, rows = "the model's output", group.reshape(-1, group.shape[-1])
             if self.from_logits:
+                check_claimed_logits(group[0])
                 outputs = Outputs.read(rows, True, name)
                 rows = outputs.finish(outputs.proba(), np.float32)
             else:
-                advice = f"If it gives logits, set {option('from_logits', True)}."
-                rows = check_probabilities(unrounded(rows), name, logits_advice=advice)
+                rows = checked_probabilities(rows)
             yield rows.reshape(group.shape)
 
     def _mean(self, images: np.ndarray) -> np.ndarray:

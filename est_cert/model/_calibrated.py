@@ -20,13 +20,17 @@ from est_cert._base.pixels import BYTE_RANGE, check_limits
 from est_cert._base.progress import progress_bar
 from est_cert._base.saving import Saved, save
 from est_cert._base.scored import Needs, Scored, Shifts, name_of
-from est_cert._keras.chunks import Images
+from est_cert._keras.chunks import Images, checked_weights
+from est_cert._keras.inference import conform
 from est_cert._keras.scorer import Scorer
 from est_cert.calibration import CALIBRATORS, AccuracyEstimate, Calibrator
 from est_cert.methods import Predictor
-from est_cert.model._deployment import deployable_model, export_model
-from est_cert.model._fit_checks import check_fit
+from est_cert.model._deployment import deployable_model, parts_of
+from est_cert.model._export_checks import check_export, trial_images
+from est_cert.model._exports import check_target, export_model
+from est_cert.model._fit_checks import check_fit, check_scale
 from est_cert.model._shift_plan import Corruptions, as_list, plan_shifts
+from est_cert.model._weights import weight_options
 
 
 class CalibratedModel(Saved):
@@ -37,7 +41,8 @@ class CalibratedModel(Saved):
     Parameters
     ----------
     model : a Keras model, or a predictor of `est_cert.methods`
-        With one image input, and a softmax, sigmoid or logits output.
+        With one image input, and a softmax, sigmoid or logits output. A KerasHub
+        classifier's preprocessor is applied, saved and exported with it.
     method : a key of `est_cert.calibration.CALIBRATORS`, or a calibrator
         A calibrator is cloned, and its own ``from_logits`` is set for you.
     from_logits : bool
@@ -122,7 +127,9 @@ class CalibratedModel(Saved):
         self._scorer = Scorer(model, self.from_logits, preprocess, self.batch_size)
         self.model = self._scorer.model
 
-    def fit(self, x: Images, y: Any = None, *, progress: bool = False) -> Self:
+    def fit(
+        self, x: Images, y: Any = None, *, sample_weight: Any = None, progress: bool = False
+    ) -> Self:
         """Fit the calibrator on images that the network was not trained on.
 
         Parameters
@@ -130,6 +137,9 @@ class CalibratedModel(Saved):
         x : images
         y : array of shape (N,), or one-hot
             Left out if ``x`` is a data set, which yields the labels itself.
+        sample_weight : array of shape (N,), optional
+            How much each image counts. A data set yields its own, after the labels. A method that
+            can't use weights refuses them.
         progress : bool
             Show a bar on standard error.
 
@@ -139,11 +149,12 @@ class CalibratedModel(Saved):
         """
         method = CALIBRATORS[self.method]() if isinstance(self.method, str) else clone(self.method)
         calibrator = method.set_params(from_logits=self._scorer.gives_logits)
-        probe = partial(self._score_for_fit, x, y, Needs(), False)
+        probe = partial(self._score_for_fit, x, y, None, Needs(), False)
         shifts = plan_shifts(calibrator.needs, self.corruption, self.severities, probe)
-        scored = self._score_for_fit(x, y, calibrator.needs, progress, shifts)
+        scored = self._score_for_fit(x, y, sample_weight, calibrator.needs, progress, shifts)
         check_fit(scored, self._scorer, self.class_names)
         options = {"shifted": scored.shifted} if shifts else {}
+        options |= weight_options(calibrator.fit, scored.weights)
         self.calibrator_ = calibrator.fit(scored.clean, scored.labels, **options)
         self.image_shape_, self.pixel_range_ = scored.image_shape, scored.pixel_range
         return self
@@ -239,7 +250,7 @@ class CalibratedModel(Saved):
         adapted.calibrator_ = calibrator.adapted_to(self._observe(x, as_batch=True).clean)
         return adapted
 
-    def evaluate(self, x: Images, y: Any = None) -> dict[str, float]:
+    def evaluate(self, x: Images, y: Any = None, *, sample_weight: Any = None) -> dict[str, float]:
         """Score the calibrated predictions on labelled images.
 
         Parameters
@@ -247,6 +258,8 @@ class CalibratedModel(Saved):
         x : images, or the result of `observe`
         y : array of shape (N,), or one-hot
             Left out if ``x`` is a data set.
+        sample_weight : array of shape (N,), optional
+            As in `fit`.
 
         Returns
         -------
@@ -254,8 +267,11 @@ class CalibratedModel(Saved):
             As from `est_cert.metrics.summarize`. The calibration errors are those of
             `predict_confidence`.
         """
-        scored = self._observe(x, y, labelled=True)
-        return self._fitted().evaluate(scored.clean, scored.labels)
+        scored, evaluate = (
+            self._observe(x, y, sample_weight, labelled=True),
+            self._fitted().evaluate,
+        )
+        return evaluate(scored.clean, scored.labels, **weight_options(evaluate, scored.weights))
 
     def estimate_accuracy(self, x: Images) -> AccuracyEstimate:
         """The accuracy on unlabelled images.
@@ -299,7 +315,10 @@ class CalibratedModel(Saved):
         )
 
     def export(self, path: PathLike, format: str = "keras", with_confidence: bool = False) -> None:
-        """Write `to_keras` for another runtime.
+        """Write `to_keras` for another runtime, with the class names.
+
+        The outputs are named "probabilities" and "confidence". The file is kept only if it runs
+        there, and agrees with `predict`.
 
         Parameters
         ----------
@@ -308,7 +327,18 @@ class CalibratedModel(Saved):
         format : "keras", "saved_model", "litert" or "onnx"
         with_confidence : bool
         """
-        export_model(self.to_keras(with_confidence=with_confidence), path, format)
+        check_target(path, format)
+        fitted = self._scorer, self._fitted(), self.image_shape_, self.value_range
+        model = deployable_model(*fitted, with_confidence, format in ("litert", "onnx"))
+        outputs = self.observe(images := trial_images(self.image_shape_, self.pixel_range_))
+        expected = {"probabilities": self.predict(outputs)}
+        if with_confidence:
+            expected["confidence"] = self.predict_confidence(outputs)
+        images = conform(images, model.input.shape[1:])
+        check = partial(
+            check_export, images=images, expected=expected, parts=parts_of(self._scorer)
+        )
+        export_model(model, path, format, self.class_names, check)
 
     @property
     def image_temperature_(self) -> Any:
@@ -325,7 +355,7 @@ class CalibratedModel(Saved):
         return self.calibrator_
 
     def _score_for_fit(
-        self, x: Images, y: Any, needs: Needs, progress: bool, shifts: Shifts
+        self, x: Images, y: Any, weights: Any, needs: Needs, progress: bool, shifts: Shifts
     ) -> Scored:
         total = x.shape[0] * (len(shifts) + 1) if hasattr(x, "shape") else None
         statistics = partial(pixel_statistics, value_range=self.value_range or BYTE_RANGE)
@@ -334,6 +364,8 @@ class CalibratedModel(Saved):
                 x,
                 y,
                 shifts,
+                sample_weight=weights,
+                verify=True,
                 statistics=statistics if needs.pixel_statistics else None,
                 value_range=self.value_range,
                 seed=[self.seed],
@@ -341,14 +373,30 @@ class CalibratedModel(Saved):
             )
 
     def _observe(
-        self, x: Images, y: Any = None, *, labelled: bool = False, as_batch: bool = False
+        self,
+        x: Images,
+        y: Any = None,
+        weights: Any = None,
+        *,
+        labelled: bool = False,
+        as_batch: bool = False,
     ) -> Scored:
         """A batch that is judged as a whole needs no statistics of each image."""
         reads_pixels = self._fitted().needs.pixel_statistics and not as_batch
         if isinstance(x, Outputs):
-            return Scored(x, y)
+            return Scored(
+                x, y, weights=None if weights is None else checked_weights(weights, len(x))
+            )
         statistics = self._comparable_statistics if reads_pixels else None
-        return self._scorer.score(x, y, labelled=labelled, statistics=statistics)
+        scored = self._scorer.score(
+            x, y, labelled=labelled, sample_weight=weights, statistics=statistics
+        )
+        check_scale(scored.pixel_range, self.pixel_range_, self.value_range)
+        if as_batch and scored.weights is not None and np.ptp(scored.weights):
+            warnings.warn(
+                "The data set has weights, but here all images count alike.", stacklevel=3
+            )
+        return scored
 
     def _comparable_statistics(self, images: np.ndarray) -> np.ndarray:
         statistics = pixel_statistics(images, self.value_range or BYTE_RANGE)

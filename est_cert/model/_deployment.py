@@ -1,23 +1,17 @@
-"""The calibrated model as stock Keras, and as files for other runtimes."""
+"""The calibrated model as stock Keras."""
 
-import contextlib
-import importlib.util
-import io
-from pathlib import Path
+from collections.abc import Callable
 
 import keras
 from keras import KerasTensor, layers, ops
 
-from est_cert._base.arguments import check_choice
-from est_cert._base.choices import EXPORT_SUFFIXES
-from est_cert._base.files import PathLike, atomic_path
 from est_cert._base.graph_outputs import GraphOutputs
 from est_cert._base.pixel_statistics import statistics_with
 from est_cert._base.pixels import BYTE_RANGE, ValueRange
-from est_cert._keras.graph import all_layers
+from est_cert._keras.graph import all_layers, with_xla_of
 from est_cert._keras.inference import call_for_inference
-from est_cert._keras.model_files import require_safe_to_load
-from est_cert._keras.scorer import Scorer
+from est_cert._keras.portable import needs_fixed_size, portable
+from est_cert._keras.scorer import Scorer, is_runtime_file, networks_of
 from est_cert._keras.seeding import seeded
 from est_cert.calibration import Calibrator
 from est_cert.methods import DeepEnsemble
@@ -31,18 +25,31 @@ def deployable_model(
     fitted_shape: tuple[int, ...],
     value_range: ValueRange | None,
     with_confidence: bool,
+    is_portable: bool = False,
 ) -> keras.Model:
+    """With ``is_portable``, it is fit only for converting to LiteRT or ONNX."""
+    parts = parts_of(scorer)
+    for layer in (layer for part in parts for layer in all_layers(part)):
+        if type(layer).__module__.startswith("est_cert."):
+            raise ValueError(
+                f"The model can't be exported: {type(layer).__name__} is not a stock Keras layer."
+            )
+
+    def run(layer: keras.Layer, x: KerasTensor, name: str) -> KerasTensor:
+        return _run(portable(layer) if is_portable else layer, x, name)
+
     scorer.refresh()
     own_shape = scorer.image_shape if scorer.preprocess is None else None
     reads_pixels = calibrator.needs.pixel_statistics
-    if own_shape and reads_pixels:  # pixel statistics hold only at the size of the fit
+    # Pixel statistics hold only at the size of the fit.
+    if own_shape and (reads_pixels or (is_portable and any(map(needs_fixed_size, parts)))):
         own_shape = tuple(own or fitted for own, fitted in zip(own_shape, (*fitted_shape, 1)))
     with seeded(0):
         images = keras.Input(own_shape or fitted_shape, name="images")
         x = images
         if scorer.preprocess is not None:
-            x = _run(scorer.preprocess, x, "preprocess")
-        scores = _network_scores(scorer, x)
+            x = run(scorer.preprocess, x, "preprocess")
+        scores = _network_scores(scorer, x, run)
         is_sigmoid = scores.shape[-1] == 1
         if is_sigmoid:
             negative = 0 * scores if scorer.gives_logits else 1 - scores
@@ -58,23 +65,29 @@ def deployable_model(
         confidence = layers.Identity(name="confidence", dtype="float32")(confidence[:, 0])
         outputs = [proba, confidence] if with_confidence else proba
         model = keras.Model(images, outputs, name="calibrated")
-    for layer in all_layers(model):
-        if type(layer).__module__.startswith("est_cert."):
-            raise ValueError(
-                f"The model can't be exported: {type(layer).__name__} is not a stock Keras layer."
-            )
+    for part in parts:
+        with_xla_of(part, model)
     return model
 
 
-def _network_scores(scorer: Scorer, x: KerasTensor) -> KerasTensor:
+def parts_of(scorer: Scorer) -> list[keras.Layer]:
+    return [*([] if scorer.preprocess is None else [scorer.preprocess]), *networks_of(scorer.model)]
+
+
+def _network_scores(scorer: Scorer, x: KerasTensor, run: Callable[..., KerasTensor]) -> KerasTensor:
     if scorer.network is not None:
-        return _as_rows(_run(scorer.network, x, "network"))
+        return _as_rows(run(scorer.network, x, "network"))
+    if is_runtime_file(scorer.model):
+        raise ValueError(
+            "The model can't be exported: it came as a SavedModel, ONNX or LiteRT file, which has "
+            "no Keras layers to add to. Use est_cert.load, or calibrate the Keras model behind it."
+        )
     if not isinstance(ensemble := scorer.model, DeepEnsemble):
         raise ValueError(
             f"{type(scorer.model).__name__} can't be exported: it draws its samples while it "
             "predicts, which stock layers can't repeat. Use est_cert.load, or a DeepEnsemble."
         )
-    members = [_as_rows(_run(m, x, f"member_{i}")) for i, m in enumerate(ensemble.models)]
+    members = [_as_rows(run(m, x, f"member_{i}")) for i, m in enumerate(ensemble.models)]
     if ensemble.from_logits:
         members = [ops.sigmoid(m) if m.shape[-1] == 1 else ops.softmax(m) for m in members]
     return sum(members[1:], members[0]) / len(members)
@@ -92,44 +105,3 @@ def _run(layer: keras.Layer, x: KerasTensor, name: str) -> KerasTensor:
 def _as_rows(scores: KerasTensor) -> KerasTensor:
     scores = scores if scores.dtype == "float32" else ops.cast(scores, "float32")
     return ops.expand_dims(scores, -1) if len(scores.shape) == 1 else scores
-
-
-def export_model(model: keras.Model, path: PathLike, format: str) -> None:
-    check_choice("format", format, EXPORT_SUFFIXES)
-    target, suffix = Path(path), EXPORT_SUFFIXES[format]
-    if suffix and target.suffix != suffix:
-        raise ValueError(f"The name of a {format} file must end in {suffix}; got {target}.")
-    if format == "onnx" and not all(map(importlib.util.find_spec, ("tf2onnx", "onnxruntime"))):
-        raise ImportError(
-            "ONNX export needs more packages. Install est_cert with its 'onnx' extra."
-        )
-    is_folder = format == "saved_model"
-    if is_folder and target.exists():
-        is_replaceable = target.is_dir() and (
-            (target / "saved_model.pb").exists() or not any(target.iterdir())
-        )
-        if not is_replaceable:
-            raise FileExistsError(
-                f"{target} exists and is not a SavedModel, so it is not replaced."
-            )
-    with atomic_path(target, folder=is_folder) as draft:
-        if format == "keras":
-            require_safe_to_load(model)
-            model.save(draft)
-            return
-        model(ops.zeros((1, *(side or 64 for side in model.input.shape[1:]))))  # ONNX needs a call
-        with contextlib.redirect_stdout(io.StringIO()):  # the converters print despite verbose
-            model.export(str(draft), "tf_saved_model" if is_folder else format, verbose=False)
-        if format == "onnx":
-            _require_runnable(draft)
-
-
-def _require_runnable(path: Path) -> None:
-    """The converter only logs an op that it can't translate, and writes a broken file."""
-    import onnxruntime
-
-    try:
-        onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    except Exception as error:  # its errors share no narrower base
-        cause = str(error).split("failed:")[-1].strip()
-        raise ValueError(f"The model can't be exported to ONNX: {cause}") from error

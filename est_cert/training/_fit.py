@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from est_cert._base.inputs import as_numbers, check_labels
 from est_cert._base.progress import progress_bar
-from est_cert._keras.graph import all_layers, check_model, image_shape_of
+from est_cert._keras.graph import all_layers, allows_xla, check_model, image_shape_of
 from est_cert._keras.inference import Tensor, conform
 from est_cert._keras.seeding import resolve_seed
 from est_cert.networks import fast_on_cpu
@@ -91,7 +91,9 @@ def fit(
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
     losses = keras.losses
     loss = losses.BinaryCrossentropy if n_outputs == 1 else losses.SparseCategoricalCrossentropy
-    trainer.compile(optimizer, loss(from_logits=from_logits))
+    trainer.compile(
+        optimizer, loss(from_logits=from_logits), jit_compile="auto" if allows_xla(model) else False
+    )
     with progress_bar(label, recipe.epochs * len(batches), shown=bool(label)) as advance:
         report = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda _, logs: advance(note=f"loss {float(logs['loss']):.3f}"),

@@ -54,3 +54,11 @@ def test_bfloat16_inference_follows_stock_keras_and_later_changes():
     norm.set_weights(np.random.default_rng(0).uniform(0.5, 2, (4, 128)))
     ours, stock = (keras.ops.cast(one(X, training=False), "float32") for one in (fused, model))
     np.testing.assert_allclose(ours, stock, rtol=2**-7, atol=1e-5)
+
+
+def test_a_recorded_mask_argument_is_replayed():
+    """Keras before 3.16 records mask=None on every call of batch norm."""
+    images = keras.Input((4, 4, 2))
+    model = keras.Model(images, keras.layers.BatchNormalization()(images, mask=None))
+    x = np.random.default_rng(0).normal(size=(3, 4, 4, 2)).astype("float32")
+    np.testing.assert_allclose(fast_on_cpu(model)(x), model(x), atol=1e-5)

@@ -2,6 +2,7 @@
 
 import random
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -110,3 +111,12 @@ def test_memory_does_not_grow_with_the_sample_count():
         return result
 
     assert peak(60) < 1.5 * peak(4)
+
+
+def test_threads_get_what_one_thread_gets(predictor):
+    parts = [X, X[::-1]]
+    alone = [predictor.predict(part) for part in parts]
+    with ThreadPoolExecutor(2) as pool:
+        np.testing.assert_allclose(
+            list(pool.map(predictor.predict, parts * 5)), alone * 5, atol=1e-6
+        )

@@ -15,7 +15,7 @@ from est_cert._base.pixel_statistics import pixel_statistics, statistics_with
 from est_cert.calibration import CALIBRATORS, SurrogateCalibration
 from est_cert.corruptions import corrupt
 from est_cert.methods import DeepEnsemble, MCDropout
-from est_cert.model._deployment import export_model
+from est_cert.model._exports import export_model
 from tests.support import digits, small_cnn, trained_cnn
 
 CALIBRATION = digits().calibration
@@ -62,7 +62,7 @@ def run_litert(path, x=X):
 
     runner = Interpreter(str(path)).get_signature_runner()
     outputs = runner(**{next(iter(runner.get_input_details())): x})
-    return sorted(outputs.values(), key=lambda output: -output.ndim)
+    return [outputs[name] for name in ("probabilities", "confidence") if name in outputs]
 
 
 def run_onnx(path, x=X):
@@ -118,7 +118,7 @@ def test_pixel_statistics_of_colour_images_survive_export(format, tmp_path):
     images = keras.Input(x.shape[1:])
     model = keras.Model(images, statistics_with(keras.ops, images, (-1, 1)))
     name, run = RUNTIMES[format]
-    export_model(model, tmp_path / name, format)
+    export_model(model, tmp_path / name, format, None, check=lambda run: None)
     np.testing.assert_allclose(run(tmp_path / name, x)[0], pixel_statistics(x, (-1, 1)), atol=1e-4)
 
 

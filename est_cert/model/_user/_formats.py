@@ -1,5 +1,8 @@
 """The kinds of file that a user's model can come in."""
 
+import zipfile
+from pathlib import Path
+
 from est_cert._base.archives import open_zip
 from est_cert._base.files import PathLike, existing_file
 from est_cert._base.saving import MANIFEST, load
@@ -7,17 +10,56 @@ from est_cert._keras.graph import check_model
 from est_cert._keras.model_files import load_keras_model
 from est_cert._keras.scorer import Classifier
 from est_cert.methods import Predictor
+from est_cert.model._user._runtime_model import RuntimeModel
+
+_RUNTIMES = {".onnx": "onnx", ".tflite": "litert", ".lite": "litert"}
+_KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
+_ACCEPTED = "a .keras, .h5, .onnx or .tflite file, or a SavedModel's folder"
+_OTHER_KINDS = {
+    suffix: what
+    for what, suffixes in {
+        "a PyTorch file. Export the model to ONNX": (".pt", ".pth", ".pt2"),
+        "weights without their model. Load them, and save the model": (".safetensors", ".ckpt"),
+        "a pickle, which is never opened. Load it yourself, and save the model": (
+            ".pkl",
+            ".joblib",
+        ),
+        "a bare TensorFlow graph. Write it as a SavedModel": (".pb",),
+    }.items()
+    for suffix in suffixes
+}
 
 
-def load_user_model(path: PathLike) -> Classifier:
-    """A Keras model, or a predictor that est_cert saved."""
-    if existing_file(path).suffix not in (".h5", ".hdf5"):
-        with open_zip(path, "a Keras model (.keras or .h5)") as archive:
-            is_ours = MANIFEST in archive.namelist()
-        if is_ours:
-            if not isinstance(saved := load(path), Predictor):
-                raise ValueError(
-                    f"{path} is already calibrated. Pass the model that it was made from."
-                )
-            return saved
+def load_user_model(path: PathLike, from_logits: bool = False) -> Classifier:
+    """A Keras model, a predictor that est_cert saved, or a file for another runtime."""
+    source = Path(path)
+    folder = source.parent if source.name == "saved_model.pb" else source
+    if (folder / "saved_model.pb").is_file():
+        return RuntimeModel.open(folder, "saved_model", from_logits)
+    if source.is_dir():
+        raise IsADirectoryError(
+            f"{path} is a folder without saved_model.pb. Pass {_ACCEPTED}; a KerasHub preset "
+            "becomes a .keras file with model.save()."
+        )
+    if (suffix := existing_file(source).suffix.lower()) in _RUNTIMES:
+        return RuntimeModel.open(source, _RUNTIMES[suffix], from_logits)
+    if suffix in _OTHER_KINDS:
+        raise ValueError(f"{path} is {_OTHER_KINDS[suffix]}, and pass {_ACCEPTED}.")
+    if zipfile.is_zipfile(source):
+        with open_zip(source, "a Keras model") as archive:
+            members = archive.namelist()
+        if MANIFEST in members:
+            return _load_predictor(path)
+        if "config.json" not in members:
+            raise ValueError(
+                f"{path} is an archive of other files. Unpack it, and pass {_ACCEPTED}."
+            )
+    elif suffix not in (*_KERAS_SUFFIXES, ".estcert"):
+        raise ValueError(f"{path} is not a kind of model that est_cert reads. Pass {_ACCEPTED}.")
     return check_model(load_keras_model(path), str(path))
+
+
+def _load_predictor(path: PathLike) -> Predictor:
+    if not isinstance(saved := load(path), Predictor):
+        raise ValueError(f"{path} is already calibrated. Pass the model that it was made from.")
+    return saved

@@ -4,20 +4,24 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from keras import layers
 
-from est_cert._base.arguments import check_count
+from est_cert._base.arguments import check_choice, check_count
+from est_cert._base.choices import RESIZINGS
 from est_cert._base.files import PathLike
 from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
-from est_cert._base.pixels import ImageShape
-from est_cert._keras.graph import all_layers, check_model
-from est_cert._keras.scorer import Classifier, Scorer, input_shape_of
+from est_cert._base.pixels import BYTE_RANGE, ImageShape
+from est_cert._keras.agreement import N_PROBED
+from est_cert._keras.graph import all_layers, check_model, leading_layers
+from est_cert._keras.scorer import Classifier, Scorer, input_shape_of, networks_of
 from est_cert.data import ImageSet, open_images
 from est_cert.methods import Predictor
+from est_cert.model._fit_checks import near_chance, scaled_twice
 from est_cert.model._user._formats import load_user_model
 from est_cert.model._user._image_stream import ImageStream
 from est_cert.model._user._pixel_scales import preprocessing_for, shape_to_read
@@ -41,6 +45,8 @@ class UserJob:
     pixel_scale : str
     scorer : object
         Runs the model on raw pixels. Its methods are internal.
+    resize : str
+        How files are brought to ``shape``.
 
     Examples
     --------
@@ -58,6 +64,7 @@ class UserJob:
     shape: ImageShape
     pixel_scale: str
     scorer: Scorer
+    resize: str = "bilinear"
 
     @classmethod
     def open(
@@ -69,13 +76,15 @@ class UserJob:
         from_logits: bool = False,
         class_names: PathLike | Sequence[str] | None = None,
         image_size: Sequence[int] | None = None,
+        resize: str = "bilinear",
+        labels: PathLike | None = None,
     ) -> "UserJob":
         """Open a model and its images, and check that their shapes and classes agree.
 
         Parameters
         ----------
         model : keras.Model, Predictor or path
-            A trained classifier, or its file.
+            A trained classifier, or its file: .keras, .h5, .onnx, .tflite or a SavedModel.
         data : path or (x, y)
             A folder with a subfolder for each class, an .npz file, or raw pixels and labels. The
             model must not have been trained on them.
@@ -87,15 +96,26 @@ class UserJob:
             The classes in the model's order, or a file with one on each line. None means the
             subfolders' alphabetical order.
         image_size : (height, width) or None, default=None
-            For a model that takes any size.
+            For a model that takes any size. If it resizes by itself, as a KerasHub classifier
+            does, a folder is read at that size by default.
+        resize : str, default="bilinear"
+            How files are brought to that size, as in `est_cert.CalibratedModel`.
+        labels : path or None, default=None
+            A table of files and their classes, for a folder without subfolders.
 
         Returns
         -------
         UserJob
         """
-        images = open_images(data, class_names=class_names)
-        network = load_user_model(model) if isinstance(model, str | os.PathLike) else model
+        check_choice("resize", resize, RESIZINGS)
+        reading: dict[str, Any] = {} if resize == "bilinear" else {"resize": resize}
+        reading |= {} if labels is None else {"labels": labels}
+        images = open_images(data, class_names=class_names, **reading)
+        is_file = isinstance(model, str | os.PathLike)
+        network = load_user_model(model, from_logits) if is_file else model
         network = network if isinstance(network, Predictor) else check_model(network)
+        if not image_size and isinstance(data, str | os.PathLike) and Path(data).is_dir():
+            image_size = _size_it_resizes_to(network)  # arrays go in as they are
         shape = shape_to_read(expected := input_shape_of(network), images, image_size)
         scale = pixel_scale or ("0-1" if images.is_unit_scale else "0-255")
         if pixel_scale is None and scale == "0-255" and not _scales_its_input(network):
@@ -105,7 +125,9 @@ class UserJob:
                 stacklevel=3,
             )
         scorer = Scorer(network, from_logits, preprocessing_for(expected, scale, shape))
-        n_classes = max(2, scorer.scores(images.read(shape, [0])).shape[1])
+        first = images.read(shape, np.arange(min(len(images), N_PROBED)))
+        n_classes = max(2, scorer.scores(first).shape[1])
+        scorer.verify(first)
         assert images.labels is not None
         source = "The data" if isinstance(data, tuple) else data
         if images.class_names is not None and len(images.class_names) != n_classes:
@@ -119,7 +141,15 @@ class UserJob:
                 f"{n_classes - 1}."
             )
         return cls(
-            network, images, images.labels, images.class_names, n_classes, shape, scale, scorer
+            network,
+            images,
+            images.labels,
+            images.class_names,
+            n_classes,
+            shape,
+            scale,
+            scorer,
+            resize,
         )
 
     @staticmethod
@@ -144,7 +174,7 @@ class UserJob:
         Scorer
             As the attribute ``scorer``.
         """
-        model = load_user_model(path)
+        model = load_user_model(path, from_logits)
         return Scorer(
             model, from_logits, preprocessing_for(input_shape_of(model), pixel_scale, shape)
         )
@@ -226,26 +256,38 @@ class UserJob:
         rows = np.concatenate(parts)
         self.images.check(self.shape, rows)
         some = rows[:_PROBED_IMAGES]
-        top = Outputs.read(self.scorer.scores(self.stream(some)), self.scorer.gives_logits).top
-        accuracy = np.mean(top == self.labels[some])
-        chance = 1 / self.n_classes
-        if accuracy > chance + 0.1 * (1 - chance):
+        outputs = Outputs.read(self.scorer.scores(self.stream(some)), self.scorer.gives_logits)
+        self.scorer.check_logits(outputs)
+        if finding := near_chance(np.mean(outputs.top == self.labels[some]), self.n_classes):
+            message = (
+                f"{finding} The likely causes are the pixel scale (now {self.pixel_scale}; see "
+                f"{option('pixel_scale')}) and the class order (see {option('class_names')})."
+            )
+        elif finding := scaled_twice(self.scorer, BYTE_RANGE):
+            message = f"{finding} It is now {self.pixel_scale}; see {option('pixel_scale')}."
+        else:
             return None
-        message = (
-            f"Accuracy is {accuracy:.1%}, near chance ({chance:.1%}). The likely causes are the "
-            f"pixel scale (now {self.pixel_scale}; see {option('pixel_scale')}) and the class "
-            f"order (see {option('class_names')})."
-        )
         warnings.warn(message, stacklevel=3)
         return message
 
 
 def _scales_its_input(model: Classifier) -> bool:
-    network = (
-        getattr(model, "models", [getattr(model, "model", model)])[0]
-        if isinstance(model, Predictor)
-        else model
+    """True also for a file of another runtime, whose layers can't be seen."""
+    return all(
+        any(
+            isinstance(part, layers.Rescaling | layers.Normalization)
+            for part in all_layers(network)
+        )
+        for network in networks_of(model)[:1]
     )
-    return any(
-        isinstance(part, layers.Rescaling | layers.Normalization) for part in all_layers(network)
-    )
+
+
+def _size_it_resizes_to(model: Classifier) -> tuple[int, int] | None:
+    """For a model that takes any size. Files of this size pass its own resizing unchanged."""
+    if None in (input_shape_of(model) or ())[:2]:
+        for layer in (
+            part for network in networks_of(model)[:1] for part in leading_layers(network)
+        ):
+            if isinstance(layer, layers.Resizing):
+                return layer.height, layer.width
+    return None

@@ -1,0 +1,45 @@
+"""Checks, on a few images, that a model is one fixed function and that we run it as it runs."""
+
+from collections.abc import Callable
+
+import keras
+import numpy as np
+
+from est_cert._base.outputs import Outputs
+
+N_PROBED = 8
+_REPEAT_TOLERANCE = 1e-3
+_TOLERANCE = 0.05  # leaves room for half precision, and for a GPU's rounding
+
+
+def check_repeatable(proba_of: Callable[[np.ndarray], np.ndarray], images: np.ndarray) -> None:
+    first = proba_of(images)
+    if np.abs(proba_of(images) - first).max() > _REPEAT_TOLERANCE:
+        raise ValueError(
+            "The model gives other outputs each time that it sees the same images. Dropout or a "
+            "random layer is probably called with training=True. Build it without that argument; "
+            "est_cert.methods.MCDropout then samples the dropout repeatably."
+        )
+    if np.abs(proba_of(images[[0] * len(images)])[0] - first[0]).max() > _TOLERANCE:
+        raise ValueError(
+            "The model's output for an image depends on the other images of its batch. Batch norm "
+            "is probably called with training=True. Build it without that argument."
+        )
+
+
+def check_own_predict(
+    model: keras.Model, inputs: np.ndarray, proba: np.ndarray, from_logits: bool
+) -> None:
+    """``proba`` is what we made of ``inputs``, with two columns for a sigmoid."""
+    given = getattr(model, "own_predict", model.predict)(inputs, verbose=0)
+    own = np.asarray(keras.tree.flatten(given)[0], np.float32).reshape(len(inputs), -1)
+    if from_logits:
+        own = Outputs.read(own, True).proba()
+    elif own.shape[1] == 1:
+        own = np.concatenate([1 - own, own], axis=1)
+    if own.shape != proba.shape or np.abs(own - proba).max() > _TOLERANCE:
+        raise ValueError(
+            "The model's own predict() gives other outputs than its layers do, so it runs a "
+            "preprocessor or another step outside them. Make that step a layer of the model, or "
+            "take it out of predict() and pass it as `preprocess`."
+        )

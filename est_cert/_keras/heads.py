@@ -1,0 +1,56 @@
+"""What kind of scores a model gives: read from its graph where that shows it, else from them."""
+
+import warnings
+from typing import Literal, NoReturn
+
+import numpy as np
+
+from est_cert._base.inputs import check_probabilities
+from est_cert._base.options import option
+from est_cert._base.outputs import unrounded
+
+# "sigmoid" is a single output, and "sigmoids" one for each class. Logits are "open".
+Head = Literal["softmax", "sigmoid", "sigmoids", "open"]
+
+_NAME = "the model's output"
+_ROUNDING = 0.02  # what a half-precision softmax leaves of its sum
+_ENOUGH_VALUES = 24  # fewer logits could all lie from 0 to 1 by chance
+
+
+def head_of_scores(scores: np.ndarray) -> Head:
+    """What scores of shape (N, K) look like."""
+    if not (scores.min() >= -1e-4 and scores.max() <= 1 + 1e-4):
+        return "open"
+    if scores.shape[1] == 1:
+        return "sigmoid"
+    return "softmax" if np.abs(scores.sum(axis=1) - 1).max() < _ROUNDING else "sigmoids"
+
+
+def refuse_sigmoids(evidence: str) -> NoReturn:
+    raise ValueError(
+        f"{evidence}, as in a multi-label model. est_cert calibrates one choice among the classes: "
+        "a softmax, a single sigmoid, or the logits of either."
+    )
+
+
+def checked_probabilities(scores: np.ndarray) -> np.ndarray:
+    """A model's outputs as probabilities, or an error that says what they are instead."""
+    if head_of_scores(scores) == "sigmoids":
+        refuse_sigmoids(
+            "The model's outputs lie from 0 to 1 but don't sum to 1, so they look like "
+            f"{scores.shape[1]} separate sigmoids"
+        )
+    advice = f"If it gives logits, set {option('from_logits', True)}."
+    return check_probabilities(unrounded(scores), _NAME, logits_advice=advice)
+
+
+def check_claimed_logits(scores: np.ndarray) -> None:
+    """Catch an activation that no graph shows. A second one would distort every confidence."""
+    head = head_of_scores(scores)
+    if head == "open" or scores.size < _ENOUGH_VALUES:
+        return
+    found = f"{option('from_logits', True)} is set, but the model's outputs all lie from 0 to 1"
+    if head == "softmax":
+        raise ValueError(f"{found} and sum to 1, so they are probabilities. Leave it out.")
+    kind = "one sigmoid's" if head == "sigmoid" else "separate sigmoids', as in a multi-label model"
+    warnings.warn(f"{found}. They look like probabilities: {kind}.", stacklevel=2)
