@@ -123,7 +123,7 @@ class Scorer:
         self.refresh()
         images = images[:N_PROBED]
         check_repeatable(self._proba, images)
-        if is_sampler(model := self.model):
+        if not isinstance(model := self.model, keras.Model):
             return
         if not (allows_xla(model) or hasattr(model, "own_predict")) and model.jit_compile:
             return  # its own predict would stop at the op that XLA lacks

@@ -51,9 +51,11 @@ def deployable_model(
             x = run(scorer.preprocess, x, "preprocess")
         scores = _network_scores(scorer, x, run)
         is_sigmoid = scores.shape[-1] == 1
-        if is_sigmoid:
-            negative = 0 * scores if scorer.gives_logits else 1 - scores
-            scores = ops.concatenate([negative, scores], axis=-1)
+        if is_sigmoid:  # widened by broadcasting: LiteRT folds a column of zeros to one of no rows
+            row = GraphOutputs.constant
+            scores = (
+                scores * row([0, 1]) if scorer.gives_logits else scores * row([-1, 1]) + row([1, 0])
+            )
         logits = scores if scorer.gives_logits else ops.log(ops.maximum(scores, _SMALLEST_NORMAL))
         statistics = (
             statistics_with(ops, images, value_range or BYTE_RANGE) if reads_pixels else None

@@ -111,9 +111,9 @@ class UserJob:
         reading: dict[str, Any] = {} if resize == "bilinear" else {"resize": resize}
         reading |= {} if labels is None else {"labels": labels}
         images = open_images(data, class_names=class_names, **reading)
-        is_file = isinstance(model, str | os.PathLike)
-        network = load_user_model(model, from_logits) if is_file else model
-        network = network if isinstance(network, Predictor) else check_model(network)
+        if isinstance(model, str | os.PathLike):
+            model = load_user_model(model, from_logits)
+        network = model if isinstance(model, Predictor) else check_model(model)
         if not image_size and isinstance(data, str | os.PathLike) and Path(data).is_dir():
             image_size = _size_it_resizes_to(network)  # arrays go in as they are
         shape = shape_to_read(expected := input_shape_of(network), images, image_size)
