@@ -73,7 +73,10 @@ def _layer(kind: str, given: Config, custom_objects: Mapping[str, Any]) -> Any:
     if kind == "BatchNormalization" and isinstance(config["axis"], list):
         (config["axis"],) = config["axis"]
     if kind == "Lambda":
-        config["function"] = _function(config)
+        if (known := _preprocess_input_of(config)) is not None:
+            return known
+        if config.get("function_type") == "lambda":
+            raise ValueError("a lambda is not safe to load")
         config = {name: value for name, value in config.items() if name not in _DROPPED}
     for name, value in config.items():
         if name.endswith("_initializer") and isinstance(value, dict):
@@ -84,15 +87,14 @@ def _layer(kind: str, given: Config, custom_objects: Mapping[str, Any]) -> Any:
     )
 
 
-def _function(config: Config) -> Any:
+def _preprocess_input_of(config: Config) -> keras.Model | None:
     """Keras 2 stores a Lambda's bytecode. If that was a ``preprocess_input``, its module tells."""
     package, _, network = str(config.get("module")).rpartition(".")
-    if package.endswith(".applications") and "keras" in package:
-        module = f"keras.applications.{network}"
-        return {"module": module, "class_name": "function", "config": "preprocess_input"}
-    if config.get("function_type") == "lambda":
-        raise ValueError("a lambda is not safe to load")
-    return config["function"]
+    if not (package.endswith(".applications") and "keras" in package):
+        return None
+    images = keras.Input((None, None, 3))
+    scaled = getattr(keras.applications, network).preprocess_input(images)
+    return keras.Model(images, ops.cast(scaled, "float32"), name=config["name"])
 
 
 def _graph(config: Config, custom_objects: Mapping[str, Any]) -> keras.Model:

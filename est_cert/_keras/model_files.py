@@ -19,7 +19,10 @@ from est_cert._base.options import FLAGS, option
 from est_cert._keras.graph import finalize_weights
 from est_cert._keras.legacy_files import rebuild
 
-_MISSING_CODE = re.compile(r"(?:Could not (?:locate|deserialize)|Unknown) \w+:? '([^']+)'")
+_MISSING_CODE = re.compile(
+    r"Could not (?:(?:locate|deserialize)(?: class| function)? '|interpret activation .*?: )"
+    r"(?:keras\.layers\.)?([\w.>]+)"
+)
 # Keras can write tf.nn's activations, but reads them back only if it is given their names.
 _TF_ACTIVATIONS = {
     "softmax_v2": keras.activations.softmax,

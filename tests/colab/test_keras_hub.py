@@ -27,6 +27,7 @@ def as_photos(x):
 
 @pytest.fixture(scope="module")
 def task():
+    """The tests' one download. Its scope puts it before the fixture that bars the network."""
     model = keras_hub.models.ImageClassifier.from_preset(
         "hf://timm/resnet18.a1_in1k", num_classes=10
     )

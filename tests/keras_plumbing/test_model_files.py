@@ -14,6 +14,7 @@ from est_cert._base.options import FLAGS
 from est_cert._keras.graph import allows_xla
 from est_cert._keras.model_files import load_keras_model
 from est_cert.model import UserJob
+from est_cert.model._user._own_preprocessing import doubt_about_raw_pixels
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -59,7 +60,7 @@ MODELS = {
 FILES = [
     *((tf_keras, case, "m.h5") for case in MODELS),
     *((keras, case, "m.h5") for case in ("signed", "caffe", "imagenet", "tf.nn")),
-    *((keras, case, "m.keras") for case in ("lambda", "tf.nn")),
+    (keras, "tf.nn", "m.keras"),
 ]
 
 
@@ -76,6 +77,7 @@ def test_a_file_gives_its_makers_outputs_also_once_calibrated(k, case, name, tmp
     loaded, expected = load_keras_model(tmp_path / name), np.asarray(model(X.copy()))
     assert expected.std(axis=0).min() > 2e-5
     np.testing.assert_allclose(loaded(X), expected, atol=2e-6)
+    assert (doubt_about_raw_pixels(loaded) is None) == (case != "tf.nn")
     est_cert.CalibratedModel(loaded).fit(X, Y).save(tmp_path / "m.estcert")
     logits = est_cert.load(tmp_path / "m.estcert").scores(X)
     np.testing.assert_allclose(keras.ops.softmax(logits), expected, atol=2e-6)

@@ -119,7 +119,8 @@ def test_a_file_of_another_runtime_is_calibrated(name, write, activation, tolera
         inner = keras.Sequential([keras.Input((8, 8, 3)), *steps, layers.Dense(3, activation)])
     write(inner, tmp_path / name)
     y, options = labels_for(inner), {"from_logits": not activation}
-    job = UserJob.open(tmp_path / name, (PIXELS, y), **options)
+    with pytest.warns(UserWarning, match="doesn't show its pixel scale"):
+        job = UserJob.open(tmp_path / name, (PIXELS, y), **options)
     CalibratedModel(job.model, **options).fit(PIXELS, y).save(tmp_path / "m.estcert")
     (tmp_path / name).rename(tmp_path / "gone")
     loaded, expected = est_cert.load(tmp_path / "m.estcert"), CalibratedModel(inner, **options)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from keras import layers
 
 from est_cert._base.arguments import check_choice, check_count
 from est_cert._base.choices import RESIZINGS
@@ -17,13 +16,14 @@ from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import BYTE_RANGE, ImageShape
 from est_cert._keras.agreement import N_PROBED
-from est_cert._keras.graph import all_layers, check_model, leading_layers
-from est_cert._keras.scorer import Classifier, Scorer, input_shape_of, networks_of
+from est_cert._keras.graph import check_model
+from est_cert._keras.scorer import Classifier, Scorer, input_shape_of
 from est_cert.data import ImageSet, open_images
 from est_cert.methods import Predictor
 from est_cert.model._fit_checks import near_chance, scaled_twice
 from est_cert.model._user._formats import load_user_model
 from est_cert.model._user._image_stream import ImageStream
+from est_cert.model._user._own_preprocessing import doubt_about_raw_pixels, size_it_resizes_to
 from est_cert.model._user._pixel_scales import preprocessing_for, shape_to_read
 
 _PROBED_IMAGES = 128
@@ -115,13 +115,13 @@ class UserJob:
             model = load_user_model(model, from_logits)
         network = model if isinstance(model, Predictor) else check_model(model)
         if not image_size and isinstance(data, str | os.PathLike) and Path(data).is_dir():
-            image_size = _size_it_resizes_to(network)  # arrays go in as they are
+            image_size = size_it_resizes_to(network)  # arrays go in as they are
         shape = shape_to_read(expected := input_shape_of(network), images, image_size)
         scale = pixel_scale or ("0-1" if images.is_unit_scale else "0-255")
-        if pixel_scale is None and scale == "0-255" and not _scales_its_input(network):
+        if pixel_scale is None and scale == "0-255" and (doubt := doubt_about_raw_pixels(network)):
             warnings.warn(
-                "The model has no Rescaling or Normalization layer, and is given raw pixels from 0 "
-                f"to 255. If it was trained on another scale, set {option('pixel_scale')}.",
+                f"{doubt}, and is given raw pixels from 0 to 255. If it was trained on another "
+                f"scale, set {option('pixel_scale')}.",
                 stacklevel=3,
             )
         scorer = Scorer(network, from_logits, preprocessing_for(expected, scale, shape))
@@ -269,25 +269,3 @@ class UserJob:
             return None
         warnings.warn(message, stacklevel=3)
         return message
-
-
-def _scales_its_input(model: Classifier) -> bool:
-    """True also for a file of another runtime, whose layers can't be seen."""
-    return all(
-        any(
-            isinstance(part, layers.Rescaling | layers.Normalization)
-            for part in all_layers(network)
-        )
-        for network in networks_of(model)[:1]
-    )
-
-
-def _size_it_resizes_to(model: Classifier) -> tuple[int, int] | None:
-    """For a model that takes any size. Files of this size pass its own resizing unchanged."""
-    if None in (input_shape_of(model) or ())[:2]:
-        for layer in (
-            part for network in networks_of(model)[:1] for part in leading_layers(network)
-        ):
-            if isinstance(layer, layers.Resizing):
-                return layer.height, layer.width
-    return None
