@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from est_cert._base.features import TINY
 from est_cert._base.outputs import DOUBT_FLOOR
 
 Tensor = Any
@@ -72,6 +73,9 @@ class GraphOutputs:
 
     def row_sum(self, values: Tensor) -> Tensor:
         return self.ops.sum(values, axis=-1, keepdims=True)
+
+    def length(self, rows: Tensor) -> Tensor:
+        return self.ops.sqrt(self.row_sum(rows * rows) + TINY)
 
     @staticmethod
     def constant(values: Any) -> np.ndarray:

@@ -93,6 +93,17 @@ class Outputs:
         check = check_label_columns if self.multi_label else check_labels
         return check(y, self.values.shape, name)
 
+    def partial_labels(self, y: ArrayLike | None) -> np.ndarray | None:
+        """Class indices (N,), with -1 where there is none. None if there are none at all."""
+        if y is None:
+            return None
+        given = as_numbers(y, "y")
+        if given.shape not in ((len(self),), (len(self), 1)):
+            return self.checked_labels(given)
+        is_missing = given.ravel() == -1
+        labels = self.checked_labels(np.where(is_missing, 0, given.ravel()))
+        return None if is_missing.all() else np.where(is_missing, -1, labels)
+
     def require_classes(self, n_fitted: int) -> None:
         if self.n_classes != n_fitted:
             raise ValueError(

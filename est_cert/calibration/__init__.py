@@ -8,6 +8,7 @@ from est_cert.calibration._accuracy import AccuracyEstimate
 from est_cert.calibration._base import Calibrator
 from est_cert.calibration._conformal import ConformalSets
 from est_cert.calibration._dirichlet import DirichletCalibration, VectorScaling
+from est_cert.calibration._feature_aware._calibrator import FeatureAwareCalibration
 from est_cert.calibration._histogram import HistogramBinning
 from est_cert.calibration._isotonic import IsotonicCalibration
 from est_cert.calibration._per_label import PerLabel
@@ -23,6 +24,7 @@ __all__ = [
     "Calibrator",
     "ConformalSets",
     "DirichletCalibration",
+    "FeatureAwareCalibration",
     "HistogramBinning",
     "IsotonicCalibration",
     "PerLabel",

@@ -193,6 +193,10 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         confidence = outputs.ops.clip(self._confidence_graph(outputs), *limits)
         return self._proba_graph(outputs, confidence), confidence
 
+    @property
+    def _graph_reads_features(self) -> bool:
+        return False
+
     def _require_own_graph(self) -> None:
         if not is_registered(self):  # it may differ from the class whose graph it inherits
             raise ValueError(f"{type(self).__name__} can't be exported: it is not est_cert's own.")
@@ -209,6 +213,15 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
 
     def _bounded_confidence(self, outputs: Outputs) -> np.ndarray:
         return np.clip(self._confidence(outputs), CONFIDENCE_MARGIN, 1 - CONFIDENCE_MARGIN)
+
+    def _beliefs(self, outputs: Outputs) -> np.ndarray:
+        """(N, K): each class's chance. Unlike in `predict_proba`, any class may lead."""
+        proba, top_entries = self._proba(outputs), (np.arange(len(outputs)), outputs.top)
+        confidence = self._bounded_confidence(outputs)
+        proba[top_entries] = 0
+        proba *= ((1 - confidence) / np.maximum(proba.sum(axis=1), 1e-300))[:, None]
+        proba[top_entries] = confidence
+        return proba
 
     def _row_temperature(self) -> float:
         """The temperature of the rows that `predict_proba` mixes."""

@@ -14,6 +14,7 @@ _HOMES = (
     "_platt:PlattScaling",
     "_dirichlet:VectorScaling",
     "_dirichlet:DirichletCalibration",
+    "_feature_aware._calibrator:FeatureAwareCalibration",
     "_surrogate:SurrogateCalibration",
     "_shift_aware._calibrator:ShiftAwareCalibration",
 )

@@ -10,10 +10,11 @@ from est_cert.calibration._accuracy import AccuracyEstimate
 from est_cert.calibration._base import Calibrator
 
 Shifted = Mapping[ShiftKey, Scores]
+MIN_BATCH = 10  # with fewer, one odd image would pass for a shift
 
 
 class ShiftCalibrator(Calibrator):
-    """A calibrator that learns from shifted copies of its rows, and can adapt to a batch."""
+    """A calibrator that can adapt to a batch, and may learn from shifted copies of its rows."""
 
     adapts = True
 

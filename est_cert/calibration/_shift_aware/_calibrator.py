@@ -17,15 +17,15 @@ from est_cert.calibration._shift_aware._batch_reading import ExpectedBatch, read
 from est_cert.calibration._shift_aware._class_matching import reweighted_confidence
 from est_cert.calibration._shift_aware._evidence import CleanReference
 from est_cert.calibration._shift_aware._experts import (
-    MIN_BATCH,
     Adaptation,
     Experts,
     interval_factor,
+    shift_weight,
 )
 from est_cert.calibration._shift_aware._image_temperature import ImageTemperature
 from est_cert.calibration._shift_aware._regime_gate import REGIMES
 from est_cert.calibration._shift_aware._simulated_batches import simulate
-from est_cert.calibration._shift_base import ShiftCalibrator, Shifted
+from est_cert.calibration._shift_base import MIN_BATCH, ShiftCalibrator, Shifted
 from est_cert.calibration._temperature import fit_temperature
 
 # From every family, so that the fit sees many ways for a network to fail. Rotation is left out:
@@ -93,6 +93,11 @@ class ShiftAwareCalibration(ShiftCalibrator):
         """Nine corruptions at three severities; and, until it is adapted, pixel statistics."""
         reads_pixels = not hasattr(self, "n_classes_") or self._softening is not None
         return Needs(_CORRUPTIONS, (1, 3, 5), pixel_statistics=reads_pixels)
+
+    @property
+    def is_shifted_(self) -> bool | None:
+        """Whether the batch has shifted, or None until adapted."""
+        return None if self.shift_score_ is None else shift_weight(self.shift_score_) > 0
 
     def fit(self, scores: Scores, y: ArrayLike, *, shifted: Shifted) -> Self:
         """Fit on held-out scores, and on the scores of the same images once corrupted.

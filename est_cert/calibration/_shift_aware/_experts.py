@@ -17,10 +17,10 @@ from est_cert.calibration._shift_aware._batch_reading import MATCHED, PLAIN, REM
 from est_cert.calibration._shift_aware._class_matching import ODDS_MARGIN, log_odds
 from est_cert.calibration._shift_aware._regime_gate import REGIME_PRIOR, REGIMES, STABLE, RegimeGate
 from est_cert.calibration._shift_aware._simulated_batches import Trial
+from est_cert.calibration._shift_base import MIN_BATCH
 
 # Below the first z-score a batch counts as clean, and above the second as wholly shifted.
 _CLEAN_SCORE, _SHIFTED_SCORE = 3.0, 5.5
-MIN_BATCH = 10  # with fewer, one odd image would pass for a shift
 _OWN_VIEWS = [MATCHED, REMIXED, REMIXED]  # the view that follows from each regime
 _ROWS_KEPT = 100
 _RIDGE, _ROWS_PER_IMAGE, _NEWTON_STEPS = 3.0, 10, 30

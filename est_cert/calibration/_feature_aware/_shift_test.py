@@ -1,0 +1,71 @@
+"""Whether a batch's images have changed, whatever its class mix."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import nnls
+from scipy.stats import chi2
+
+from est_cert._base.features import TINY, class_sums, sample_rows
+from est_cert._base.saving import Saved
+from est_cert.calibration._feature_aware._projection import Standardizer
+
+_FALSE_ALARMS = 0.002  # if features were normal. Real ones have heavier tails
+_PRIOR_ROWS = 3  # a class's own spread is mixed with that of all, as if from this many images
+_ROWS_FOR_SHAPE = 512
+_FREEDOM_KEPT = 0.5  # one class varies in fewer directions than all do together
+_SUM_TO_ONE = 100.0
+
+
+@dataclass(frozen=True, eq=False)
+class ShiftTest(Saved):
+    """The mean feature's move that no class mix explains, against its size by chance."""
+
+    key = "feature_aware.shift_test"
+    saved_fields = ("standardizer", "centres", "counts", "variances", "limit")
+
+    standardizer: Standardizer
+    centres: np.ndarray  # (K, D)
+    counts: np.ndarray  # (K,)
+    variances: np.ndarray  # (K,), summed over the features
+    limit: float  # the ratio to chance that an unshifted batch hardly ever passes
+
+    @classmethod
+    def fit(cls, view: np.ndarray, labels: np.ndarray, n_classes: int) -> "ShiftTest":
+        standardizer = Standardizer.fit(view)
+        rows, counts = standardizer(view), np.bincount(labels, minlength=n_classes)
+        centres = class_sums(rows, labels, n_classes) / np.maximum(counts, 1)[:, None]
+        residuals = rows - centres[labels]
+        squares = np.bincount(labels, np.einsum("nd,nd->n", residuals, residuals), n_classes)
+        freedom = np.maximum(counts - 1, 0)
+        pooled = (squares.sum() + 1) / (freedom.sum() + 1)
+        variances = (squares + _PRIOR_ROWS * pooled) / (freedom + _PRIOR_ROWS)
+        variances[counts == 0] = 1  # the rows have unit length
+        some = rows if freedom.sum() < len(rows) / 2 else residuals
+        n_directions = max(1, _FREEDOM_KEPT * _directions(some))
+        limit = chi2.isf(_FALSE_ALARMS, n_directions) / n_directions
+        return cls(standardizer, centres.astype(np.float32), counts, variances, float(limit))
+
+    def score(self, view: np.ndarray, predicted: np.ndarray) -> float:
+        """Above 1, the batch has shifted."""
+        mean, is_seen = self.standardizer(view).mean(axis=0), self.counts > 0
+        # A class that the fit never saw has no centre, so its share is read from the predictions.
+        mix = np.bincount(predicted, minlength=len(self.counts)) / len(predicted) * ~is_seen
+        centres = self.centres[is_seen].astype(np.float64)
+        mix[is_seen] = nnls(
+            np.vstack([centres.T, np.full(len(centres), _SUM_TO_ONE)]),
+            np.append(mean, _SUM_TO_ONE * (1 - mix.sum())),
+            maxiter=30 * len(centres),
+        )[0]
+        unexplained = mean - mix @ self.centres
+        by_chance = self.variances @ (mix / len(view) + mix**2 / np.maximum(self.counts, 1))
+        return float(unexplained @ unexplained / (self.limit * by_chance + TINY))
+
+
+def _directions(rows: np.ndarray) -> float:
+    """In how many directions the rows vary, were those all equal: tr(S)^2 / tr(S^2)."""
+    rows = rows[sample_rows(len(rows), _ROWS_FOR_SHAPE)]
+    products = (rows @ rows.T).astype(np.float64)
+    lengths = products.diagonal().copy()
+    np.fill_diagonal(products, 0)
+    return lengths.mean() ** 2 / ((products**2).sum() / max(1, len(rows) * (len(rows) - 1)) + TINY)
