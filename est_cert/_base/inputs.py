@@ -124,8 +124,8 @@ def check_label_columns(values: ArrayLike, scores_shape: tuple[int, ...], name: 
     labels = as_numbers(values, name)
     if labels.shape != scores_shape:
         raise ValueError(
-            f"For a multi-label head, {name} must hold a 0 or 1 for each row and label, in shape "
-            f"{scores_shape}; got {labels.shape}."
+            f"A head of several sigmoids is multi-label, so {name} must hold a 0 or 1 for each row "
+            f"and label, in shape {scores_shape}; got {labels.shape}."
         )
     if (bad := (labels != 0) & (labels != 1)).any():
         raise ValueError(

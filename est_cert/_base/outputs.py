@@ -1,7 +1,7 @@
 """A classifier's checked outputs, in whichever form a calibrator needs them."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -44,6 +44,7 @@ class Outputs:
     pixel_statistics: np.ndarray | None = None  # (N, F)
     multi_label: bool = False
     features: tuple[np.ndarray, ...] = ()  # each (N, D): the network's own, then any witnesses'
+    foreignness: np.ndarray | None = None  # (N,), where the features were too large to keep
     # Not empty once `warn_if_probabilities` has looked. Slices share it.
     _doubted: list[bool] = field(default_factory=list, repr=False)
 
@@ -74,13 +75,23 @@ class Outputs:
         return len(self.values)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Outputs":
-        values, statistics = self.values[rows], self.pixel_statistics
+        return self._combined([self], lambda parts: parts[0][rows])
+
+    @staticmethod
+    def joined(parts: Sequence["Outputs"]) -> "Outputs":
+        return parts[0]._combined(parts, np.concatenate) if len(parts) > 1 else parts[0]
+
+    def _combined(self, parts: Sequence["Outputs"], combine: Callable) -> "Outputs":
+        columns = {
+            name: combine([getattr(part, name) for part in parts])
+            for name in ("values", "pixel_statistics", "foreignness")
+            if getattr(self, name) is not None
+        }
         return replace(
             self,
-            values=values,
-            given_shape=(len(values), *self.given_shape[1:]),
-            pixel_statistics=None if statistics is None else statistics[rows],
-            features=tuple(view[rows] for view in self.features),
+            **columns,
+            given_shape=(len(columns["values"]), *self.given_shape[1:]),
+            features=tuple(combine(views) for views in zip(*(part.features for part in parts))),
         )
 
     def labels(self) -> Iterator["Outputs"]:

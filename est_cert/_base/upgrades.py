@@ -37,6 +37,7 @@ def _from_version_1(node: Any) -> Any:
     state = {name: _from_version_1(value) for name, value in fields.items()}
     if key == "calibrated_model":
         state["resize"] = "antialiased"  # the only way there was
+        state |= {"conformal_sets": None, "foreign_detector": None}
         if softening := state.pop("image_temperature"):
             del softening["state"]["value_range"]  # always the model's own
             state["calibrator"]["state"]["image_temperature_"] = softening

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import keras
 import numpy as np
+from scipy.special import expit
 
 from est_cert._base.outputs import Outputs
 
@@ -28,12 +29,14 @@ def check_repeatable(proba_of: Callable[[np.ndarray], np.ndarray], images: np.nd
 
 
 def check_own_predict(
-    model: keras.Model, inputs: np.ndarray, proba: np.ndarray, from_logits: bool
+    model: keras.Model, inputs: np.ndarray, proba: np.ndarray, from_logits: bool, multi_label: bool
 ) -> None:
     """``proba`` is what we made of ``inputs``, with two columns for a sigmoid."""
     given = getattr(model, "own_predict", model.predict)(inputs, verbose=0)
     own = np.asarray(keras.tree.flatten(given)[0], np.float32).reshape(len(inputs), -1)
-    if from_logits:
+    if multi_label:
+        own = expit(own) if from_logits else own
+    elif from_logits:
         own = Outputs.read(own, True).proba()
     elif own.shape[1] == 1:
         own = np.concatenate([1 - own, own], axis=1)

@@ -6,7 +6,10 @@ from typing import Any
 import keras
 from keras import KerasTensor, layers, ops
 
-from est_cert._keras.graph import has_graph, producer_of
+from est_cert._keras.graph import has_graph, producer_of, with_xla_of
+from est_cert._keras.seeding import seeded
+
+_WIDEST = 4096
 
 
 @dataclass(frozen=True)
@@ -18,22 +21,54 @@ class FeatureView:
     n_scores: int
 
     @classmethod
-    def of(cls, model: keras.Model) -> "FeatureView | None":
+    def of(cls, model: keras.Model, widest: int | None = None) -> "FeatureView | None":
         """None if the model has no graph, or branches meet after its last weighted layer."""
         if (found := _split_model(model)) is None:
             return None
         head, both = found
         scores, features = both.outputs
         scores = layers.Flatten(dtype="float32")(scores)
-        row = ops.concatenate([scores, as_feature_rows(features)], axis=-1)
+        row = ops.concatenate([scores, as_feature_rows(features, widest)], axis=-1)
         return cls(keras.Model(both.inputs[0], row, name=model.name), head, scores.shape[-1])
 
 
-def as_feature_rows(features: Any) -> Any:
-    """Shape (N, D) in float32. A map or a sequence of tokens is averaged."""
+def feature_view_of(network: keras.Model) -> FeatureView | None:
+    """For the calibrators, which keep a sample of the features."""
+    with seeded(0):
+        if view := FeatureView.of(network, _WIDEST):
+            with_xla_of(network, view.network)
+    return view
+
+
+def checked_witness(witness: object) -> keras.Model:
+    """The witness as a model that gives one row for each image."""
+    if not isinstance(witness, keras.Model):
+        raise TypeError(f"witness must be a Keras 3 model; got {type(witness).__name__}.")
+    if not has_graph(witness) or len(witness.inputs) != 1 or len(witness.outputs) != 1:
+        raise ValueError(
+            "witness must be a Sequential or functional model, from one image to its embedding."
+        )
+    shape = witness.outputs[0].shape
+    if len(shape) == 2 and shape[1] <= _WIDEST:
+        return witness
+    with seeded(0):
+        rows = as_feature_rows(witness.outputs[0], _WIDEST)
+        return with_xla_of(witness, keras.Model(witness.inputs[0], rows, name=witness.name))
+
+
+def as_feature_rows(features: Any, widest: int | None = None) -> Any:
+    """Shape (N, D) in float32. A map or a sequence of tokens is averaged.
+
+    A flattened map can be far too wide to keep, so it is cut into parts that are added up.
+    """
     features = ops.cast(features, "float32")
-    inner_axes = tuple(range(1, len(features.shape) - 1))
-    return ops.mean(features, axis=inner_axes) if inner_axes else features
+    if inner_axes := tuple(range(1, len(features.shape) - 1)):
+        features = ops.mean(features, axis=inner_axes)
+    if widest is None or (width := features.shape[-1] or 0) <= widest:
+        return features
+    n_folds = -(-width // widest)
+    padded = ops.pad(features, [(0, 0), (0, -width % n_folds)])
+    return ops.sum(ops.reshape(padded, (-1, n_folds, padded.shape[-1] // n_folds)), axis=1)
 
 
 def _split_model(model: keras.Model) -> tuple[keras.Layer, keras.Model] | None:

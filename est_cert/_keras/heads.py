@@ -28,8 +28,8 @@ def head_of_scores(scores: np.ndarray) -> Head:
 
 def refuse_sigmoids(evidence: str) -> NoReturn:
     raise ValueError(
-        f"{evidence}, as in a multi-label model. est_cert calibrates one choice among the classes: "
-        "a softmax, a single sigmoid, or the logits of either."
+        f"{evidence}, as in a multi-label model. If it is one, set {option('multi_label', True)}, "
+        "and give each image a 0 or 1 for each label. The sampling methods can't take one."
     )
 
 

@@ -1,15 +1,16 @@
 """From raw images to the outputs that a calibrator takes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Protocol, TypeAlias, TypeGuard
 
 import keras
 import numpy as np
+from scipy.special import expit
 
 from est_cert._base.blocks import row_blocks
-from est_cert._base.inputs import check_labels
+from est_cert._base.features import check_features
 from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import ValueRange
@@ -18,8 +19,9 @@ from est_cert._base.saving import Saved
 from est_cert._base.scored import CLEAN, Scored, ShiftKey, Shifts
 from est_cert._keras.agreement import N_PROBED, check_own_predict, check_repeatable
 from est_cert._keras.chunks import Images, joined_column, read_chunks, read_weighted_chunks, regroup
+from est_cert._keras.features import checked_witness, feature_view_of
 from est_cert._keras.graph import Shape, allows_xla, check_model, image_shape_of
-from est_cert._keras.heads import check_claimed_logits, checked_probabilities, refuse_sigmoids
+from est_cert._keras.heads import check_claimed_logits, checked_probabilities
 from est_cert._keras.inference import Inference, conform
 from est_cert._keras.logits import LogitView
 from est_cert.corruptions import corrupt
@@ -59,7 +61,11 @@ def input_shape_of(model: Classifier) -> Shape | None:
 
 
 class Scorer:
-    """Gives logits where the model has them (``gives_logits``), and probabilities otherwise."""
+    """Gives logits where the model has them (``gives_logits``), and probabilities otherwise.
+
+    With ``reads_features``, the same pass can give the network's features, where its graph shows
+    them, and the witnesses' embeddings. A predictor's are those of its first network.
+    """
 
     def __init__(
         self,
@@ -67,40 +73,64 @@ class Scorer:
         from_logits: bool = False,
         preprocess: keras.Layer | None = None,
         batch_size: int = 64,
+        *,
+        multi_label: bool = False,
+        reads_features: bool = False,
+        witnesses: Sequence[keras.Model] = (),
     ) -> None:
         if preprocess is not None and not isinstance(preprocess, keras.Layer):
             raise TypeError(
                 "preprocess must be a Keras layer or model, so that it can be saved; "
                 f"got {type(preprocess).__name__}."
             )
-        self.preprocess, self.batch_size = preprocess, batch_size
+        self.preprocess, self.batch_size, self.multi_label = preprocess, batch_size, multi_label
         self.model = model if is_sampler(model) else check_model(model)
-        steps = [] if preprocess is None else [preprocess]
         self.image_shape = input_shape_of(self.model)
-        self._view = None
-        self.gives_logits = False
+        self._view, self.network = None, None
         if is_sampler(self.model):
-            if from_logits and not self.model.from_logits:
-                raise ValueError(
-                    f"{type(model).__name__} gives probabilities. If its networks give logits, "
-                    "pass from_logits=True to it instead."
-                )
-            self.network = None
+            self._check_sampler(self.model, from_logits)
             self.gives_logits = is_runtime_file(self.model) and self.model.from_logits
         else:
             self._view = LogitView(self.model)
-            if self._view.head == "sigmoids":
-                refuse_sigmoids("The model ends in a sigmoid for each class")
-            if from_logits and self._view.network is not None:
-                raise ValueError(
-                    f"{option('from_logits', True)} is set, but the model ends in a softmax or "
-                    "a sigmoid."
-                )
+            self._check_head(self._view, from_logits)
+            self.multi_label |= self._view.head == "sigmoids"
             self.gives_logits = from_logits or self._view.network is not None
             self.network = self.model if self._view.network is None else self._view.network
-            steps.append(self.network)
-        self._steps = Inference(steps)
         self._claims_logits = self.gives_logits and (self._view is None or from_logits)
+
+        self.witnesses = [checked_witness(witness) for witness in witnesses]
+        self._witness_steps = [Inference([witness]) for witness in self.witnesses]
+        sources = networks_of(self.model) if self.network is None else [self.network]
+        self.feature_view = feature_view_of(sources[0]) if reads_features and sources else None
+        first = [] if preprocess is None else [preprocess]
+        self._preprocessing = Inference(first)
+        last = self.feature_view.network if self.feature_view else self.network
+        self._steps = Inference([*first, *([] if last is None else [last])])
+
+    def _check_sampler(self, sampler: Sampler, from_logits: bool) -> None:
+        name = type(sampler).__name__
+        if from_logits and not sampler.from_logits:
+            raise ValueError(
+                f"{name} gives probabilities. If its networks give logits, pass from_logits=True "
+                "to it instead."
+            )
+        if self.multi_label and not is_runtime_file(sampler):
+            raise ValueError(f"{name} can't sample a multi-label head.")
+
+    def _check_head(self, view: LogitView, from_logits: bool) -> None:
+        if from_logits and view.network is not None:
+            raise ValueError(
+                f"{option('from_logits', True)} is set, but the model ends in a softmax or "
+                "a sigmoid."
+            )
+        if self.multi_label and view.head == "softmax":
+            raise ValueError(
+                f"{option('multi_label', True)} is set, but the model ends in a softmax."
+            )
+
+    @property
+    def has_features(self) -> bool:
+        return bool(self.feature_view or self.witnesses)
 
     def refresh(self) -> None:
         if self._view is not None:
@@ -116,7 +146,7 @@ class Scorer:
 
     def scores(self, x: Images) -> np.ndarray:
         self.refresh()
-        return np.concatenate([self._of_chunk(images) for images, _ in read_chunks(x)])
+        return np.concatenate([self._of_chunk(images)[0] for images, _ in read_chunks(x)])
 
     def verify(self, images: np.ndarray) -> None:
         """Refuse a model that is random, or whose own ``predict`` differs from what we run."""
@@ -129,9 +159,9 @@ class Scorer:
             return  # its own predict would stop at the op that XLA lacks
         inputs = images.astype(np.float32)
         if self.preprocess is not None:
-            inputs = Inference([self.preprocess]).run(inputs, len(inputs))
+            inputs = self._preprocessing.run(inputs, len(inputs))
         inputs = conform(inputs, image_shape_of(model))
-        check_own_predict(model, inputs, self._proba(images), self._claims_logits)
+        check_own_predict(model, inputs, self._proba(images), self._claims_logits, self.multi_label)
 
     def check_logits(self, outputs: Outputs) -> None:
         """Refuse, or warn of, what was said to be logits but looks like probabilities."""
@@ -148,15 +178,19 @@ class Scorer:
         sample_weight: Any = None,
         verify: bool = False,
         statistics: Measure | None = None,
+        features: Collection[ShiftKey] = (),
+        digest: Callable[[Outputs], Outputs] = lambda outputs: outputs,
         value_range: ValueRange | None = None,
         seed: Sequence[int] = (0,),
         advance: Advance | None = None,
     ) -> Scored:
-        """Read the data once, and keep only outputs: each corrupted chunk is dropped after use."""
+        """Read the data once, and keep only outputs: each corrupted chunk is dropped after use.
+
+        ``features`` names the sets that get them. ``digest`` may shrink each chunk's outputs.
+        """
         self.refresh()
         shifts = shifts or {}
-        scores: dict[ShiftKey, list[np.ndarray]] = {key: [] for key in (CLEAN, *shifts)}
-        described: dict[ShiftKey, list[np.ndarray]] = {key: [] for key in scores}
+        parts: dict[ShiftKey, list[Outputs]] = {key: [] for key in (CLEAN, *shifts)}
         labels: list[Any] = []
         weights: list[Any] = []
         extremes: list[float] = []
@@ -165,45 +199,59 @@ class Scorer:
             if verify and not labels:
                 self.verify(images)
             corrupted = _corrupted(images, shifts, value_range, [*seed, len(labels)])
-            for key, version in zip(scores, chain([images], corrupted)):
-                scores[key].append(self._of_chunk(version))
-                if statistics:
-                    described[key].append(statistics(version))
+            for key, version in zip(parts, chain([images], corrupted)):
+                outputs = self._outputs(version, key in features)
+                described = statistics(version) if statistics else None
+                parts[key].append(digest(replace(outputs, pixel_statistics=described)))
                 if advance:
                     advance(len(images))
             labels.append(chunk_labels)
             weights.append(chunk_weights)
             extremes += float(images.min()), float(images.max())
-        sets = {
-            key: replace(
-                Outputs.read(np.concatenate(scores[key]), self.gives_logits),
-                pixel_statistics=np.concatenate(described[key]) if statistics else None,
-            )
-            for key in scores
-        }
+        sets = {key: Outputs.joined(parts.pop(key)) for key in list(parts)}
         clean = sets.pop(CLEAN)
-        indices = (
-            check_labels(np.concatenate(labels), clean.values.shape, "y") if labelled else None
-        )
+        indices = clean.checked_labels(np.concatenate(labels)) if labelled else None
         pixel_range = min(extremes), max(extremes)
         return Scored(clean, indices, sets, images.shape[1:], pixel_range, joined_column(weights))
 
     def _proba(self, images: np.ndarray) -> np.ndarray:
-        return Outputs.read(self._of_chunk(images), self.gives_logits).proba()
+        outputs = self._outputs(images, False)
+        if not self.multi_label:
+            return outputs.proba()
+        return expit(outputs.values) if self.gives_logits else outputs.values
 
-    def _of_chunk(self, images: np.ndarray) -> np.ndarray:
+    def _outputs(self, images: np.ndarray, with_features: bool) -> Outputs:
+        scores, views = self._of_chunk(images)
+        outputs = Outputs.read(scores, self.gives_logits, multi_label=self.multi_label)
+        if not with_features:
+            return outputs
+        if self.feature_view and self.network is None:
+            views = [self._steps.run(images, self.batch_size)[:, self.feature_view.n_scores :]]
+        views += [witness.run(images, self.batch_size) for witness in self._witness_steps]
+        return replace(outputs, features=check_features(views, len(images)) if views else ())
+
+    def _of_chunk(self, images: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The scores, and any features that come with them for free."""
         if is_sampler(self.model):
-            predict = getattr(self.model, "predict_unchanged" if self.gives_logits else "predict")
-            if self.preprocess is None:
-                return predict(images)
-            # Regrouped, since preprocessing may enlarge the images a great deal.
-            batches = (
-                (self._steps.run(images[rows], self.batch_size), None)
-                for rows in row_blocks(len(images), 1, self.batch_size)
-            )
-            return np.concatenate([predict(chunk) for chunk, _ in regroup(batches)])
-        scores = self._steps.run(images, self.batch_size)
-        return scores if self.gives_logits else checked_probabilities(scores)
+            return self._sampled(images), []
+        scores, views = self._steps.run(images, self.batch_size), []
+        if self.feature_view:
+            width = self.feature_view.n_scores
+            scores, views = scores[:, :width].copy(), [scores[:, width:]]
+        is_plain = self.gives_logits or self.multi_label
+        return scores if is_plain else checked_probabilities(scores), views
+
+    def _sampled(self, images: np.ndarray) -> np.ndarray:
+        is_plain = self.gives_logits or self.multi_label
+        predict = getattr(self.model, "predict_unchanged" if is_plain else "predict")
+        if self.preprocess is None:
+            return predict(images)
+        # Regrouped, since preprocessing may enlarge the images a great deal.
+        batches = (
+            (self._preprocessing.run(images[rows], self.batch_size), None)
+            for rows in row_blocks(len(images), 1, self.batch_size)
+        )
+        return np.concatenate([predict(chunk) for chunk, _ in regroup(batches)])
 
 
 def measure_shifted(

@@ -9,6 +9,7 @@ from est_cert.calibration._base import Calibrator
 from est_cert.calibration._conformal import ConformalSets
 from est_cert.calibration._dirichlet import DirichletCalibration, VectorScaling
 from est_cert.calibration._feature_aware._calibrator import FeatureAwareCalibration
+from est_cert.calibration._foreign import ForeignDetector
 from est_cert.calibration._histogram import HistogramBinning
 from est_cert.calibration._isotonic import IsotonicCalibration
 from est_cert.calibration._per_label import PerLabel
@@ -25,6 +26,7 @@ __all__ = [
     "ConformalSets",
     "DirichletCalibration",
     "FeatureAwareCalibration",
+    "ForeignDetector",
     "HistogramBinning",
     "IsotonicCalibration",
     "PerLabel",

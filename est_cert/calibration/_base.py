@@ -194,7 +194,8 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         return self._proba_graph(outputs, confidence), confidence
 
     @property
-    def _graph_reads_features(self) -> bool:
+    def _reads_features(self) -> bool:
+        """Whether each row's confidence, as it stands, depends on that row's features."""
         return False
 
     def _require_own_graph(self) -> None:

@@ -1,5 +1,7 @@
 """Prediction sets with a guarantee."""
 
+import copy
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +15,7 @@ from est_cert._base.files import PathLike
 from est_cert._base.options import option
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import Saved, save
+from est_cert.calibration._base import Calibrator
 from est_cert.calibration._nonconformity import (
     NO_PENALTY,
     SCORES,
@@ -23,6 +26,7 @@ from est_cert.calibration._nonconformity import (
     threshold,
 )
 
+_DRAWN_LABELS = 4096  # from a calibrator's beliefs about a batch
 _TUNING_ROWS = 500  # RAPS sets these aside,
 _MIN_ROWS_TO_TUNE = 1500  # if it has this many
 
@@ -56,6 +60,8 @@ class ConformalSets(Saved, BaseEstimator):
         The nonconformity of each fitted row's true class, from low to high, and that class.
     rank_penalty_ : (int, float)
         How many ranks are free, and the cost of each later one.
+    batch_ : tuple or None
+        Those two for the batch of `adapted_to`, and whether its labels were given or drawn.
     n_classes_ : int
 
     Examples
@@ -76,6 +82,7 @@ class ConformalSets(Saved, BaseEstimator):
         "labels_",
         "rank_penalty_",
         "n_classes_",
+        "batch_",
     )
 
     def __init__(
@@ -116,13 +123,9 @@ class ConformalSets(Saved, BaseEstimator):
             self.rank_penalty_ = best_penalty(outputs[tuning], labels[tuning], self.seed)
             outputs, labels = outputs[rest], labels[rest]
 
-        def of_true_class(rows: slice) -> np.ndarray:
-            block = nonconformity(outputs[rows], self.score, self.rank_penalty_, self.seed)
-            return block[np.arange(len(block)), labels[rows]]
-
-        found = np.concatenate(map_blocks(of_true_class, row_blocks(*outputs.values.shape)))
-        order = np.argsort(found)
-        self.scores_, self.labels_, self.n_classes_ = found[order], labels[order], outputs.n_classes
+        self.scores_, self.labels_ = self._ranked(outputs, labels)
+        self.batch_: tuple[np.ndarray, np.ndarray, bool] | None = None
+        self.n_classes_ = outputs.n_classes
         return self
 
     def predict_set(self, scores: Scores, coverage: float = 0.9) -> np.ndarray:
@@ -149,6 +152,43 @@ class ConformalSets(Saved, BaseEstimator):
 
         return np.concatenate(map_blocks(sets_of, row_blocks(*outputs.values.shape)))
 
+    def adapted_to(
+        self, scores: Scores, calibrator: Calibrator, y: ArrayLike | None = None
+    ) -> Self:
+        """New sets for a shifted batch, and for later images from its source.
+
+        With labels, these alone are fitted on, and the guarantee returns. Without, there is none:
+        the sets widen until they would reach the coverage if the calibrator were right.
+
+        Parameters
+        ----------
+        scores : array of shape (N, K), (N, 1) or (N,), or the result of `CalibratedModel.observe`
+        calibrator : Calibrator
+            Already adapted to these scores.
+        y : array of shape (N,), optional
+            The classes of some rows that were picked at random, and -1 for the others.
+
+        Returns
+        -------
+        ConformalSets
+            The original is left as it was.
+        """
+        check_is_fitted(self, "n_classes_")
+        outputs = self._read(scores)
+        outputs.require_classes(self.n_classes_)
+        adapted = copy.copy(self)
+        if (labels := outputs.partial_labels(y)) is not None:
+            adapted.batch_ = (*self._ranked(outputs[labels >= 0], labels[labels >= 0]), True)
+            return adapted
+        rng = np.random.default_rng(self.seed)
+        rows = np.resize(rng.permutation(len(outputs)), _DRAWN_LABELS)
+        some = outputs[rows[: len(outputs)]]
+        beliefs = calibrator._beliefs(calibrator._remapped(some)).cumsum(axis=1)
+        beliefs = np.resize(beliefs[:, :-1], (len(rows), self.n_classes_ - 1))
+        drawn = (beliefs < rng.random((len(rows), 1))).sum(axis=1)
+        adapted.batch_ = (*self._ranked(replace(outputs, features=())[rows], drawn), False)
+        return adapted
+
     def save(self, path: PathLike) -> None:
         """Write one file, which `est_cert.load` opens without Keras.
 
@@ -163,16 +203,37 @@ class ConformalSets(Saved, BaseEstimator):
     def _would_tune(self, n_rows: int) -> bool:
         return self.score == "raps" and not self.per_class and n_rows >= _MIN_ROWS_TO_TUNE
 
+    def _ranked(self, outputs: Outputs, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def of_true_class(rows: slice) -> np.ndarray:
+            block = nonconformity(outputs[rows], self.score, self.rank_penalty_, self.seed)
+            return block[np.arange(len(block)), labels[rows]]
+
+        found = np.concatenate(map_blocks(of_true_class, row_blocks(*outputs.values.shape)))
+        order = np.argsort(found)
+        return found[order], labels[order]
+
+    def _groups(self, scores: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+        if not self.per_class:
+            return [scores]
+        ends = np.bincount(labels, minlength=self.n_classes_).cumsum()
+        return np.split(scores[np.argsort(labels, kind="stable")], ends[:-1])
+
     def _thresholds(self, coverage: float) -> np.ndarray:
         """One for all classes, or one for each."""
-        groups = [self.scores_]
-        if self.per_class:
-            ends = np.bincount(self.labels_, minlength=self.n_classes_).cumsum()
-            groups = np.split(self.scores_[np.argsort(self.labels_, kind="stable")], ends[:-1])
+        if self.batch_ is None:
+            return self._guaranteed(self._groups(self.scores_, self.labels_), coverage, "the fit")
+        scores, labels, are_true = self.batch_
+        if are_true:
+            return self._guaranteed(self._groups(scores, labels), coverage, "the labelled batch")
+        own = self._guaranteed(self._groups(self.scores_, self.labels_), coverage, "the fit")
+        wanted = np.array([threshold(group, coverage) for group in self._groups(scores, labels)])
+        return np.where(np.isinf(wanted), own, np.maximum(own, wanted))
+
+    def _guaranteed(self, groups: list[np.ndarray], coverage: float, source: str) -> np.ndarray:
         limits = np.array([threshold(group, coverage) for group in groups])
         if np.isinf(limits).any():
             smallest = int(np.argmin([len(group) for group in groups]))
-            whose = f" of each class, but class {smallest}" if self.per_class else ", but the fit"
+            whose = f" of each class, but class {smallest}" if self.per_class else f", but {source}"
             needed = rows_needed(coverage)
             if self._would_tune(needed + _TUNING_ROWS):
                 whose = f" beside the {_TUNING_ROWS} that tune RAPS{whose}"

@@ -8,10 +8,9 @@ from typing import Any, Self
 
 import keras
 import numpy as np
-from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
-from est_cert._base.arguments import check_choice, check_count
+from est_cert._base.arguments import check_choice, check_count, check_fraction
 from est_cert._base.choices import RESIZINGS
 from est_cert._base.files import PathLike
 from est_cert._base.outputs import Outputs
@@ -19,18 +18,27 @@ from est_cert._base.pixel_statistics import pixel_statistics
 from est_cert._base.pixels import BYTE_RANGE, check_limits
 from est_cert._base.progress import progress_bar
 from est_cert._base.saving import Saved, save
-from est_cert._base.scored import Needs, Scored, Shifts, name_of
+from est_cert._base.scored import CLEAN, Needs, Scored, Shifts, name_of
 from est_cert._keras.chunks import Images, checked_weights
 from est_cert._keras.inference import conform
 from est_cert._keras.scorer import Scorer
-from est_cert.calibration import CALIBRATORS, AccuracyEstimate, Calibrator
+from est_cert.calibration import CALIBRATORS, AccuracyEstimate, Calibrator, ConformalSets
 from est_cert.methods import Predictor
+from est_cert.model._calibrator_options import calibrator_for, label_options, weight_options
+from est_cert.model._companions import (
+    digest,
+    fit_detector,
+    fit_sets,
+    required_detector,
+    required_sets,
+)
 from est_cert.model._deployment import deployable_model, parts_of
 from est_cert.model._export_checks import check_export, trial_images
 from est_cert.model._exports import check_target, export_model
 from est_cert.model._fit_checks import check_fit, check_scale
 from est_cert.model._shift_plan import Corruptions, as_list, plan_shifts
-from est_cert.model._weights import weight_options
+
+_FITTED = ("calibrator", "conformal_sets", "foreign_detector", "image_shape", "pixel_range")
 
 
 class CalibratedModel(Saved):
@@ -44,16 +52,27 @@ class CalibratedModel(Saved):
         With one image input, and a softmax, sigmoid or logits output. A KerasHub
         classifier's preprocessor is applied, saved and exported with it.
     method : a key of `est_cert.calibration.CALIBRATORS`, or a calibrator
-        A calibrator is cloned, and its own ``from_logits`` is set for you.
+        Choose "feature_aware" whenever the images may change. A calibrator is cloned, and its own
+        ``from_logits`` is set for you.
+    witness : Keras model, or a list of them
+        From the same images to embeddings, such as a pretrained DINOv2. "feature_aware" and
+        `is_foreign` gain much by it. It is saved with the model.
     from_logits : bool
         Whether the model gives logits. If it doesn't, they are read from its graph.
+    multi_label : bool
+        Whether each output is a label of its own. A graph that ends in several sigmoids says so
+        itself. Each label then gets its own ``method``, and ``y`` is a 0 or 1 for each.
+    sets : ConformalSets, optional
+        The settings for `predict_set`.
+    false_alarms : float
+        The share of ordinary images that `is_foreign` may flag.
     value_range : (black, white)
         The pixel scale, for corrupting images that are not uint8.
     preprocess : Keras layer
         Turns pixels into what the model expects. It runs after any corruption, and is saved.
     corruption : name, function, or a list of them
         What "surrogate" (default contrast) and "shift_aware" (default nine, from all families)
-        learn from. See `est_cert.corruptions.corrupt`.
+        learn from; "feature_aware" can too. See `est_cert.corruptions.corrupt`.
     severities : list of numbers, or "even"
         "even" picks five between which accuracy falls in even steps.
     class_names : list of str
@@ -69,6 +88,8 @@ class CalibratedModel(Saved):
     ----------
     calibrator_ : Calibrator
         The fitted calibrator, such as a `TemperatureScaling` with its ``temperature_``.
+    conformal_sets_, foreign_detector_ : ConformalSets, ForeignDetector
+        None where they can't be fitted; `predict_set` and `is_foreign` then say why.
     image_shape_, pixel_range_ : tuple
         The shape of one image of the fit, and the extreme values of those images.
 
@@ -94,6 +115,10 @@ class CalibratedModel(Saved):
         "resize",
         "batch_size",
         "seed",
+        "witness",
+        "multi_label",
+        "sets",
+        "false_alarms",
     )
 
     def __init__(
@@ -101,7 +126,11 @@ class CalibratedModel(Saved):
         model: keras.Model | Predictor,
         *,
         method: str | Calibrator = "temperature",
+        witness: keras.Model | Sequence[keras.Model] | None = None,
         from_logits: bool = False,
+        multi_label: bool = False,
+        sets: ConformalSets | None = None,
+        false_alarms: float = 0.05,
         value_range: Sequence[float] | None = None,
         preprocess: keras.Layer | None = None,
         corruption: Corruptions | None = None,
@@ -124,8 +153,22 @@ class CalibratedModel(Saved):
         self.resize = resize
         self.batch_size = check_count("batch_size", batch_size)
         self.seed = check_count("seed", seed, minimum=0)
-        self._scorer = Scorer(model, self.from_logits, preprocess, self.batch_size)
-        self.model = self._scorer.model
+        if not isinstance(sets, ConformalSets | None):
+            raise TypeError(
+                f"sets must be a ConformalSets, as in ConformalSets(score='lac'); got {sets!r}."
+            )
+        self.sets, self.false_alarms = sets, check_fraction("false_alarms", false_alarms)
+        self.witness = list(witness) if isinstance(witness, list | tuple) else witness
+        self._scorer = Scorer(
+            model,
+            self.from_logits,
+            preprocess,
+            self.batch_size,
+            multi_label=bool(multi_label),
+            reads_features=True,
+            witnesses=[] if witness is None else keras.tree.flatten(self.witness),
+        )
+        self.model, self.multi_label = self._scorer.model, self._scorer.multi_label
 
     def fit(
         self, x: Images, y: Any = None, *, sample_weight: Any = None, progress: bool = False
@@ -135,7 +178,7 @@ class CalibratedModel(Saved):
         Parameters
         ----------
         x : images
-        y : array of shape (N,), or one-hot
+        y : array of shape (N,), or one-hot; or (N, L) for a multi-label head
             Left out if ``x`` is a data set, which yields the labels itself.
         sample_weight : array of shape (N,), optional
             How much each image counts. A data set yields its own, after the labels. A method that
@@ -147,8 +190,7 @@ class CalibratedModel(Saved):
         -------
         self
         """
-        method = CALIBRATORS[self.method]() if isinstance(self.method, str) else clone(self.method)
-        calibrator = method.set_params(from_logits=self._scorer.gives_logits)
+        calibrator = calibrator_for(self.method, self._scorer)
         probe = partial(self._score_for_fit, x, y, None, Needs(), False)
         shifts = plan_shifts(calibrator.needs, self.corruption, self.severities, probe)
         scored = self._score_for_fit(x, y, sample_weight, calibrator.needs, progress, shifts)
@@ -156,6 +198,8 @@ class CalibratedModel(Saved):
         options = {"shifted": scored.shifted} if shifts else {}
         options |= weight_options(calibrator.fit, scored.weights)
         self.calibrator_ = calibrator.fit(scored.clean, scored.labels, **options)
+        self.conformal_sets_ = fit_sets(scored, self.sets)
+        self.foreign_detector_ = fit_detector(scored, self.false_alarms)
         self.image_shape_, self.pixel_range_ = scored.image_shape, scored.pixel_range
         return self
 
@@ -171,7 +215,7 @@ class CalibratedModel(Saved):
         Outputs
             An opaque result, which the other methods take in place of ``x``.
         """
-        return self._observe(x).clean
+        return self._observe(x, foreignness=True).clean
 
     def predict(self, x: Images) -> np.ndarray:
         """Calibrated probabilities.
@@ -183,9 +227,10 @@ class CalibratedModel(Saved):
         Returns
         -------
         float32 array of shape (N, K), or (N, 1) for a sigmoid
+            The top class is the network's own, unless the calibrator's ``keeps_class`` is False.
         """
-        outputs = self.observe(x)
-        return outputs.finish(self._fitted().predict_proba(outputs), np.float32)
+        outputs = self._observe(x).clean
+        return outputs.to_float32(self._fitted().predict_proba(outputs))
 
     def predict_confidence(self, x: Images) -> np.ndarray:
         """The chance that each predicted class is right. Under shift it can be below 1/K.
@@ -196,9 +241,42 @@ class CalibratedModel(Saved):
 
         Returns
         -------
-        array of shape (N,)
+        array of shape (N,), or (N, L) for a multi-label head
         """
-        return self._fitted().predict_confidence(self.observe(x))
+        return self._fitted().predict_confidence(self._observe(x).clean)
+
+    def predict_set(self, x: Images, coverage: float = 0.9) -> np.ndarray:
+        """For each image, a set of classes that holds the true one with the chosen chance.
+
+        That is guaranteed for images from the source of the fit, or of a batch that `adapted_to`
+        had labels for. The sets come from the network's own scores, which no fit has touched.
+
+        Parameters
+        ----------
+        x : images, or the result of `observe`
+        coverage : float
+
+        Returns
+        -------
+        booleans of shape (N, K)
+        """
+        self._fitted()
+        return required_sets(self.conformal_sets_).predict_set(self._observe(x).clean, coverage)
+
+    def is_foreign(self, x: Images) -> np.ndarray:
+        """Whether each image seems to belong to no class. See `ForeignDetector`.
+
+        Parameters
+        ----------
+        x : images, or the result of `observe`
+
+        Returns
+        -------
+        booleans of shape (N,)
+        """
+        self._fitted()
+        limit = required_detector(self.foreign_detector_).threshold_
+        return np.asarray(self.observe(x).foreignness) > limit
 
     def predict_top_k_confidence(self, x: Images) -> np.ndarray:
         """The chance that the top k hold the true class. See `SurrogateCalibration`.
@@ -213,7 +291,7 @@ class CalibratedModel(Saved):
         """
         if not hasattr(calibrator := self._fitted(), "predict_top_k_confidence"):
             raise ValueError("Top-k confidence needs method=SurrogateCalibration(top_k=...).")
-        return calibrator.predict_top_k_confidence(self.observe(x))
+        return calibrator.predict_top_k_confidence(self._observe(x).clean)
 
     def scores(self, x: Images) -> np.ndarray:
         """The network's scores alone, for a calibrator of `est_cert.calibration`.
@@ -229,12 +307,16 @@ class CalibratedModel(Saved):
         """
         return self._scorer.scores(x)
 
-    def adapted_to(self, x: Images) -> Self:
-        """Calibrate for an unlabelled batch.
+    def adapted_to(self, x: Images, y: Any = None) -> Self:
+        """Calibrate for a batch, and for later images from its source. Prediction sets widen too.
 
         Parameters
         ----------
         x : images, or the result of `observe`
+            A data set's own labels are not used.
+        y : array of shape (N,), optional
+            For "feature_aware": the classes of some images that were picked at random, and -1 for
+            the others. Fifty help much.
 
         Returns
         -------
@@ -246,8 +328,11 @@ class CalibratedModel(Saved):
             raise ValueError(
                 f"{type(calibrator).__name__} can't adapt to a batch. Fit with the method {others}."
             )
-        adapted = copy.copy(self)
-        adapted.calibrator_ = calibrator.adapted_to(self._observe(x, as_batch=True).clean)
+        adapted, options = copy.copy(self), label_options(calibrator, x, y)
+        outputs = self._observe(x, as_batch=True).clean
+        adapted.calibrator_ = calibrator.adapted_to(outputs, **options)
+        if (sets := self.conformal_sets_) is not None:
+            adapted.conformal_sets_ = sets.adapted_to(outputs, adapted.calibrator_, y)
         return adapted
 
     def evaluate(self, x: Images, y: Any = None, *, sample_weight: Any = None) -> dict[str, float]:
@@ -273,19 +358,22 @@ class CalibratedModel(Saved):
         )
         return evaluate(scored.clean, scored.labels, **weight_options(evaluate, scored.weights))
 
-    def estimate_accuracy(self, x: Images) -> AccuracyEstimate:
-        """The accuracy on unlabelled images.
+    def estimate_accuracy(self, x: Images, y: Any = None) -> AccuracyEstimate:
+        """The accuracy on images that have no labels, or only a few.
 
         Parameters
         ----------
         x : images, or the result of `observe`
+        y : array of shape (N,), optional
+            As in `adapted_to`. With it, the interval is valid under any shift.
 
         Returns
         -------
         AccuracyEstimate
-            Only with the method "shift_aware" does its 95% interval allow for shift.
+            Only with "feature_aware" and "shift_aware" does its 95% interval allow for shift.
         """
-        return self._fitted().estimate_accuracy(self._observe(x, as_batch=True).clean)
+        options = label_options(calibrator := self._fitted(), x, y)
+        return calibrator.estimate_accuracy(self._observe(x, as_batch=True).clean, **options)
 
     def save(self, path: PathLike) -> None:
         """Write one file, which `est_cert.load` opens.
@@ -330,14 +418,13 @@ class CalibratedModel(Saved):
         check_target(path, format)
         fitted = self._scorer, self._fitted(), self.image_shape_, self.value_range
         model = deployable_model(*fitted, with_confidence, format in ("litert", "onnx"))
-        outputs = self.observe(images := trial_images(self.image_shape_, self.pixel_range_))
+        images = trial_images(self.image_shape_, self.pixel_range_)
+        outputs = self._observe(images).clean
         expected = {"probabilities": self.predict(outputs)}
         if with_confidence:
             expected["confidence"] = self.predict_confidence(outputs)
         images = conform(images, model.input.shape[1:])
-        check = partial(
-            check_export, images=images, expected=expected, parts=parts_of(self._scorer)
-        )
+        check = partial(check_export, images=images, expected=expected, parts=parts_of(*fitted[:2]))
         export_model(model, path, format, self.class_names, check)
 
     @property
@@ -367,6 +454,7 @@ class CalibratedModel(Saved):
                 sample_weight=weights,
                 verify=True,
                 statistics=statistics if needs.pixel_statistics else None,
+                features=[] if self.multi_label else [CLEAN],
                 value_range=self.value_range,
                 seed=[self.seed],
                 advance=advance,
@@ -380,16 +468,26 @@ class CalibratedModel(Saved):
         *,
         labelled: bool = False,
         as_batch: bool = False,
+        foreignness: bool = False,
     ) -> Scored:
         """A batch that is judged as a whole needs no statistics of each image."""
-        reads_pixels = self._fitted().needs.pixel_statistics and not as_batch
+        calibrator = self._fitted()
         if isinstance(x, Outputs):
             return Scored(
                 x, y, weights=None if weights is None else checked_weights(weights, len(x))
             )
-        statistics = self._comparable_statistics if reads_pixels else None
+        reads_pixels = calibrator.needs.pixel_statistics and not as_batch
+        wants_features = as_batch or foreignness or calibrator._reads_features
+        keeps_features = calibrator.needs.features and wants_features
+        detector = self.foreign_detector_ if foreignness else None
         scored = self._scorer.score(
-            x, y, labelled=labelled, sample_weight=weights, statistics=statistics
+            x,
+            y,
+            labelled=labelled,
+            sample_weight=weights,
+            statistics=self._comparable_statistics if reads_pixels else None,
+            features=[CLEAN] if keeps_features or detector else [],
+            digest=partial(digest, detector=detector, keeps_features=keeps_features),
         )
         check_scale(scored.pixel_range, self.pixel_range_, self.value_range)
         if as_batch and scored.weights is not None and np.ptp(scored.weights):
@@ -411,11 +509,7 @@ class CalibratedModel(Saved):
         return np.full_like(statistics, np.nan)
 
     def _state(self) -> dict[str, Any]:
-        state = super()._state() | {
-            "calibrator": self.calibrator_,
-            "image_shape": self.image_shape_,
-            "pixel_range": self.pixel_range_,
-        }
+        state = super()._state() | {name: getattr(self, f"{name}_") for name in _FITTED}
         if self.preprocess is not None:
             state["preprocess"] = self._scorer.preprocess_model(self.image_shape_)
         if self.corruption is not None:  # a function is code, so only its name is kept
@@ -426,7 +520,7 @@ class CalibratedModel(Saved):
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
-        fitted = [state.pop(name) for name in ("calibrator", "image_shape", "pixel_range")]
+        fitted = {f"{name}_": state.pop(name) for name in _FITTED}
         restored = cls(**state)
-        restored.calibrator_, restored.image_shape_, restored.pixel_range_ = fitted
+        vars(restored).update(fitted)
         return restored

@@ -28,7 +28,7 @@ def deployable_model(
     is_portable: bool = False,
 ) -> keras.Model:
     """With ``is_portable``, it is fit only for converting to LiteRT or ONNX."""
-    parts = parts_of(scorer)
+    parts = parts_of(scorer, calibrator)
     for layer in (layer for part in parts for layer in all_layers(part)):
         if type(layer).__module__.startswith("est_cert."):
             raise ValueError(
@@ -49,31 +49,61 @@ def deployable_model(
         x = images
         if scorer.preprocess is not None:
             x = run(scorer.preprocess, x, "preprocess")
-        scores = _network_scores(scorer, x, run)
-        is_sigmoid = scores.shape[-1] == 1
-        if is_sigmoid:  # widened by broadcasting: LiteRT folds a column of zeros to one of no rows
-            row = GraphOutputs.constant
-            scores = (
-                scores * row([0, 1]) if scorer.gives_logits else scores * row([-1, 1]) + row([1, 0])
-            )
-        logits = scores if scorer.gives_logits else ops.log(ops.maximum(scores, _SMALLEST_NORMAL))
+        views = []
+        if calibrator._reads_features:
+            scores, views = _scores_and_features(scorer, images, x, run)
+        else:
+            scores = _network_scores(scorer, x, run)
+        is_sigmoid = scores.shape[-1] == 1 and not scorer.multi_label
         statistics = (
             statistics_with(ops, images, value_range or BYTE_RANGE) if reads_pixels else None
         )
-        proba, confidence = calibrator.to_graph(GraphOutputs(keras, logits, statistics))
+        outputs = GraphOutputs(keras, _logits(scorer, scores), statistics, features=tuple(views))
+        proba, confidence = calibrator.to_graph(outputs)
         proba = layers.Identity(name="probabilities", dtype="float32")(
             proba[:, 1:] if is_sigmoid else proba
         )
-        confidence = layers.Identity(name="confidence", dtype="float32")(confidence[:, 0])
-        outputs = [proba, confidence] if with_confidence else proba
-        model = keras.Model(images, outputs, name="calibrated")
+        confidence = layers.Identity(name="confidence", dtype="float32")(
+            confidence if scorer.multi_label else confidence[:, 0]
+        )
+        wanted = [proba, confidence] if with_confidence else proba
+        model = keras.Model(images, wanted, name="calibrated")
     for part in parts:
         with_xla_of(part, model)
     return model
 
 
-def parts_of(scorer: Scorer) -> list[keras.Layer]:
-    return [*([] if scorer.preprocess is None else [scorer.preprocess]), *networks_of(scorer.model)]
+def parts_of(scorer: Scorer, calibrator: Calibrator) -> list[keras.Layer]:
+    preprocess = [] if scorer.preprocess is None else [scorer.preprocess]
+    witnesses = scorer.witnesses if calibrator._reads_features else []
+    return [*preprocess, *networks_of(scorer.model), *witnesses]
+
+
+def _logits(scorer: Scorer, scores: KerasTensor) -> KerasTensor:
+    """Two for a sigmoid, and each label's log-odds for a multi-label head."""
+
+    def log(proba: KerasTensor) -> KerasTensor:
+        return ops.log(ops.maximum(proba, _SMALLEST_NORMAL))
+
+    if scorer.multi_label:
+        return scores if scorer.gives_logits else log(scores) - log(1 - scores)
+    if scores.shape[-1] > 1:
+        return scores if scorer.gives_logits else log(scores)
+    # Widened by broadcasting: LiteRT folds a column of zeros to one of no rows.
+    row = GraphOutputs.constant
+    return scores * row([0, 1]) if scorer.gives_logits else log(scores * row([-1, 1]) + row([1, 0]))
+
+
+def _scores_and_features(
+    scorer: Scorer, images: KerasTensor, x: KerasTensor, run: Callable[..., KerasTensor]
+) -> tuple[KerasTensor, list[KerasTensor]]:
+    views = [_as_rows(run(one, images, f"witness_{i}")) for i, one in enumerate(scorer.witnesses)]
+    if (view := scorer.feature_view) is None:
+        return _network_scores(scorer, x, run), views
+    both = run(view.network, x, "features")
+    is_one_network = scorer.network is not None
+    scores = both[:, : view.n_scores] if is_one_network else _network_scores(scorer, x, run)
+    return scores, [both[:, view.n_scores :], *views]
 
 
 def _network_scores(scorer: Scorer, x: KerasTensor, run: Callable[..., KerasTensor]) -> KerasTensor:

@@ -23,7 +23,9 @@ def check_fit(scored: Scored, scorer: Scorer, class_names: list[str] | None) -> 
             f"There are {len(class_names)} class names, but the model has {n_classes} classes."
         )
     scorer.check_logits(scored.clean)
-    chance = near_chance(np.mean(scored.clean.top == scored.labels), n_classes)
+    chance = not scorer.multi_label and near_chance(
+        np.mean(scored.clean.top == scored.labels), n_classes
+    )
     causes = "The likely causes are the pixel scale, the resizing and the class order."
     for problem in (
         scaled_twice(scorer, scored.pixel_range),
@@ -90,9 +92,11 @@ def _saturation(scored: Scored, scorer: Scorer) -> str | None:
 
 
 def _harmlessness(scored: Scored) -> str | None:
+    if not scored.shifted:
+        return None
     sets = (scored.clean, *scored.shifted.values())
     clean, *shifted = (np.mean(outputs.top == scored.labels) for outputs in sets)
-    if not shifted or clean - min(shifted) >= _MIN_USEFUL_DROP * (clean - 1 / sets[0].n_classes):
+    if clean - min(shifted) >= _MIN_USEFUL_DROP * (clean - 1 / sets[0].n_classes):
         return None
     names = ", ".join(dict.fromkeys(name for name, _ in scored.shifted))
     return (

@@ -27,13 +27,12 @@ def plan_shifts(
     probe: Callable[[Shifts], Scored],
 ) -> Shifts:
     """The user's choices, or else the calibrator's. ``probe`` runs only for even severities."""
-    if not needs.corruptions:
-        if corruption is None and severities is None:
-            return {}
-        others = [repr(key) for key, kind in CALIBRATORS.items() if kind().needs.corruptions]
+    if not needs.corruptions and corruption is None and severities is None:
+        return {}
+    if not needs.severities:
+        others = [repr(key) for key, kind in CALIBRATORS.items() if kind().needs.severities]
         raise ValueError(
-            f"{option('corruption')} and severities apply only to the methods "
-            f"{' and '.join(others)}."
+            f"{option('corruption')} and severities apply only to the methods {', '.join(others)}."
         )
     corruptions = _checked(as_list(needs.corruptions if corruption is None else corruption))
     if isinstance(severities, str):

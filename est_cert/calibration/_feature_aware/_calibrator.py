@@ -221,7 +221,7 @@ class FeatureAwareCalibration(ShiftCalibrator):
         return super().evaluate(outputs, y, sample_weight=sample_weight)
 
     @property
-    def _graph_reads_features(self) -> bool:
+    def _reads_features(self) -> bool:
         return self.adaptation_ is not None and self.adaptation_.opinion is not None
 
     def _read_featured(self, scores: Scores, features: Features | None) -> Outputs:
@@ -231,7 +231,7 @@ class FeatureAwareCalibration(ShiftCalibrator):
 
     def _read_as_needed(self, scores: Scores, features: Features | None) -> Outputs:
         outputs = self._read_new(scores)
-        if features is None and self.adaptation_ is None:
+        if features is None and not self._reads_features:
             return outputs
         return self._read_featured(outputs, features)
 
