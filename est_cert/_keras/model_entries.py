@@ -1,6 +1,5 @@
 """Keras models inside saved files. Each is opened again before it is accepted."""
 
-import tempfile
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from typing import Any
 
 import keras
 
+from est_cert._base.files import scratch_folder
 from est_cert._base.saving import ENTRIES, Entry
 from est_cert._keras.graph import allows_xla, own_objects, weights_digest
 from est_cert._keras.model_files import load_keras_model
@@ -49,7 +49,7 @@ def _write_entry(model: keras.Model, archive: zipfile.ZipFile, name: str) -> Non
 def _read_entry(
     archive: zipfile.ZipFile, name: str, custom_objects: Mapping[str, Any] | None
 ) -> keras.Model:
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         model = load_keras_model(archive.extract(name, folder), custom_objects, archive.filename)
     if has_preprocessor(model):  # only format version 1 kept a task whole, and its numbers stay
         warnings.warn(

@@ -4,7 +4,6 @@ import importlib
 import json
 import re
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ import h5py
 import keras
 
 from est_cert._base.archives import check_unpacked_size, open_zip
-from est_cert._base.files import PathLike, existing_file
+from est_cert._base.files import PathLike, existing_file, scratch_folder
 from est_cert._base.options import FLAGS, option
 from est_cert._keras.graph import finalize_weights
 from est_cert._keras.legacy_files import rebuild
@@ -50,9 +49,9 @@ def load_keras_model(
     objects = {key: registered(key) or value for key, value in _TF_ACTIVATIONS.items()}
     objects |= custom_objects or {}
     try:
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             if source.suffix != suffix:
-                source = shutil.copyfile(source, Path(folder, f"model{suffix}"))
+                source = shutil.copyfile(source, folder / f"model{suffix}")
             return (_load_legacy if suffix == ".h5" else _load_archive)(source, objects)
     except Exception as error:  # Keras and h5py raise many kinds
         raise ValueError(_explanation(error, name, source)) from error

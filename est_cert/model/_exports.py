@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import re
-import tempfile
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +14,7 @@ import numpy as np
 
 from est_cert._base.arguments import check_choice
 from est_cert._base.choices import EXPORT_SUFFIXES
-from est_cert._base.files import PathLike, atomic_path
+from est_cert._base.files import PathLike, atomic_path, scratch_folder
 from est_cert._keras.model_entries import save_and_reopen
 from est_cert._keras.runtimes import TITLES, open_runtime, require_onnx
 
@@ -116,11 +115,9 @@ def _write_litert(model: keras.Model, path: Path, names: str | None) -> Run:
     """Keras's own export allows TensorFlow's ops, which the stock interpreter can't run."""
     import tensorflow as tf
 
-    with tempfile.TemporaryDirectory() as folder:
-        _write_endpoints(
-            model, Path(folder), serving_default=lambda x: _named(model(x, training=False))
-        )
-        path.write_bytes(tf.lite.TFLiteConverter.from_saved_model(folder).convert())
+    with scratch_folder(path.parent) as folder:
+        _write_endpoints(model, folder, serving_default=lambda x: _named(model(x, training=False)))
+        path.write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(folder)).convert())
     _append_names(path, names)
     return open_runtime(path.read_bytes(), "litert").run
 

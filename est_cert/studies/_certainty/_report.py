@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from est_cert.report import Report, Section, Table
+from est_cert.report import Number, Report, Section, Table
 from est_cert.studies._certainty._lines import Line
 from est_cert.studies._certainty._plan import N_BINS, Outcome
 from est_cert.studies._certainty._published import FIGURES, PUBLISHED
@@ -91,7 +91,7 @@ def _describe(line: Line, figures: list[Record]) -> str:
 
 
 def _line_table(line: Line, figures: list[Record]) -> Table:
-    rows: list[list[str | None]] = []
+    rows: list[list[str | Number]] = []
     for method in distinct(figures, "method"):
         own = select(figures, method=method)
         rows.append(
@@ -102,7 +102,7 @@ def _line_table(line: Line, figures: list[Record]) -> Table:
             rows.append(
                 [
                     f"{METHOD_NAMES[method]} (report)",
-                    *(str(theirs[k]) if k in theirs else None for k in _COLUMNS),
+                    *(Number(theirs.get(key), "") for key in _COLUMNS),
                 ]
             )
     return Table(
@@ -114,7 +114,7 @@ def _line_table(line: Line, figures: list[Record]) -> Table:
     )
 
 
-def _with_spread(records: list[Record], figure: str, style: str) -> str:
+def _with_spread(records: list[Record], figure: str, style: str) -> Number:
     values = [row[figure] for row in records]
-    mean = format(np.mean(values), style).replace("-", "\N{MINUS SIGN}")
-    return f"{mean} ± {np.std(values, ddof=1):{style}}" if len(values) > 1 else mean
+    spread = float(np.std(values, ddof=1)) if len(values) > 1 else None
+    return Number(float(np.mean(values)), style, spread=spread)

@@ -1,6 +1,6 @@
 """The paper's tables, from our own figures."""
 
-from est_cert.report import Table
+from est_cert.report import Number, Table
 from est_cert.studies._recalibrations import RECALIBRATION_NAMES
 from est_cert.studies._shift._comparison import N_BINS
 from est_cert.studies._shift._published import PUBLISHED, RECALIBRATIONS
@@ -22,7 +22,7 @@ def overview_table(case: Record, methods: dict[str, Record]) -> Table:
         shifted = [row for row in found["sets"] if row["severity"]]
         accuracy = (mean_of(found["sets"], "accuracy", severity=0), mean_of(shifted, "accuracy"))
         errors = [mean_of(shifted, "ece", recalibration=name) for name in shown]
-        rows.append([METHOD_NAMES[method], *(f"{value:.1%}" for value in accuracy), *errors])
+        rows.append([METHOD_NAMES[method], *(Number(value, ".1%") for value in accuracy), *errors])
     return Table(
         f"{case['name']}_overview",
         f"{case['title']}: mean ECE on corrupted images ({N_BINS} equal-count bins)",

@@ -1,6 +1,6 @@
 """Tables of the shift-aware calibrator on awkward batches."""
 
-from est_cert.report import Table
+from est_cert.report import Number, Table
 from est_cert.studies._recalibrations import RECALIBRATION_NAMES
 from est_cert.studies._shift._paper_tables import FIGURE_NAMES, LEVELS, by_severity
 from est_cert.studies._shift._stress import N_BINS
@@ -42,7 +42,7 @@ def _error_table(name: str, records: list[Record], figure: str) -> Table:
         [
             [
                 *kind,
-                f"{mean_of(rows, 'accuracy'):.1%}",
+                Number(mean_of(rows, "accuracy"), ".1%"),
                 *(mean_of(rows, figure, recalibration=way) for way in ways),
             ]
             for kind, rows in _by_kind(records).items()
@@ -60,9 +60,9 @@ def _accuracy_table(name: str, records: list[Record]) -> Table:
         [
             [
                 *kind,
-                *(f"{100 * mean_of(rows, estimator):.1f}" for estimator in _ESTIMATORS),
-                f"{mean_of(rows, 'coverage'):.0%}",
-                f"{100 * mean_of(rows, 'width'):.1f}",
+                *(Number(100 * mean_of(rows, estimator), ".1f") for estimator in _ESTIMATORS),
+                Number(mean_of(rows, "coverage"), ".0%"),
+                Number(100 * mean_of(rows, "width"), ".1f"),
             ]
             for kind, rows in _by_kind(records).items()
         ],
@@ -71,15 +71,17 @@ def _accuracy_table(name: str, records: list[Record]) -> Table:
 
 
 def _abstention_table(name: str, records: list[Record], max_error: float) -> Table:
-    rows: list[list[str | float]] = []
+    rows: list[list[str | float | Number]] = []
     for way in distinct(records, "recalibration"):
         answered, wrong, area = (
             by_severity(records, figure, recalibration=way)
             for figure in ("answered", "answered_wrongly", "area")
         )
-        errors = [f"{bad / share:.1%}" if share else "-" for bad, share in zip(wrong, answered)]
+        errors = [
+            Number(bad / share if share else None, ".1%") for bad, share in zip(wrong, answered)
+        ]
         rows += [
-            [RECALIBRATION_NAMES[way], "Answered", *(f"{share:.0%}" for share in answered)],
+            [RECALIBRATION_NAMES[way], "Answered", *(Number(share, ".0%") for share in answered)],
             [RECALIBRATION_NAMES[way], "Errors among them", *errors],
             [RECALIBRATION_NAMES[way], "Risk-coverage area", *area],
         ]
