@@ -9,7 +9,7 @@ from est_cert._base.options import option
 from est_cert.data._column import Column, canonical_label, plain_name
 from est_cert.data._prediction_columns import listed
 
-_ENOUGH_ROWS = 10
+_ENOUGH_ROWS, _FEW_CLASSES = 10, 20
 
 
 def classes_in(headers: list[str], known: set[str]) -> list[str]:
@@ -92,16 +92,22 @@ def two_classes(column: Column, header: str, scores: np.ndarray, notes: list[str
     return sorted(classes, key=positive.__eq__)
 
 
-def check_every_column_is_a_class(headers: list[str], labels: np.ndarray, notes: list[str]) -> None:
+def check_every_column_is_a_class(
+    headers: list[str], logits: np.ndarray, labels: np.ndarray, notes: list[str]
+) -> None:
     """Logits have no sum that would give away a column of something else."""
-    counts = np.bincount(labels, minlength=len(headers))
-    if unused := listed([header for header, count in zip(headers, counts) if not count]):
-        if len(labels) >= _ENOUGH_ROWS * len(headers):
-            raise ValueError(
-                f"no label says that {unused} is a class. Name all the classes' columns with "
-                f"{option('score_columns')}."
-            )
-        notes.append(f"Took {unused} as a class, though no label says so.")
+    is_unused = np.bincount(labels, minlength=len(headers)) == 0
+    if not (unused := listed([header for header, no in zip(headers, is_unused) if no])):
+        return
+    # Few rows are bound to miss some of many classes. But a size or an age is never negative.
+    is_odd = logits.min() < 0 <= logits.min(axis=0)[is_unused].max()
+    are_few = len(headers) <= _FEW_CLASSES and not headers[0].startswith("#")
+    if is_odd or are_few or len(labels) >= _ENOUGH_ROWS * len(headers):
+        raise ValueError(
+            f"no label says that {unused} is a class. Name all the classes' columns with "
+            f"{option('score_columns')}."
+        )
+    notes.append(f"Took {unused} as a class, though no label says so.")
 
 
 def agreement(truth: Column, guess: Column, class_names: list[str], notes: list[str]) -> np.ndarray:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from est_cert._base.files import PathLike
-from est_cert.data._text import read_utf8
+from est_cert.data._text import read_text
 
 
 def composed(name: str) -> str:
@@ -23,10 +23,8 @@ def read_class_names(given: PathLike | Sequence[str]) -> list[str]:
     is_list = (
         isinstance(given, str) and "," in given and not (len(given) < 250 and Path(given).exists())
     )
-    names = [
-        name.strip()
-        for name in (str(given).split(",") if is_list else read_utf8(given).decode().splitlines())
-    ]
+    parts = str(given).split(",") if is_list else read_text(given).splitlines()
+    names = [name.strip() for name in parts]
     if not any(names):
         raise ValueError(f"{given} holds no class names.")
     return [composed(name) for name in names if name]

@@ -1,7 +1,7 @@
 """One column of a user's table, as numbers or as classes, and what its header says that it is."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -44,6 +44,10 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell.replace("\N{MINUS SIGN}", "-")) is not None
 
 
+def is_true_or_false(cell: object) -> bool:
+    return stripped(cell).casefold() in _BOOLEANS
+
+
 def canonical_label(cell: object) -> str:
     """A form in which equal classes are equal: 3, 3.0 and 03 are one."""
     text = as_written(stripped(cell))
@@ -77,10 +81,8 @@ class Column:
 
     @cached_property
     def has_fractions(self) -> bool:
-        if self.cells.dtype.kind == "f":
-            return any(
-                (part > np.floor(part)).any() for part in np.split(self.cells, [SAMPLE_ROWS])
-            )
+        if self.cells.dtype.kind == "f":  # the first rows nearly always tell
+            return any((v > np.floor(v)).any() for v in (self.cells[:SAMPLE_ROWS], self.cells))
         whole = (canonical_label(cell).lstrip("-").isdecimal() for cell in self._sample)
         return self.is_numeric and any(is_number(c) and not w for c, w in zip(self._sample, whole))
 
@@ -110,7 +112,15 @@ class Column:
             cell = self.cells[row := int(is_finite.argmin())]
             found = "an empty cell" if pd.isna(cell) else repr(str(cell))
             raise self.error(row, f"expected a number, but found {found}.")
-        return values / np.where(is_percent, 100, 1) if np.any(is_percent) else values
+        return values if is_percent is False else values / np.where(is_percent, 100, 1)
+
+    @cached_property
+    def first_numbers(self) -> np.ndarray:
+        """NaN if a cell is bad, which is reported only if this column is to be read."""
+        try:
+            return replace(self, cells=self.cells[:SAMPLE_ROWS]).numbers()
+        except ValueError:
+            return np.array(np.nan)
 
     @cached_property
     def classes(self) -> tuple[np.ndarray, list[str]]:

@@ -13,7 +13,7 @@ import pandas as pd
 from est_cert._base.blocks import row_blocks
 from est_cert._base.options import option
 from est_cert._base.outputs import logits_advice
-from est_cert.data._column import SAMPLE_ROWS, Column, plain_name, role_of
+from est_cert.data._column import Column, is_true_or_false, plain_name, role_of
 
 _LEAST_ROUNDING, _MOST_ROUNDING = 4e-3, 0.05  # of a row's sum; the least is float16's
 _SCORE_WORD = re.compile(r"logit|prob|score|pred|out|class|^[a-z]?[\W_]*\d+$", re.IGNORECASE)
@@ -124,7 +124,15 @@ def _find_labels(rest: list[Column], roles: dict[str, Column]) -> list[Column]:
             f"or give them with {option('labels')}."
         )
     roles["label"] = classes[0]
-    return [column for column in rest if column is not classes[0]]
+    rest = [column for column in rest if column is not classes[0]]
+    is_boolean = classes[0].name[0] == "#" and is_true_or_false(classes[0].cells[0])
+    if is_boolean and len(rest) == 1 and 0 <= rest[0].numbers().min() < 0.5:  # or both read alike
+        raise ValueError(
+            "True and False could be classes, or say which predictions were right. Add the header "
+            f"'correct,confidence', or for classes give {classes[0].name!r} as "
+            f"{option('label_column')}."
+        )
+    return rest
 
 
 def _find_scores(
@@ -140,7 +148,7 @@ def _find_scores(
         whole = [found for found in families if _sum_to_one(found)]
         fitting = whole + [found for found in (plain, numeric, fractions) if _sum_to_one(found)]
         if fitting and len(whole) < 2:
-            return min(fitting, key=lambda found: _sum_errors(found).mean()), True
+            return min(fitting, key=_sum_error), True
         families = whole or [found for found in families if 2 * len(found) >= len(plain)]
     elif len(families) > 1:
         families = [found for found in families if not _sum_to_one(found)] or families
@@ -209,17 +217,14 @@ def _stacked(columns: list[Column]) -> np.ndarray:
     return stacked
 
 
-def _sum_errors(columns: list[Column]) -> np.ndarray:
-    """How far each of the first rows is from summing to 1."""
-    heads = [Column(c.name, c.cells[:SAMPLE_ROWS], c.lines) for c in columns]
-    return np.abs(sum(column.numbers() for column in heads) - 1)
+def _sum_error(columns: list[Column]) -> float:
+    """How far the first rows are from summing to 1."""
+    return np.mean(np.abs(sum(column.first_numbers for column in columns) - 1))
 
 
 def _sum_to_one(columns: list[Column]) -> bool:
-    try:
-        return len(columns) > 1 and bool(np.median(_sum_errors(columns)) <= _MOST_ROUNDING)
-    except ValueError:  # a bad cell, which is reported if these columns are the ones to be read
-        return False
+    sums = sum(column.first_numbers for column in columns)
+    return len(columns) > 1 and bool(np.median(np.abs(sums - 1)) <= _MOST_ROUNDING)
 
 
 def probabilities(columns: list[Column]) -> np.ndarray:

@@ -114,7 +114,7 @@ def scores_in(
         indices = matching.label_indices(column, list(map(canonical_label, names)), n_classes)
         labels = check_labels(indices, values.shape, "the label array")
         if found.from_logits and found.unvouched and not class_names:
-            matching.check_every_column_is_a_class(found.unvouched, labels, notes)
+            matching.check_every_column_is_a_class(found.unvouched, values, labels, notes)
     is_named = bool(names) and names != [str(k) for k in range(n_classes)]
     files = found.roles["file"].texts() if "file" in found.roles and not labelled else None
     return SavedScores(values, found.from_logits, labels, names if is_named else None, files, notes)

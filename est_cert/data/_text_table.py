@@ -11,7 +11,7 @@ import pandas as pd
 
 from est_cert._base.files import PathLike
 from est_cert.data._column import SAMPLE_ROWS, Column, is_number, role_of, stripped
-from est_cert.data._text import read_utf8
+from est_cert.data._text import read_text
 
 # Commas come late, since the others are used where the comma is the decimal mark.
 _DELIMITERS = "\t;|, "
@@ -21,7 +21,9 @@ Rows = dict[int, list[str]]  # by their line's number
 
 def read_table(path: PathLike, notes: list[str], *, all_text: bool = False) -> list[Column]:
     """The columns that have content."""
-    stream = io.BytesIO(read_utf8(path))
+    stream = io.BytesIO(read_text(path).rstrip("\x1a").encode())  # DOS ends a file so
+    if b"\0" in stream.getvalue():  # pandas would cut a cell there, in silence
+        raise ValueError("it holds bytes that are not text. Save it as CSV, in UTF-8.")
     head = (stream.read(_SAMPLE_BYTES) + b"".join(islice(stream, 4))).splitlines(keepends=True)
     head = head[:SAMPLE_ROWS]
     delimiter, rows = _split([line.decode() for line in head])
@@ -59,14 +61,13 @@ def read_table(path: PathLike, notes: list[str], *, all_text: bool = False) -> l
 
 def _columns(frame: pd.DataFrame, header: list[str]) -> list[Column]:
     is_filled = pd.notna(frame).to_numpy()
+    if header and (beyond := is_filled[:, len(header) :].any(axis=1)).any():
+        raise ValueError(
+            f"line {frame.index[beyond.argmax()]} has more cells than the header's {len(header)}. "
+            "If commas are decimal marks, separate with semicolons."
+        )
     if not is_filled[:, 0].all():
         frame = frame[is_filled.any(axis=1)]
-    if header and (beyond := is_filled[:, len(header) :].any(axis=1)).any():
-        row = is_filled[: beyond.argmax()].any(axis=1).sum()
-        raise ValueError(
-            f"line {frame.index[row]} has more cells than the header's {len(header)}. If commas "
-            "are decimal marks, separate with semicolons."
-        )
     return [
         Column((header and header[i]) or f"#{i + 1}", cells.to_numpy(), frame.index)
         for (i, cells), has_content in zip(frame.items(), is_filled.any(axis=0))

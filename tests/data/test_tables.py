@@ -152,6 +152,34 @@ def test_what_cannot_be_right_is_refused(tmp_path, columns, cause):
         read_predictions(written(tmp_path, columns))
 
 
+@pytest.mark.parametrize("extra", [LOSS, LOSS - 1, [7] * N])
+@pytest.mark.parametrize("labels", [Y, said(PETS)])
+def test_five_rows_of_logits_do_not_hide_an_extra_column(tmp_path, labels, extra):
+    path = written(tmp_path, {"label": labels[:5], "margin": extra, **LOGITS})
+    with pytest.raises(ValueError, match="no label says.*score_columns"):
+        read_predictions(path, from_logits=True)
+    found = read_predictions(path, from_logits=True, score_columns=PETS.split())
+    assert found.summarize() == pytest.approx(summarize(Y[:5], P[:5]))
+
+
+def test_few_rows_may_miss_some_of_many_classes(tmp_path):
+    logits, path = RNG.normal(size=(N, 100)), tmp_path / "t.csv"
+    np.savetxt(path, np.c_[Y, logits], delimiter=",")
+    np.testing.assert_allclose(read_scores(path, from_logits=True).values, logits)
+    np.savetxt(path, np.c_[Y, logits, LOSS], delimiter=",")
+    with pytest.raises(ValueError, match="no label says"):
+        read_scores(path, from_logits=True)
+
+
+def test_true_and_false_with_no_header_are_read_only_where_both_meanings_agree(tmp_path):
+    (path := tmp_path / "t.csv").write_text("True,0.9\nFalse,0.6\nTrue,0.7\nTrue,0.6\n")
+    assert read_predictions(path).summarize()["accuracy"] == 0.75
+    path.write_text("True,0.9\nFalse,0.6\nTrue,0.7\nTrue,0.4\n")
+    with pytest.raises(ValueError, match="'correct,confidence'.*'#1' as label_column"):
+        read_predictions(path)
+    assert read_predictions(path, label_column="#1").summarize()["accuracy"] == 0.5
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le"])
 def test_names_survive_their_encoding(tmp_path, encoding):
     text = "label;élan;Bär\r\nBär;0,25;0,75\r\nélan;0,5;0,5\r\n"
