@@ -144,9 +144,7 @@ def agreement(truth: Column, guess: Column, class_names: list[str], notes: list[
                 f"{first_guessed}. Number both in the same way."
             )
     if len({plain_name(label) for label in true + guessed}) < len({*true, *guessed}):
-        folded = matches(*([label.casefold() for label in side] for side in (true, guessed)))
+        folded = matches(*(list(map(plain_name, side)) for side in (true, guessed)))
         if n_alike := np.count_nonzero(folded & ~correct):
-            notes.append(
-                f"Counted {n_alike} row(s) as wrong whose labels differ only in letter case."
-            )
+            notes.append(f"Counted {n_alike} row(s) as wrong for their letter case or punctuation.")
     return correct

@@ -25,8 +25,8 @@ def read_class_names(given: PathLike | Sequence[str]) -> list[str]:
     )
     parts = str(given).split(",") if is_list else read_text(given).splitlines()
     names = [name.strip() for name in parts]
-    if not any(names):
-        raise ValueError(f"{given} holds no class names.")
+    if not any(names) or "\0" in "".join(names):
+        raise ValueError(f"{given} holds no class names. Write one on each line, in UTF-8.")
     return [composed(name) for name in names if name]
 
 

@@ -1,6 +1,7 @@
 """One column of a user's table, as numbers or as classes, and what its header says that it is."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -29,7 +30,7 @@ SAMPLE_ROWS = 200
 
 
 def plain_name(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def role_of(name: str) -> str | None:

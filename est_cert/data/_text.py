@@ -1,13 +1,14 @@
 """A text file, in whichever encoding an editor or a spreadsheet saved it."""
 
-from charset_normalizer import from_path
+from bs4 import UnicodeDammit
 
 from est_cert._base.files import PathLike, existing_file
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# The first that fits, unless a byte-order mark names another. A guesser mangles short UTF-8 files.
+_ENCODINGS = ["utf-8", "cp1252", "latin-1"]
 
 
 def read_text(path: PathLike) -> str:
-    if (found := from_path(existing_file(path), cp_isolation=_ENCODINGS).best()) is None:
-        raise ValueError(f"{path} holds bytes that are not text. Save it as CSV, in UTF-8.")
-    return str(found)
+    if not (content := existing_file(path).read_bytes()):
+        raise ValueError(f"{path} is empty.")
+    return UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup or ""

@@ -180,12 +180,23 @@ def test_true_and_false_with_no_header_are_read_only_where_both_meanings_agree(t
     assert read_predictions(path, label_column="#1").summarize()["accuracy"] == 0.5
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-32"])
 def test_names_survive_their_encoding(tmp_path, encoding):
     text = "label;élan;Bär\r\nBär;0,25;0,75\r\nélan;0,5;0,5\r\n"
     (path := tmp_path / "t.csv").write_bytes(text.encode(encoding))
     found = read_scores(path)
     assert (found.class_names, found.labels.tolist()) == (["élan", "Bär"], [1, 0])
+
+
+@pytest.mark.parametrize("name", ["97 \u2103", "\u732b", "x\u00b2", "\u00b12", "\u20ac5", "\u00d8"])
+def test_a_short_utf8_file_is_never_taken_for_another_encoding(tmp_path, name):
+    text = f"label,{name},b\n{name},\N{MINUS SIGN}1.5,0.5\nb,\N{MINUS SIGN}2.5,1.5\n"
+    (path := tmp_path / "t.csv").write_text(text, encoding="utf-8")
+    found = read_scores(path, from_logits=True)
+    assert (found.class_names, found.values[0, 0]) == ([name, "b"], -1.5)
+    path.write_text(text, encoding="utf-16-le")  # with no mark to say so
+    with pytest.raises(ValueError, match="not text.*UTF-8"):
+        read_scores(path, from_logits=True)
 
 
 @pytest.mark.parametrize("header", ["", "label p0 p1 p2"])
