@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from copy import copy
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -77,6 +79,41 @@ def trained_cnn(seed=0, variational=False):
 
     model = small_cnn(seed, variational=variational)
     return train(model, *digits().train, recipe=Recipe(epochs=2), seed=seed)
+
+
+def labels_for(method, y):
+    """Platt scaling takes only a sigmoid, so its question is whether a digit is above 4."""
+    return (y > 4).astype(int) if method == "platt" else y
+
+
+@cache
+def calibrated_cnn(method):
+    """Shared, since a fit on corrupted images takes seconds. Copy it before any change."""
+    from est_cert import CalibratedModel
+    from est_cert.calibration import CALIBRATORS
+    from est_cert.training import Recipe, train
+
+    network, (x, y) = trained_cnn(), digits().calibration
+    if method == "platt":
+        network, data = small_cnn(activation="sigmoid", n_outputs=1), digits().train
+        train(network, data.x, labels_for(method, data.y), recipe=Recipe(epochs=2), seed=0)
+    calibrator = CALIBRATORS[method]() if isinstance(method, str) else method
+    corruption = "rotation" if calibrator.needs.corruptions else None
+    model = CalibratedModel(
+        network,
+        method=method,
+        corruption=corruption,
+        class_names="abcdefghij"[: 2 if method == "platt" else 10],
+    )
+    return model.fit(x, labels_for(method, y))
+
+
+def with_pixel_strength(model, strength):
+    """A copy of a shift-aware model in which the pixels matter, whatever its fit found."""
+    changed = copy(model)
+    changed.calibrator_ = copy(model.calibrator_)
+    changed.image_temperature_ = replace(model.image_temperature_, strength=strength)
+    return changed
 
 
 def state_of(model):

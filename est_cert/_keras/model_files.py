@@ -4,6 +4,7 @@ import importlib
 import json
 import re
 import shutil
+import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -66,7 +67,9 @@ def _load_archive(source: Path, objects: dict[str, Any]) -> keras.Model:
         text = archive.read("config.json").decode()
     if '"module": "keras_hub.' in text:
         _import_keras_hub()
-    model = _load(source, objects)
+    with warnings.catch_warnings():  # a KerasHub task compiles itself, and we never train it
+        warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+        model = _load(source, objects)
     compiled = json.loads(text).get("compile_config") or {}
     if compiled.get("jit_compile") is False and keras.backend.backend() == "tensorflow":
         model.jit_compile = False  # JAX would then run it op by op, so there it is left alone

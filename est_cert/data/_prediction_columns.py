@@ -55,6 +55,8 @@ def interpret(
     is_chosen = bool(scores)
     if not scores:
         scores, is_chosen = _find_scores(rest, roles, from_logits)
+    if not (needs_labels or scores) and "label" in roles:  # so est-cert predict's "class"
+        roles.setdefault("predicted", roles.pop("label"))
     scores = _in_class_order(scores)
     if len(set(scores)) < len(scores):
         raise ValueError(f"{option('score_columns')} names a column twice.")

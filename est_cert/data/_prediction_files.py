@@ -52,8 +52,6 @@ def read_contents(
     else:
         found = from_matrix(array, from_logits, holds_labels, notes)
     if labels is not None:
-        if found.scores is None and "label" in found.roles:  # so est-cert predict's "class"
-            found.roles.setdefault("predicted", found.roles["label"])
         found.roles["label"] = _outside_labels(Path(labels), found.roles.get("file"), notes)
         notes.append(f"Took the true labels from {labels}.")
     return found

@@ -55,7 +55,9 @@ def test_the_loop_closes_without_keras(run, tmp_path):
     assert "'dög', 'fox', '=cat' as logits" in run("predict c.estcert new.csv --out p.csv").err
     assert predicted("file") == FILES
     assert predicted("class") == [name.replace("=", "'=") for name in NAMES[Z.argmax(axis=1)]]
-    figures = json.loads(run("evaluate p.csv --labels labels.csv --json").out)
+    output = run("evaluate p.csv --labels labels.csv --json")
+    assert "'class' as the predicted class" in output.err
+    figures = json.loads(output.out)
     expected = summarize_confidence(Z.argmax(axis=1) == Y, FITTED.predict_confidence(Z))
     assert figures == pytest.approx(expected)
     figures = json.loads(run("evaluate c.estcert --data new.csv --labels labels.csv --json").out)

@@ -56,7 +56,8 @@ def test_text_labels_find_their_columns(tmp_path):
         (CLEAN.replace(".", ","), "decimal marks"),
         (TOP.replace("0.", "7"), "% sign"),
         ("label,p0,p1\n", "no rows"),
-        ("", "no table"),
+        ("", "is empty"),
+        ("\n\n", "no table"),
         (CLEAN.replace("0.15", "0.\x0015"), "not text"),
     ],
 )

@@ -18,7 +18,7 @@ from est_cert.calibration import (
 )
 from est_cert.corruptions import corrupt
 from est_cert.methods import MCDropout
-from tests.support import digits, small_cnn, state_of, trained_cnn
+from tests.support import calibrated_cnn, digits, labels_for, small_cnn, state_of, trained_cnn
 
 CALIBRATION, TEST = digits().calibration, digits().test
 
@@ -36,16 +36,17 @@ def test_calibrating_twice_gives_the_same_result_and_changes_nothing(tmp_path):
 
 @pytest.mark.portable
 @pytest.mark.parametrize("method", CALIBRATORS)
-def test_every_method_keeps_the_class_and_evaluates_its_own_confidence(method):
-    options = {"corruption": "rotation"} if method in ("surrogate", "shift_aware") else {}
-    calibrated = CalibratedModel(trained_cnn(), method=method, **options).fit(*CALIBRATION)
-    proba, plain = calibrated.predict(TEST.x), trained_cnn().predict(TEST.x, verbose=0)
+def test_every_method_evaluates_its_own_class_and_confidence(method):
+    calibrated, y = calibrated_cnn(method), labels_for(method, TEST.y)
+    proba, plain = calibrated.predict(TEST.x), calibrated.model.predict(TEST.x, verbose=0)
     assert (proba.shape, proba.dtype) == (plain.shape, plain.dtype)
-    assert (proba.argmax(axis=1) == plain.argmax(axis=1)).all()
-    correct, confidence = proba.argmax(axis=1) == TEST.y, calibrated.predict_confidence(TEST.x)
-    summary = calibrated.evaluate(*TEST)
-    assert summary.keys() == metrics.summarize(TEST.y, proba).keys()
-    assert summary["ece"] == pytest.approx(metrics.expected_calibration_error(correct, confidence))
+    top, plain_top = (p.argmax(axis=1) if p.shape[1] > 1 else p[:, 0] > 0.5 for p in (proba, plain))
+    assert (top == plain_top).all() == CALIBRATORS[method].keeps_class
+    events = (y, proba) if method == "platt" else (top == y, calibrated.predict_confidence(TEST.x))
+    summary = calibrated.evaluate(TEST.x, y)
+    assert summary.keys() == metrics.summarize(y, proba).keys()
+    assert summary["accuracy"] == pytest.approx(np.mean(top == y))
+    assert summary["ece"] == pytest.approx(metrics.expected_calibration_error(*events), abs=1e-6)
     estimate = calibrated.estimate_accuracy(TEST.x)
     assert estimate.low < summary["accuracy"] < estimate.high
 
@@ -75,18 +76,18 @@ def test_images_stream_and_are_never_all_held(monkeypatch):
 
         def __getitem__(self, index):
             rng = np.random.default_rng(index)
-            return rng.integers(256, size=(32, 96, 96, 3), dtype=np.uint8), rng.integers(3, size=32)
+            return rng.integers(256, size=(32, 48, 48, 3), dtype=np.uint8), rng.integers(3, size=32)
 
-    monkeypatch.setattr(chunks, "CHUNK_VALUES", 2**20)
+    monkeypatch.setattr(chunks, "CHUNK_VALUES", 2**18)
     pooling = [layers.GlobalAveragePooling2D(), layers.Softmax()]
-    model = keras.Sequential([keras.Input((96, 96, 3)), *pooling])
+    model = keras.Sequential([keras.Input((48, 48, 3)), *pooling])
     calibrated = CalibratedModel(model, method="surrogate", severities=[5])
     tracemalloc.start()
     calibrated.fit(Stream())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert calibrated.calibrator_.n_rows_ == 60 * 32
-    assert peak < 0.4 * (60 * 32 * 96 * 96 * 3)
+    assert peak < 0.4 * (60 * 32 * 48 * 48 * 3)
 
 
 def test_the_surrogate_fit_equals_the_array_class():
@@ -124,11 +125,10 @@ def test_corruptions_come_before_preprocessing(sampled):
 
 
 def test_even_severities_lower_accuracy_in_even_steps():
-    options = {"method": "surrogate", "corruption": "rotation"}
-    even, plain = (
-        CalibratedModel(trained_cnn(), severities=severities, **options).fit(*CALIBRATION)
-        for severities in ("even", None)
+    even = CalibratedModel(
+        trained_cnn(), method="surrogate", corruption="rotation", severities="even"
     )
+    even, plain = even.fit(*CALIBRATION), calibrated_cnn("surrogate")
     even_steps, plain_steps = (-np.diff(model.calibrator_.accuracies_) for model in (even, plain))
     assert even_steps.std() < 0.25 * even_steps.mean() < plain_steps.std()
 

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 from functools import cache
 
 import keras
@@ -16,7 +15,7 @@ from est_cert.calibration import CALIBRATORS, SurrogateCalibration
 from est_cert.corruptions import corrupt
 from est_cert.methods import DeepEnsemble, MCDropout
 from est_cert.model._exports import export_model
-from tests.support import digits, small_cnn, trained_cnn
+from tests.support import calibrated_cnn, digits, small_cnn, trained_cnn, with_pixel_strength
 
 CALIBRATION = digits().calibration
 SHIFTED = corrupt(digits().test.x, "rotation", 2)
@@ -37,12 +36,10 @@ def fitted(case):
         return CalibratedModel(trained_cnn(), preprocess=steps).fit(*CALIBRATION)
     if case.startswith("adapted"):
         return fitted(case.split()[1]).adapted_to(SHIFTED)
-    method = SurrogateCalibration(per_set="temperature") if case == "set temperatures" else case
-    options = {} if case in CASES[:3] else {"corruption": "rotation"}
-    model = CalibratedModel(trained_cnn(), method=method, **options).fit(*CALIBRATION)
-    if case == "shift_aware":  # whatever the fit found, the pixels must matter here
-        model.image_temperature_ = replace(model.image_temperature_, strength=2.0)
-    return model
+    if case == "set temperatures":
+        return calibrated_cnn(SurrogateCalibration(per_set="temperature"))
+    model = calibrated_cnn(case)
+    return with_pixel_strength(model, 2.0) if case == "shift_aware" else model
 
 
 def assert_matches(calibrated, proba, confidence):

@@ -13,7 +13,7 @@ from est_cert._base.pixel_statistics import pixel_statistics
 from est_cert.calibration import TemperatureScaling
 from est_cert.calibration._shift_aware._image_temperature import ImageTemperature, _fit_distance
 from est_cert.corruptions import corrupt
-from tests.support import SimulatedNetwork, digits, trained_cnn
+from tests.support import SimulatedNetwork, calibrated_cnn, digits, trained_cnn, with_pixel_strength
 
 TEST = digits().test
 
@@ -90,11 +90,7 @@ def test_too_small_an_image_is_refused():
 
 
 def test_a_lone_image_is_judged_by_its_pixels_until_the_model_is_adapted():
-    model = CalibratedModel(
-        trained_cnn(), method="shift_aware", corruption=["rotation", "contrast"]
-    )
-    model.fit(*digits().calibration)
-    model.image_temperature_ = replace(model.image_temperature_, strength=1.0)
+    model = with_pixel_strength(calibrated_cnn("shift_aware"), 1.0)
     noisy = corrupt(TEST.x, "impulse_noise", 5, seed=0)
     scaled, own = (
         model.calibrator_.predict_confidence(model.scores(noisy)),

@@ -16,7 +16,7 @@ from est_cert.calibration import (
     SurrogateCalibration,
     TemperatureScaling,
 )
-from tests.support import digits, modules_loaded_by, trained_cnn
+from tests.support import calibrated_cnn, digits, modules_loaded_by, trained_cnn
 
 SAVED = Path(__file__).parent / "saved"
 X = digits().test.x[:60]
@@ -30,19 +30,13 @@ METHODS = [
 @pytest.mark.filterwarnings("ignore:The corruption")
 @pytest.mark.parametrize("method", METHODS, ids=str)
 def test_a_round_trip_keeps_every_result(tmp_path, method):
-    is_plain = isinstance(method, str) and not CALIBRATORS[method]().needs.corruptions
-    model = est_cert.CalibratedModel(
-        trained_cnn(),
-        method=method,
-        corruption=None if is_plain else "rotation",
-        class_names="abcdefghij",
-    ).fit(*digits().calibration)
-    for saved in [model] if is_plain else [model, model.adapted_to(X[:, ::-1])]:
+    model = calibrated_cnn(method)
+    for saved in [model, model.adapted_to(X[:, ::-1])] if model.calibrator_.adapts else [model]:
         saved.save(tmp_path / "model.estcert")
         loaded = est_cert.load(tmp_path / "model.estcert")
         assert (loaded.predict(X) == saved.predict(X)).all()
         assert loaded.estimate_accuracy(X) == saved.estimate_accuracy(X)
-        assert loaded.class_names == list("abcdefghij")
+        assert loaded.class_names == list("ab" if method == "platt" else "abcdefghij")
 
 
 def test_saved_shift_aware_files_still_read_new_images_as_they_did():
