@@ -4,7 +4,7 @@ import importlib
 import json
 import re
 import shutil
-import tempfile
+import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +14,7 @@ import h5py
 import keras
 
 from est_cert._base.archives import check_unpacked_size, open_zip
-from est_cert._base.files import PathLike, existing_file
+from est_cert._base.files import PathLike, existing_file, scratch_folder
 from est_cert._base.options import FLAGS, option
 from est_cert._keras.graph import finalize_weights
 from est_cert._keras.legacy_files import rebuild
@@ -50,9 +50,9 @@ def load_keras_model(
     objects = {key: registered(key) or value for key, value in _TF_ACTIVATIONS.items()}
     objects |= custom_objects or {}
     try:
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             if source.suffix != suffix:
-                source = shutil.copyfile(source, Path(folder, f"model{suffix}"))
+                source = shutil.copyfile(source, folder / f"model{suffix}")
             return (_load_legacy if suffix == ".h5" else _load_archive)(source, objects)
     except Exception as error:  # Keras and h5py raise many kinds
         raise ValueError(_explanation(error, name, source)) from error
@@ -67,7 +67,9 @@ def _load_archive(source: Path, objects: dict[str, Any]) -> keras.Model:
         text = archive.read("config.json").decode()
     if '"module": "keras_hub.' in text:
         _import_keras_hub()
-    model = _load(source, objects)
+    with warnings.catch_warnings():  # a KerasHub task compiles itself, and we never train it
+        warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+        model = _load(source, objects)
     compiled = json.loads(text).get("compile_config") or {}
     if compiled.get("jit_compile") is False and keras.backend.backend() == "tensorflow":
         model.jit_compile = False  # JAX would then run it op by op, so there it is left alone
