@@ -127,7 +127,7 @@ class Outputs:
         if not self.are_logits or self._doubted:
             return
         self._doubted.append(True)
-        if self[:_TELLING_VALUES]._look_like_probabilities() and self._look_like_probabilities():
+        if self[:_TELLING_VALUES].look_like_probabilities() and self.look_like_probabilities():
             warnings.warn(
                 "The scores are read as logits, but look like probabilities: all lie from 0 to 1. "
                 "A second softmax or sigmoid gives wrong results. If they are probabilities, "
@@ -135,7 +135,7 @@ class Outputs:
                 stacklevel=1,  # one place, so that Python doesn't repeat it for every caller
             )
 
-    def _look_like_probabilities(self) -> bool:
+    def look_like_probabilities(self) -> bool:
         values = self.values[:, -1] if self.is_sigmoid else self.values
         if values.min() < 0 or values.max() > 1:
             return False

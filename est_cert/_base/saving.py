@@ -74,7 +74,9 @@ def is_registered(value: object) -> bool:
     return isinstance(value, Saved) and _CLASSES.get(getattr(value, "key", "")) is type(value)
 
 
-def save(path: PathLike, root: Saved) -> None:
+def save(path: PathLike, root: Saved, extras: dict[str, Any] | None = None) -> None:
+    """``extras`` travel with the root, and only `load_with_extras` gives them back."""
+
     def encode(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
@@ -97,8 +99,9 @@ def save(path: PathLike, root: Saved) -> None:
         return {"key": value.key, "state": encode(value._state())["dict"]}
 
     with atomic_path(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        manifest = {"format_version": FORMAT_VERSION, "written_by": VERSION}
-        archive.writestr(MANIFEST, json.dumps(manifest | {"content": encode(root)}, indent=1))
+        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "written_by": VERSION}
+        manifest |= {"content": encode(root)} | ({"extras": encode(extras)} if extras else {})
+        archive.writestr(MANIFEST, json.dumps(manifest, indent=1))
 
 
 def load(path: PathLike, *, custom_objects: Mapping[str, Any] | None = None) -> Any:
@@ -124,7 +127,12 @@ def load(path: PathLike, *, custom_objects: Mapping[str, Any] | None = None) -> 
     >>> load("scaling.estcert").predict_proba([0.99]).round(2)
     array([0.8])
     """
+    return load_with_extras(path, custom_objects)[0]
 
+
+def load_with_extras(
+    path: PathLike, custom_objects: Mapping[str, Any] | None = None
+) -> tuple[Any, dict[str, Any]]:
     def decode(node: Any) -> Any:
         match node:
             case list():
@@ -157,7 +165,8 @@ def load(path: PathLike, *, custom_objects: Mapping[str, Any] | None = None) -> 
                 )
             for older in range(version, FORMAT_VERSION):
                 content = UPGRADES[older](content)
-            return _class_of(content["key"])._from_state(decode({"dict": content["state"]}))
+            root = _class_of(content["key"])._from_state(decode({"dict": content["state"]}))
+            return root, decode(manifest.get("extras", {"dict": {}}))
         except (KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError) as error:
             raise ValueError(
                 f"{path} is damaged, or from a newer est_cert: its manifest is not valid "

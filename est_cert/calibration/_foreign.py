@@ -175,5 +175,6 @@ class ForeignDetector(Saved, BaseEstimator):
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
         restored = cls()
-        vars(restored).update({name: state[name] for name in cls.saved_fields})
+        for name in cls.saved_fields:
+            setattr(restored, name, state[name])
         return restored

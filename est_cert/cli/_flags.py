@@ -9,7 +9,11 @@ from est_cert._base.choices import PIXEL_SCALES, PRESETS, RESIZINGS
 from est_cert._base.options import FLAGS
 
 DATA_HELP = "a folder with one subfolder for each class, or an .npz file with x and y"
-MODEL_HELP = "a .keras or .h5 file"
+MODEL_HELP = "a .keras, .h5, .onnx or .tflite file, or a SavedModel"
+BACKBONE_HELP = (
+    "a Keras file from raw pixels to embeddings, a name in keras.applications, or a KerasHub "
+    "preset such as hf://facebook/dinov2-small"
+)
 FILE_HELP = "a file written by est-cert calibrate, or by CalibratedModel.save"
 SCORES_HELP = "a .csv, .npz or .npy file with each class's score"
 IMAGE_FLAGS = {"pixel_scale", "resize", "image_size"}
@@ -67,7 +71,7 @@ class _Calibrations:
 
 
 def add_calibration(parser: ArgumentParser, *more: str) -> None:
-    shown = "%(choices)s (default temperature)"
+    shown = "%(choices)s (default temperature; feature_aware if the images may change)"
     parser.add_argument("--calibration", choices=_Calibrations(more), metavar="NAME", help=shown)
 
 
@@ -146,6 +150,19 @@ def add_model_flags(parser: ArgumentParser) -> None:
         "--image-size", type=count, nargs=2, metavar=("H", "W"), help="if the model takes any size"
     )
     add_import(parser)
+
+
+def add_witness(parser: ArgumentParser) -> None:
+    parser.add_argument("--witness", metavar="BACKBONE", help=f"a second opinion: {BACKBONE_HELP}")
+
+
+def add_witness_and_multi_label(parser: ArgumentParser) -> None:
+    add_witness(parser)
+    parser.add_argument(
+        "--multi-label",
+        action="store_true",
+        help="each output is a label of its own; a model that ends in sigmoids says so itself",
+    )
 
 
 def add_size_flags(parser: ArgumentParser) -> None:

@@ -5,9 +5,19 @@ from typing import Any, NoReturn
 
 from est_cert._base.progress import one_line
 from est_cert._base.version import VERSION
-from est_cert.cli._commands import audit, calibrate, demo, evaluate, export, predict, study, train
+from est_cert.cli._commands import (
+    audit,
+    calibrate,
+    demo,
+    evaluate,
+    export,
+    monitor,
+    predict,
+    study,
+    train,
+)
 
-_COMMANDS = (demo, audit, calibrate, predict, export, evaluate, train, study)
+_COMMANDS = (demo, audit, calibrate, predict, monitor, export, evaluate, train, study)
 
 
 class _Parser(argparse.ArgumentParser):

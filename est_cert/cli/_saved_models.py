@@ -48,6 +48,8 @@ def observe(
 def say_if_unadapted(model: "CalibratedModel", flag: str) -> None:
     if (calibrator := model.calibrator_).adapts and calibrator.needs.pixel_statistics:
         say(f"Without {flag}, {calibrator.key} judges each image alone, which gains less.")
+    elif calibrator.needs.features and calibrator.is_shifted_ is None:
+        say(f"Without {flag}, {calibrator.key} is temperature scaling, and allows for no shift.")
 
 
 def resizing_of(model: "CalibratedModel") -> str:

@@ -2,6 +2,7 @@
 
 from est_cert.data._image_set import ImageSet
 from est_cert.data._images import open_images
+from est_cert.data._label_files import read_some_labels
 from est_cert.data._named import DATASETS, Labelled, load_dataset
 from est_cert.data._predictions import Predictions, read_predictions
 from est_cert.data._published import read_published_corruption
@@ -21,4 +22,5 @@ __all__ = [
     "read_predictions",
     "read_published_corruption",
     "read_scores",
+    "read_some_labels",
 ]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from est_cert._base.inputs import check_labels
+from est_cert._base.inputs import check_label_columns, check_labels
 from est_cert._base.options import option
 from est_cert.data._class_names import composed, number_classes
 from est_cert.data._image_set import ImageSet
@@ -17,7 +17,11 @@ _ARRAY_NAMES = (
 
 
 def from_arrays(
-    named: dict[str, np.ndarray], path: str, labelled: bool, class_names: list[str] | None
+    named: dict[str, np.ndarray],
+    path: str,
+    labelled: bool,
+    class_names: list[str] | None,
+    multi_label: bool,
 ) -> ImageSet:
     arrays = {key.lower(): array for key, array in named.items()}
     x_key = next((x for x, _ in _ARRAY_NAMES if x in arrays), None)
@@ -34,7 +38,14 @@ def from_arrays(
     notes = [f"Read the array {x_key!r} of {path}."] if len(arrays) > 2 else []
     pixels, is_unit_scale = _as_bytes(arrays[x_key], f"{path}, array {x_key!r}", notes)
     labels = None
-    if labelled and y_key:
+    if labelled and y_key and multi_label:
+        if (y := arrays[y_key]).ndim != 2:
+            raise ValueError(
+                f"The head has several sigmoids, so it is multi-label, and {path} must hold a 0 or "
+                f"1 for each image and label; its labels have shape {y.shape}."
+            )
+        labels = check_label_columns(y, (len(pixels), y.shape[1]), f"The label array of {path}")
+    elif labelled and y_key:
         labels, class_names = _npz_labels(arrays[y_key], len(pixels), class_names, path)
     height, width, channels = pixels.shape[1:]
     shape = (height, width, min(channels, 3))

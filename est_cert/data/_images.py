@@ -18,6 +18,7 @@ from est_cert.data._class_names import composed, number_classes, read_class_name
 from est_cert.data._image_arrays import from_arrays
 from est_cert.data._image_files import SUFFIXES, shape_of
 from est_cert.data._image_set import ImageSet
+from est_cert.data._label_columns import read_label_columns
 from est_cert.data._label_files import labels_of, read_label_table
 
 _JUNK = ("__MACOSX", "Thumbs.db", "desktop.ini")
@@ -31,6 +32,7 @@ def open_images(
     labels: PathLike | None = None,
     resize: str = "bilinear",
     skip_unreadable: bool = False,
+    multi_label: bool = False,
 ) -> ImageSet:
     """Find the images in a folder, an .npz file, one image file, or a pair of arrays (x, y).
 
@@ -52,6 +54,9 @@ def open_images(
         How the model's training images were resized. The default is that of Keras's loader.
     skip_unreadable : bool, default=False
         Whether a broken file is listed in ``unreadable`` and read as black, rather than refused.
+    multi_label : bool, default=False
+        Read a 0 or 1 for each image and label: from a ``y`` of shape (N, L), or from a CSV with a
+        column for each label, or with each file's labels in one cell, as in "cat|dog".
 
     Returns
     -------
@@ -74,11 +79,12 @@ def open_images(
     if labels is not None and (isinstance(path, tuple) or not Path(path).is_dir()):
         raise ValueError(f"{option('labels')} applies only to a folder of images.")
     if isinstance(path, tuple):
-        images = from_arrays(dict(zip("xy", map(np.asarray, path))), "the data", labelled, names)
+        arrays = dict(zip("xy", map(np.asarray, path)))
+        images = from_arrays(arrays, "the data", labelled, names, multi_label)
     elif (source := Path(path)).is_dir():
-        images = _from_folder(source, labelled, names, labels, skip_unreadable)
+        images = _from_folder(source, labelled, names, labels, skip_unreadable, multi_label)
     elif source.suffix.lower() == ".npz":
-        images = from_arrays(read_npz(source), str(source), labelled, names)
+        images = from_arrays(read_npz(source), str(source), labelled, names, multi_label)
     elif labelled:
         raise ValueError(f"{source} is neither an .npz file nor a folder of images.")
     else:
@@ -108,6 +114,7 @@ def _from_folder(
     class_names: list[str] | None,
     table: PathLike | None,
     skip_unreadable: bool,
+    multi_label: bool,
 ) -> ImageSet:
     everything = _files_under(root)
     notes = _skipped([f for f in everything if f.suffix.lower() not in SUFFIXES], "of other types")
@@ -115,7 +122,17 @@ def _from_folder(
     if not files:
         raise ValueError(f"{root} holds no images ({', '.join(sorted(SUFFIXES))}).")
     labels = None
-    if labelled:
+    if labelled and multi_label:
+        if table is None:
+            raise ValueError(
+                "The head has several sigmoids, so it is multi-label, and class folders can't hold "
+                f"its labels. Give a CSV of each file's labels with {option('labels')}."
+            )
+        listed, labels, class_names = read_label_columns(table, list(files), class_names, notes)
+        unlisted = sorted(files[name] for name in files.keys() - set(listed))
+        notes += _skipped(unlisted, f"that {table} doesn't list")
+        files = {name: files[name] for name in listed}
+    elif labelled:
         if table is None:
             classes = {name: composed(name.split("/")[0]) for name in files if "/" in name}
             class_names = class_names or [composed(name) for name in _subfolders(root)]

@@ -1,5 +1,6 @@
 """Labels that come in a table of their own, and their match to file names."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import PurePosixPath
@@ -7,17 +8,22 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from est_cert._base.files import PathLike
-from est_cert.data._class_names import composed
+from est_cert.data._class_names import composed, number_classes
 from est_cert.data._column import Column, canonical_label, role_of
 from est_cert.data._text_table import read_table
 
 
-def read_label_table(path: PathLike, notes: list[str]) -> dict[str, str]:
-    """Each file's class."""
+def read_label_table(path: PathLike, notes: list[str], *, partial: bool = False) -> dict[str, str]:
+    """Each file's class. With ``partial``, a row whose class is empty is left out."""
     try:
-        files, classes = _two_columns(read_table(path, notes, all_text=True))
+        columns = read_table(path, notes, all_text=True)
+        if partial and len(columns) == 1:
+            raise ValueError("no label is filled in yet.")
+        files, classes = _two_columns(columns)
         listed: dict[str, str] = {}
         for row, (file, label) in enumerate(zip(files.texts(), classes.texts())):
+            if partial and not label:
+                continue
             if not (file and label):
                 raise (classes if file else files).error(row, "the cell is empty.")
             if listed.setdefault(file, label) != label:
@@ -31,7 +37,57 @@ def read_label_table(path: PathLike, notes: list[str]) -> dict[str, str]:
     return {file: names[label] for file, label in listed.items()}
 
 
+def read_some_labels(
+    path: PathLike, files: Sequence[str], class_names: list[str] | None = None
+) -> np.ndarray:
+    """Read a CSV of file and class that covers only some of a batch's images.
+
+    Parameters
+    ----------
+    path : path
+        A row whose class is empty counts as not listed.
+    files : list of str
+        The batch's images, as in `ImageSet`'s ``names``.
+    class_names : list of str, optional
+        In the model's order. Without them, the classes must be numbers.
+
+    Returns
+    -------
+    array of shape (N,)
+        Class indices, and -1 where there is none: the ``y`` of `CalibratedModel.adapted_to`.
+
+    Examples
+    --------
+    >>> _ = open("some.csv", "w").write("file,label\\nb.png,dog\\nc.png,\\n")
+    >>> read_some_labels("some.csv", ["a.png", "b.png", "c.png"], ["cat", "dog"])
+    array([-1,  1, -1])
+    """
+    missing: list[str] = []
+    found = labels_of(files, read_label_table(path, [], partial=True), path, missing)
+    for note in missing:
+        warnings.warn(note, stacklevel=2)
+    by_folded = {name.casefold(): name for name in class_names or ()}
+    if len(by_folded) == len(class_names or ()):  # typed by hand, so in any letter case
+        found = {file: by_folded.get(label.casefold(), label) for file, label in found.items()}
+    labels, names = number_classes(
+        list(found.values()), class_names, str(path), may_be_indices=True
+    )
+    if names != class_names:
+        raise ValueError(f"The model holds no class names, so {path} must give class numbers.")
+    label_of = dict(zip(found, labels.tolist()))
+    return np.array([label_of.get(file, -1) for file in files])
+
+
 def _two_columns(columns: list[Column]) -> tuple[Column, Column]:
+    files, others = split_off_files(columns)
+    if len(classes := [c for c in others if role_of(c.name) == "label"] or others) != 1:
+        raise _unclear(columns)
+    return files, classes[0]
+
+
+def split_off_files(columns: list[Column]) -> tuple[Column, list[Column]]:
+    """The column of files, and those that may hold labels."""
+
     def is_file_name(cell: str) -> bool:
         return Column("", np.array([cell])).names_rows
 
@@ -46,13 +102,16 @@ def _two_columns(columns: list[Column]) -> tuple[Column, Column]:
     others = [
         c for c in columns if c not in files and role_of(c.name) not in ("file", "other", "measure")
     ]
-    classes = [c for c in others if role_of(c.name) == "label"] or others
-    if len(files) != 1 or len(classes) != 1:
-        raise ValueError(
-            "expected one column of files and one of classes. Name them 'file' and 'label'; "
-            f"found {', '.join(repr(column.name) for column in columns)}."
-        )
-    return files[0], classes[0]
+    if len(files) != 1 or not others:
+        raise _unclear(columns)
+    return files[0], others
+
+
+def _unclear(columns: list[Column]) -> ValueError:
+    return ValueError(
+        "expected one column of files and one of classes. Name them 'file' and 'label'; "
+        f"found {', '.join(repr(column.name) for column in columns)}."
+    )
 
 
 def labels_of(

@@ -49,7 +49,7 @@ def deployable_model(
         x = images
         if scorer.preprocess is not None:
             x = run(scorer.preprocess, x, "preprocess")
-        views = []
+        views: list[KerasTensor] = []
         if calibrator._reads_features:
             scores, views = _scores_and_features(scorer, images, x, run)
         else:

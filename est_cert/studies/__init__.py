@@ -3,7 +3,17 @@
 from est_cert.studies._audit._job import audit
 from est_cert.studies._certainty._job import certainty_study
 from est_cert.studies._demo import demo
+from est_cert.studies._monitor import monitor
+from est_cert.studies._natural._job import natural_study
 from est_cert.studies._shift._job import shift_study
 from est_cert.studies._train_job import train_and_calibrate
 
-__all__ = ["audit", "certainty_study", "demo", "shift_study", "train_and_calibrate"]
+__all__ = [
+    "audit",
+    "certainty_study",
+    "demo",
+    "monitor",
+    "natural_study",
+    "shift_study",
+    "train_and_calibrate",
+]

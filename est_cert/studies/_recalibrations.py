@@ -52,7 +52,7 @@ FLAG_NAMES = {name: way.as_flags for name, way in REGISTERED_WAYS.items()}
 
 def style_of(name: str) -> dict[str, Any]:
     """The same colour and marker in every picture."""
-    first = ("none", "temperature", "single_image", "multi_image", "shift_aware", "histogram")
+    first = ("none", "temperature", "single_image", "multi_image", "shift_aware", "feature_aware")
     return series_style([*first, *(other for other in WAYS if other not in first)].index(name))
 
 
@@ -80,12 +80,22 @@ class Recalibrations:
 
     def confidence(self, name: str, outputs: Outputs, tested: str = CLEAN[0]) -> np.ndarray:
         """``tested`` is the corruption that these outputs come from, if any."""
+        return self.predictions(name, outputs, tested)[1]
+
+    def predictions(
+        self, name: str, outputs: Outputs, tested: str = CLEAN[0]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The classes, which some methods change, and the confidence in them."""
+        if (calibrator := self.ready_for(name, outputs, tested)) is None:
+            return outputs.top, 1 - outputs.doubt()
+        return calibrator.predict(outputs), calibrator.predict_confidence(outputs)
+
+    def ready_for(self, name: str, outputs: Outputs, tested: str = CLEAN[0]) -> Any:
+        """The calibrator, adapted to these outputs if this way adapts; None for no calibrator."""
         if (way := WAYS[name]).key is None:
-            return 1 - outputs.doubt()
+            return None
         calibrator = self.calibrator(name, tested)
-        if way.adapts:
-            calibrator = calibrator.adapted_to(outputs[: way.n_rows])
-        return calibrator.predict_confidence(outputs)
+        return calibrator.adapted_to(outputs[: way.n_rows]) if way.adapts else calibrator
 
     def calibrator(self, name: str, tested: str = CLEAN[0]) -> Any:
         way, held_out = WAYS[name], self.held_out

@@ -273,7 +273,9 @@ class FeatureAwareCalibration(ShiftCalibrator):
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         if self.adaptation_ is None:
             return 1 - outputs.doubt(self.temperature_)
-        blocks = (outputs[rows] for rows in row_blocks(*outputs.values.shape, _BLOCK_VALUES))
+        blocks = (
+            outputs[rows] for rows in row_blocks(len(outputs), outputs.n_classes, _BLOCK_VALUES)
+        )
         return np.concatenate([self._beliefs(one)[np.arange(len(one)), one.top] for one in blocks])
 
     def _beliefs(self, outputs: Outputs) -> np.ndarray:

@@ -13,8 +13,10 @@ def add_to(commands: Any) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=flags.MODEL_HELP)
     add("--data", required=True, help=f"held-out images: {flags.DATA_HELP}")
+    add("--new-data", metavar="DATA", help="images from a new source; their labels are optional")
     flags.add_out_folder(parser)
     flags.add_model_flags(parser)
+    flags.add_witness_and_multi_label(parser)
     add("--max-images", type=flags.count, metavar="N", help="use at most this many (default 4000)")
     add(
         "--max-minutes",

@@ -19,13 +19,14 @@ def add_to(commands: Any) -> None:
     add("--data", help=f"a model's held-out images: {flags.DATA_HELP}")
     add("--out", required=True, metavar="FILE", help="such as model.estcert")
     flags.add_calibration(parser)
-    add("--corruption", nargs="+", metavar="NAME", help="what surrogate or shift_aware learns from")
+    add("--corruption", nargs="+", metavar="NAME", help="what a method for shift learns from")
     add(
         "--class-mix",
         choices=("unknown", "stable"),
         help="for shift_aware: stable promises that new batches have the class mix of DATA",
     )
     flags.add_model_flags(parser)
+    flags.add_witness_and_multi_label(parser)
     flags.add_seed(parser)
     flags.add_column_flags(parser)
 
@@ -47,7 +48,7 @@ def run(
     elif Path(model).suffix.lower() in _MODEL_SUFFIXES or Path(model).is_dir():
         raise ValueError("A model is calibrated on held-out images. Give them with --data.")
     else:
-        for_models = {*flags.IMAGE_FLAGS, "corruption", "seed"}
+        for_models = {*flags.IMAGE_FLAGS, "corruption", "seed", "witness", "multi_label"}
         flags.refuse(options.keys() & for_models, "applies only to a model, with --data")
         _fit_to_scores(method, model, out, **options)
 
@@ -75,6 +76,8 @@ def _fit_to_model(
     calibrated = CalibratedModel(
         job.model,
         method=method,
+        witness=job.scorer.witnesses or None,
+        multi_label=job.scorer.multi_label,
         from_logits=from_logits,
         value_range=(0, 255),
         preprocess=job.scorer.preprocess,
@@ -89,27 +92,31 @@ def _fit_to_model(
 
 
 def _fit_to_scores(method: Any, path: str, out: str, **reading: Any) -> None:
-    from est_cert.cli._saved_calibrators import look_like_probabilities, save_calibrator
+    from est_cert._base.outputs import Outputs
+    from est_cert.cli._saved_calibrators import save_calibrator
     from est_cert.data import read_scores
 
-    if method.needs.corruptions:
-        raise ValueError(
-            f"{method.key} learns from corrupted images, so it needs a model and --data."
-        )
+    if method.needs.corruptions or method.needs.features:
+        lesson = "the network's features" if method.needs.features else "corrupted images"
+        raise ValueError(f"{method.key} learns from {lesson}, so it needs a model and --data.")
     scores = read_scores(path, **reading)
     say_notes(scores.notes)
-    if scores.from_logits and look_like_probabilities(scores.values):
+    if scores.from_logits and Outputs.read(scores.values, True).look_like_probabilities():
         raise ValueError(f"{path} seems to hold probabilities, not logits. Leave --logits out.")
     method.set_params(from_logits=scores.from_logits).fit(scores.values, scores.labels)
-    save_calibrator(method, scores.class_names, out)
+    save_calibrator(method, scores, out)
     kind = "logits" if scores.from_logits else "probabilities"
     print(f"{_summary(method, 'rows', out)} It takes {kind}, for {method.n_classes_} classes.")
 
 
 def _summary(calibrator: Any, unit: str, out: str) -> str:
     temperature = getattr(calibrator, "temperature_", None)
+    may_change = not all(
+        one.keeps_class for one in getattr(calibrator, "calibrators_", [calibrator])
+    )
     return (
         f"Fitted {calibrator.key} on {calibrator.n_rows_:,} {unit}"
         + (f" (temperature {temperature:.3f})" if temperature else "")
         + f", and wrote {out}."
+        + " It may change the predicted class." * may_change
     )

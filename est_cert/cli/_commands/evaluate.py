@@ -1,6 +1,7 @@
 """``est-cert evaluate``, which imports Keras only to run a model."""
 
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from est_cert.cli import _flags as flags
@@ -46,12 +47,17 @@ def run(
         figures, (happened, confidence) = _of_predictions(file, **reading)
     else:
         figures, (happened, confidence) = _of_calibrated(file, data, **reading)
-    figures["ece"] = ece(happened, confidence)
+    is_multi_label = confidence.ndim == 2
+    pairs = zip(happened.T, confidence.T) if is_multi_label else [(happened, confidence)]
+    figures["ece"] = fmean(ece(*pair) for pair in pairs)
     if as_json:
         print(to_json(figures))
         return
-    low, high = bootstrap_interval(ece, happened, confidence, n_resamples=_N_RESAMPLES)
     print(Table("", f"{len(happened):,} predictions", ["metric", "value"], list(figures.items())))
+    if is_multi_label:
+        print(f"\nEach is a mean over the {confidence.shape[1]} labels.")
+        return
+    low, high = bootstrap_interval(ece, happened, confidence, n_resamples=_N_RESAMPLES)
     print(
         f"\nECE uses {n_bins} uniform bins. Its 95% interval is {low:.4f} to {high:.4f}, and a "
         f"perfectly calibrated model would score {ece_noise_floor(confidence, n_bins=n_bins):.4f}."
@@ -85,7 +91,12 @@ def _of_calibrated(
     batch = open_batch(file, data, adapt, labelled=True, **reading)
     outputs, labels = batch.outputs, np.asarray(batch.labels)
     figures = batch.calibrator.evaluate(outputs, labels)
-    confidence = batch.calibrator.predict_confidence(outputs)
-    if outputs.is_sigmoid:  # judged on the probability of class 1, as in `figures`
-        return figures, (labels == 1, np.where(outputs.top, confidence, 1 - confidence))
-    return figures, (outputs.top == labels, confidence)
+    top, confidence = (
+        batch.calibrator.predict(outputs),
+        batch.calibrator.predict_confidence(outputs),
+    )
+    if (
+        outputs.is_sigmoid or outputs.multi_label
+    ):  # judged on the probability of a 1, as `figures` is
+        return figures, (labels == 1, np.where(top, confidence, 1 - confidence))
+    return figures, (top == labels, confidence)

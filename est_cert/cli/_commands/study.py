@@ -9,7 +9,9 @@ from est_cert.cli._output import show_report
 
 
 def add_to(commands: Any) -> None:
-    purpose = "rerun one of the two papers; a run that was stopped resumes"
+    purpose = (
+        "rerun one of the two papers, or the test on natural shifts; a run that was stopped resumes"
+    )
     studies = commands.add_parser("study", help=purpose).add_subparsers(
         required=True, metavar="STUDY"
     )
@@ -31,6 +33,26 @@ def add_to(commands: Any) -> None:
     add("--model", help=f"study this model, and train nothing: {flags.MODEL_HELP}")
     add("--data", help=f"its held-out images: {flags.DATA_HELP}")
     flags.add_model_flags(parser)
+
+    purpose = "every calibrator, from each source of images to the others"
+    parser = flags.add_command(studies, "natural", run_natural, purpose)
+    add = parser.add_argument
+    add("--data", required=True, nargs="+", metavar="FOLDER", help="trees of <domain>/<class>/")
+    flags.add_out_folder(parser)
+    add("--backbone", help=f"{flags.BACKBONE_HELP} (default MobileNetV3, from KerasHub)")
+    flags.add_witness(parser)
+    add("--image-size", type=flags.count, nargs=2, metavar=("H", "W"), help="default 160 160")
+    for part, size in (("train", 400), ("calibration", 200), ("test", 200)):
+        add(f"--{part}-size", type=flags.count, metavar="N", help=f"from a source (default {size})")
+    add("--clean-only", action="store_true", help="skip the methods that need corrupted copies")
+    flags.add_seed(parser)
+
+
+def run_natural(out: str, **options: Any) -> int:
+    start_keras()
+    from est_cert import studies
+
+    return show_report(studies.natural_study(out=out, **options), out)
 
 
 def run_certainty(out: str, **options: Any) -> int:

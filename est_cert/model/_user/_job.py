@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 
 from est_cert._base.arguments import check_choice, check_count
 from est_cert._base.choices import RESIZINGS
 from est_cert._base.files import PathLike
+from est_cert._base.inputs import check_label_columns
 from est_cert._base.options import option
-from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import BYTE_RANGE, ImageShape
 from est_cert._keras.agreement import N_PROBED
+from est_cert._keras.backbones import open_backbone
 from est_cert._keras.graph import check_model
+from est_cert._keras.logits import LogitView
 from est_cert._keras.scorer import Classifier, Scorer, input_shape_of
 from est_cert.data import ImageSet, open_images
 from est_cert.methods import Predictor
@@ -37,7 +40,7 @@ class UserJob:
     ----------
     model : a Keras model, or a predictor
     images : est_cert.data.ImageSet
-    labels : array of shape (N,)
+    labels : array of shape (N,), or (N, L) for a multi-label head
     class_names : list of str, or None
     n_classes : int
     shape : (height, width, channels)
@@ -78,6 +81,8 @@ class UserJob:
         image_size: Sequence[int] | None = None,
         resize: str = "bilinear",
         labels: PathLike | None = None,
+        multi_label: bool = False,
+        witness: PathLike | keras.Model | None = None,
     ) -> "UserJob":
         """Open a model and its images, and check that their shapes and classes agree.
 
@@ -102,18 +107,26 @@ class UserJob:
             How files are brought to that size, as in `est_cert.CalibratedModel`.
         labels : path or None, default=None
             A table of files and their classes, for a folder without subfolders.
+        multi_label : bool, default=False
+            As in `est_cert.CalibratedModel`.
+        witness : keras.Model, str or None, default=None
+            From raw pixels to embeddings: a model or its file, a name in ``keras.applications``, or
+            a KerasHub preset such as "hf://facebook/dinov2-small".
 
         Returns
         -------
         UserJob
         """
         check_choice("resize", resize, RESIZINGS)
-        reading: dict[str, Any] = {} if resize == "bilinear" else {"resize": resize}
-        reading |= {} if labels is None else {"labels": labels}
-        images = open_images(data, class_names=class_names, **reading)
+        if isinstance(data, str | os.PathLike) and not Path(data).exists():
+            raise FileNotFoundError(f"{data} does not exist.")  # before the model's slow loading
         if isinstance(model, str | os.PathLike):
             model = load_user_model(model, from_logits)
         network = model if isinstance(model, Predictor) else check_model(model)
+        multi_label |= not isinstance(network, Predictor) and LogitView(network).head == "sigmoids"
+        images = open_images(
+            data, class_names=class_names, resize=resize, labels=labels, multi_label=multi_label
+        )
         if not image_size and isinstance(data, str | os.PathLike) and Path(data).is_dir():
             image_size = size_it_resizes_to(network)  # arrays go in as they are
         shape = shape_to_read(expected := input_shape_of(network), images, image_size)
@@ -124,7 +137,16 @@ class UserJob:
                 f"scale, set {option('pixel_scale')}.",
                 stacklevel=3,
             )
-        scorer = Scorer(network, from_logits, preprocessing_for(expected, scale, shape))
+        if isinstance(witness, str | os.PathLike):
+            witness = open_backbone(witness, shape)
+        scorer = Scorer(
+            network,
+            from_logits,
+            preprocessing_for(expected, scale, shape),
+            multi_label=multi_label,
+            reads_features=True,
+            witnesses=[] if witness is None else [witness],
+        )
         first = images.read(shape, np.arange(min(len(images), N_PROBED)))
         n_classes = max(2, scorer.scores(first).shape[1])
         scorer.verify(first)
@@ -135,7 +157,9 @@ class UserJob:
                 f"{source} has {len(images.class_names)} classes, but the model has {n_classes}. "
                 f"List all the model's classes, in its order, with {option('class_names')}."
             )
-        if images.labels.max() >= n_classes:
+        if multi_label:
+            check_label_columns(images.labels, (len(images), n_classes), f"{source}'s labels")
+        elif images.labels.max() >= n_classes:
             raise ValueError(
                 f"{source} has the label {images.labels.max()}, but the model's classes are 0 to "
                 f"{n_classes - 1}."
@@ -256,9 +280,10 @@ class UserJob:
         rows = np.concatenate(parts)
         self.images.check(self.shape, rows)
         some = rows[:_PROBED_IMAGES]
-        outputs = Outputs.read(self.scorer.scores(self.stream(some)), self.scorer.gives_logits)
+        outputs = self.scorer.score(self.stream(some), labelled=False).clean
         self.scorer.check_logits(outputs)
-        if finding := near_chance(np.mean(outputs.top == self.labels[some]), self.n_classes):
+        accuracy = 1 if outputs.multi_label else np.mean(outputs.top == self.labels[some])
+        if finding := near_chance(accuracy, self.n_classes):
             message = (
                 f"{finding} The likely causes are the pixel scale (now {self.pixel_scale}; see "
                 f"{option('pixel_scale')}) and the class order (see {option('class_names')})."

@@ -7,21 +7,30 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import keras
 import numpy as np
 
-from est_cert._base.arguments import check_choice, check_count, check_fraction, check_number
+from est_cert._base.arguments import (
+    check_choice,
+    check_count,
+    check_fraction,
+    check_number,
+    refuse_unused,
+)
 from est_cert._base.files import PathLike, writable_folder
 from est_cert._base.options import option
 from est_cert._base.pixel_statistics import pixel_statistics
 from est_cert._base.pixels import BYTE_RANGE
 from est_cert._base.progress import Advance, one_line, progress_bar, say
-from est_cert._base.scored import Scored, Shifts, shifts_of
+from est_cert._base.scored import CLEAN, Scored, ShiftKey, Shifts, shifts_of
 from est_cert._keras.scorer import Classifier
 from est_cert.calibration import CALIBRATORS
 from est_cert.corruptions import NAMES, corrupt
 from est_cert.model import UserJob
 from est_cert.report import Report
 from est_cert.studies._audit._measure import Audit
+from est_cert.studies._audit._multi_label import multi_label_report
+from est_cert.studies._audit._new_images import NewImages, open_new_images
 from est_cert.studies._audit._next_step import flags_of, next_commands
 from est_cert.studies._audit._report import audit_report
 
@@ -34,6 +43,9 @@ def audit(
     data: PathLike | tuple[Any, Any],
     *,
     out: PathLike | None = None,
+    new_data: PathLike | tuple[Any, ...] | None = None,
+    witness: PathLike | keras.Model | None = None,
+    multi_label: bool = False,
     corruptions: Sequence[str] = DEFAULT_CORRUPTIONS,
     severities: Sequence[int] = (1, 3, 5),
     max_images: int = 4000,
@@ -58,6 +70,12 @@ def audit(
         Images that the model was not trained on.
     out : path or None, default=None
         The folder for the report. None writes nothing.
+    new_data : a folder, an .npz file, ``(x,)`` or ``(x, y)``, optional
+        Images from a new source. If they have labels, the methods are compared on them.
+    witness : keras.Model, str or path, optional
+        For the feature-aware method; see `est_cert.model.UserJob.open`.
+    multi_label : bool, default=False
+        As in `est_cert.CalibratedModel`.
     corruptions : sequence of str
         What to test on; by default shot noise, defocus blur, motion blur, fog and brightness. No
         calibrator is fitted on these. With none, only clean images are used, which is about 20
@@ -111,12 +129,18 @@ def audit(
         "image_size": image_size,
         "resize": resize,
         "labels": labels,
+        "multi_label": multi_label,
+        "witness": witness,
     }
     job = UserJob.open(model, data, **reading)
     if len(job.images) < _MIN_IMAGES:
         raise ValueError(
             f"An audit needs at least {_MIN_IMAGES} images; there are {len(job.images)}."
         )
+    if job.scorer.multi_label:
+        refuse_unused("to a multi-label head", new_data=new_data, witness=witness)
+        fitted = {}
+    new_images = None if new_data is None else open_new_images(new_data, job)
     n_passes = 1 + (len(fitted) + len(tested)) / 2
     minutes_per_image = _seconds_per_image(job, n_passes) / 60
     n_images = min(len(job.images), max_images)
@@ -133,8 +157,8 @@ def audit(
     for note in job.images.notes if progress else ():
         say(one_line(note))
     with progress_bar("Auditing", round(n_images * n_passes), shown=progress) as advance:
-        held_out = _score(job, calibration_rows, fitted, [seed, 0], advance)
-        test = _score(job, test_rows, tested, [seed, 1], advance)
+        held_out = _score(job, calibration_rows, fitted, [CLEAN], [seed, 0], advance)
+        test = _score(job, test_rows, tested, [CLEAN, *tested], [seed, 1], advance)
 
     flags = flags_of(reading | {"pixel_scale": job.pixel_scale})
     settings = {
@@ -148,15 +172,14 @@ def audit(
         "seed": seed,
         "flags": shlex.join(flags),
     }
-    measured = Audit(held_out, test, max_errors)
-    report = audit_report(
-        measured,
-        job,
-        test_rows,
-        settings,
-        warning,
-        partial(next_commands, model=model, data=data, flags=flags),
-    )
+    commands_for = partial(next_commands, model=model, data=data, flags=flags, new_data=new_data)
+    if job.scorer.multi_label:
+        report = multi_label_report(held_out, test, job, settings, commands_for)
+    else:
+        measured, new = Audit(held_out, test, max_errors), None
+        if new_images is not None:
+            new = NewImages.judge(new_images, job, measured, max_images, seed, progress)
+        report = audit_report(measured, job, test_rows, settings, warning, commands_for, new)
     if out is not None:
         report.write(out)
     return report
@@ -190,15 +213,21 @@ def _seconds_per_image(job: UserJob, n_passes: float) -> float:
         return work(), time.perf_counter() - started
 
     x, decoding = timed(lambda: job.images.read(job.shape, np.arange(_MIN_IMAGES)))
-    job.scorer.scores(x)  # the first call traces the graph
-    _, network = timed(lambda: job.scorer.scores(x))
+    score = partial(job.scorer.score, x, labelled=False, features=[CLEAN])
+    score()  # the first call traces the graph
+    _, network = timed(score)
     _, corrupting = timed(lambda: corrupt(x, "gaussian_noise", 3))
     # Each image is decoded twice: once beforehand, to find any that is broken.
     return (2 * decoding + n_passes * network + (n_passes - 1) * corrupting) / len(x)
 
 
 def _score(
-    job: UserJob, rows: np.ndarray, shifts: Shifts, seed: list[int], advance: Advance
+    job: UserJob,
+    rows: np.ndarray,
+    shifts: Shifts,
+    featured: list[ShiftKey],
+    seed: list[int],
+    advance: Advance,
 ) -> Scored:
     statistics = pixel_statistics if shifts else None
     return job.scorer.score(
@@ -206,6 +235,7 @@ def _score(
         None,
         shifts,
         statistics=statistics,
+        features=featured,
         value_range=BYTE_RANGE,
         seed=seed,
         advance=advance,

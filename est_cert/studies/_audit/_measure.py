@@ -1,14 +1,17 @@
 """An audit's figures, from the model's outputs alone."""
 
+import warnings
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from est_cert._base.scored import CLEAN, Scored, ShiftKey
+from est_cert.calibration import ConformalSets
 from est_cert.metrics import (
     abstention_threshold,
     bootstrap_interval,
+    classwise_calibration_error,
     ece_noise_floor,
     expected_calibration_error,
     foreign_auroc,
@@ -18,75 +21,99 @@ from est_cert.studies._recalibrations import REGISTERED_WAYS, Recalibrations
 from est_cert.studies._study import Record
 
 _N_RESAMPLES = 400
+_COVERAGES = (0.9, 0.95, 0.99)
 _MAX_ROWS_TO_CERTIFY = 100_000
 MIN_OUTCOMES = 5  # right answers, and wrong ones, for an AUROC to mean anything
 
 
 class Audit:
-    """``correct[set]`` and ``confidence[method][set]`` hold one entry for each test image."""
+    """``correct[method][set]`` and ``confidence[method][set]`` have an entry for each image."""
 
     def __init__(self, held_out: Scored, test: Scored, max_errors: Sequence[float]) -> None:
-        sets, fits = {CLEAN: test.clean, **test.shifted}, Recalibrations(held_out)
+        self.held_out, self.fits = held_out, Recalibrations(held_out)
+        self.outputs = {CLEAN: test.clean, **test.shifted}
         self.labels, self.max_errors = test.labels, max_errors
-        self.n_calibration = len(held_out.labels)
-        self.predicted, self.shifted = test.clean.top, list(test.shifted)
-        self.correct = {key: outputs.top == test.labels for key, outputs in sets.items()}
-        self.confidence = {
-            name: {key: fits.confidence(name, outputs, key[0]) for key, outputs in sets.items()}
-            for name in filter(fits.can_fit, REGISTERED_WAYS)
-        }
+        self.n_calibration, self.shifted = len(held_out.labels), list(test.shifted)
+        self.correct: dict[str, dict[ShiftKey, np.ndarray]] = {}
+        self.confidence: dict[str, dict[ShiftKey, np.ndarray]] = {}
+        for name in filter(self.fits.can_fit, REGISTERED_WAYS):
+            self.correct[name], self.confidence[name] = {}, {}
+            for key, outputs in self.outputs.items():
+                # Warnings about one batch of a stress test would only alarm.
+                with warnings.catch_warnings(action=None if key == CLEAN else "ignore"):
+                    predicted, confidence = self.fits.predictions(name, outputs, key[0])
+                self.correct[name][key] = predicted == test.labels
+                self.confidence[name][key] = confidence
+
+    def pair(self, method: str, key: ShiftKey = CLEAN) -> tuple[np.ndarray, np.ndarray]:
+        return self.correct[method][key], self.confidence[method][key]
+
+    def _proba(self, method: str) -> np.ndarray:
+        calibrator = self.fits.ready_for(method, outputs := self.outputs[CLEAN])
+        proba = outputs.proba() if calibrator is None else calibrator.predict_proba(outputs)
+        return proba if proba.size > len(proba) else np.column_stack([1 - proba, proba])
 
     def clean_figures(self, method: str) -> Record:
-        pair = (self.correct[CLEAN], self.confidence[method][CLEAN])
+        pair = self.pair(method)
         interval = bootstrap_interval(expected_calibration_error, *pair, n_resamples=_N_RESAMPLES)
         return summarize_confidence(*pair) | {
             "confidence": pair[1].mean(),
             "ece_interval": interval,
             "ece_noise_floor": ece_noise_floor(pair[1]),
             "ece_noise_limit": ece_noise_floor(pair[1], quantile=0.95),
-            "auroc": _auroc(*pair),
+            "classwise_ece": classwise_calibration_error(self.labels, self._proba(method)),
+            "auroc": auroc(*pair),
             "brier_interval": _mean_interval(self.losses(method, [CLEAN])),
         }
+
+    def prediction_sets(self) -> list[Record]:
+        """At each usual coverage for which there are enough calibration images."""
+        clean = self.held_out.clean
+        sets = ConformalSets(from_logits=clean.are_logits).fit(clean, self.held_out.labels)
+        true_entries, records = (np.arange(len(self.labels)), self.labels), []
+        for aim in (aim for aim in _COVERAGES if aim / (1 - aim) < len(clean)):
+            members = {key: sets.predict_set(one, aim) for key, one in self.outputs.items()}
+            covered = {key: one[true_entries].mean() for key, one in members.items()}
+            records.append(
+                {
+                    "aim": aim,
+                    "coverage": covered[CLEAN],
+                    "size": members[CLEAN].sum(axis=1).mean(),
+                    "shifted_coverage": _mean(np.array([covered[key] for key in self.shifted])),
+                }
+            )
+        return records
 
     def shifted_figures(self, method: str) -> list[Record]:
         return [
             {"corruption": key[0], "severity": key[1], "recalibration": method}
-            | summarize_confidence(self.correct[key], confidence := self.confidence[method][key])
+            | summarize_confidence(*(pair := self.pair(method, key)))
             | {
-                "confidence": confidence.mean(),
-                "ece_noise_floor": ece_noise_floor(confidence, n_simulations=50),
+                "confidence": pair[1].mean(),
+                "ece_noise_floor": ece_noise_floor(pair[1], n_simulations=50),
             }
             for key in self.shifted
         ]
 
     def losses(self, method: str, sets: Sequence[ShiftKey]) -> np.ndarray:
         """Each image's top-label Brier loss, as a mean over its copies in these sets."""
-        return np.mean([(self.confidence[method][k] - self.correct[k]) ** 2 for k in sets], axis=0)
+        return np.mean([brier_losses(*self.pair(method, key)) for key in sets], axis=0)
 
     def leaders(self, sets: Sequence[ShiftKey]) -> list[str]:
-        """The method with the lowest Brier score, and those within noise of it, simplest first.
-
-        The Brier score decides because, unlike ECE, it is unbiased and can't be won by giving
-        every image the same confidence. Differences are paired by image.
-        """
-        losses = {method: self.losses(method, sets) for method in self.confidence}
-        best = min(losses.values(), key=np.mean)
-        return [method for method, own in losses.items() if _mean_interval(own - best)[0] <= 0]
+        return leaders({method: self.losses(method, sets) for method in self.confidence})
 
     def abstention(self, method: str) -> list[Record]:
         records = []
         for max_error in self.max_errors:
-            confidence = self.confidence[method]
-            line = abstention_threshold(self.correct[CLEAN], confidence[CLEAN], max_error=max_error)
-            outcomes = [self.correct[k][confidence[k] >= line.threshold] for k in self.shifted]
+            correct, confidence = self.correct[method], self.confidence[method]
+            line = abstention_threshold(*self.pair(method), max_error=max_error)
+            outcomes = [correct[k][confidence[k] >= line.threshold] for k in self.shifted]
             answered = np.concatenate(outcomes or [np.empty(0)])
             records.append(
                 {
                     "max_error": max_error,
                     **vars(line),
-                    "images_needed": _rows_to_certify(
-                        self.correct[CLEAN], confidence[CLEAN], max_error
-                    ),
+                    "images_needed": _rows_to_certify(*self.pair(method), max_error),
                     "shifted_coverage": len(answered) / max(1, len(self.labels) * len(outcomes)),
                     "shifted_error": 1 - answered.mean() if len(answered) else np.nan,
                 }
@@ -95,21 +122,39 @@ class Audit:
 
     def per_class(self, method: str) -> list[Record]:
         """By predicted class, since that is all that a user knows when an answer comes."""
+        proba, (correct, confidence) = self._proba(method), self.pair(method)
+        predicted = proba.argmax(axis=1)
+        own = self.outputs[CLEAN].proba()[np.arange(len(predicted)), predicted]
         return [
             {
                 "class": int(label),
                 "images": int(np.sum(self.labels == label)),
-                "recall": _mean(self.correct[CLEAN][self.labels == label]),
-                "predicted": int(np.sum(rows := self.predicted == label)),
-                "precision": _mean(self.correct[CLEAN][rows]),
-                "own_confidence": _mean(self.confidence["none"][CLEAN][rows]),
-                "confidence": _mean(self.confidence[method][CLEAN][rows]),
+                "recall": _mean(correct[self.labels == label]),
+                "predicted": int(np.sum(rows := predicted == label)),
+                "precision": _mean(correct[rows]),
+                "own_confidence": _mean(own[rows]),
+                "confidence": _mean(confidence[rows]),
+                "ece": expected_calibration_error(self.labels == label, proba[:, label]),
             }
-            for label in np.union1d(self.labels, self.predicted)
+            for label in np.union1d(self.labels, predicted)
         ]
 
 
-def _auroc(correct: np.ndarray, confidence: np.ndarray) -> float:
+def brier_losses(correct: np.ndarray, confidence: np.ndarray) -> np.ndarray:
+    return (confidence - correct) ** 2
+
+
+def leaders(losses: Mapping[str, np.ndarray]) -> list[str]:
+    """The method with the lowest Brier score, and those within noise of it, simplest first.
+
+    The Brier score decides because, unlike ECE, it is unbiased and can't be won by giving
+    every image the same confidence. Differences are paired by image.
+    """
+    best = min(losses.values(), key=np.mean)
+    return [method for method, own in losses.items() if _mean_interval(own - best)[0] <= 0]
+
+
+def auroc(correct: np.ndarray, confidence: np.ndarray) -> float:
     """The chance that a right answer gets more confidence than a wrong one."""
     if min(correct.sum(), (~correct).sum()) < MIN_OUTCOMES:
         return np.nan

@@ -19,12 +19,16 @@ def flags_of(reading: dict[str, Any]) -> list[str]:
             continue
         if name == "class_names" and not _is_path(value):
             value = ",".join(value)
+        if name == "witness" and not _is_path(value):
+            value = "witness.keras"
         values = [] if value is True else value if name == "image_size" else [value]
         flags += [flag, *map(str, values)]
     return flags
 
 
-def next_commands(method: str, model: object, data: object, flags: list[str]) -> list[str]:
+def next_commands(
+    method: str, model: object, data: object, flags: list[str], new_data: object = None
+) -> list[str]:
     """A model or images that were given in memory get stand-in names."""
     if (way := WAYS[method]).key is None:
         return []
@@ -32,7 +36,8 @@ def next_commands(method: str, model: object, data: object, flags: list[str]) ->
     data = str(data) if _is_path(data) else "data.npz"
     out = f"{Path(model).stem}.calibrated.estcert"
     calibrate = ["calibrate", model, "--data", data, "--calibration", way.key, *flags, "--out", out]
-    predict = ["predict", out, "NEW_IMAGES", "--adapt", "--out", "predictions.csv"]
+    new_images = str(new_data) if _is_path(new_data) else "NEW_IMAGES"
+    predict = ["predict", out, new_images, "--adapt", "--out", "predictions.csv"]
     return [shlex.join(["est-cert", *words]) for words in [calibrate, predict][: 1 + way.adapts]]
 
 

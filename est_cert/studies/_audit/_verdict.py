@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from est_cert.studies._audit._measure import CLEAN, MIN_OUTCOMES, Audit
+from est_cert.studies._audit._new_images import NewImages
 from est_cert.studies._recalibrations import FLAG_NAMES
 from est_cert.studies._study import Record, mean_of
 
@@ -15,33 +16,33 @@ _USELESS_AUROC, _GOOD_AUROC = 0.6, 0.8
 @dataclass(frozen=True)
 class Verdict:
     sentences: list[str]
+    comparisons: list[str]
     recommended: str
     clean_leaders: list[str]
     shifted_leaders: list[str]
 
 
-def reach_verdict(audit: Audit, clean: dict[str, Record], shifted: list[Record]) -> Verdict:
+def reach_verdict(
+    audit: Audit, clean: dict[str, Record], shifted: list[Record], new: NewImages | None = None
+) -> Verdict:
     clean_leaders = audit.leaders([CLEAN])
     shifted_leaders = audit.leaders(audit.shifted) if audit.shifted else []
+    # Real new images count for more than corruptions.
+    ahead = (new.leaders if new else []) or shifted_leaders
     # Among the best under shift, prefer those that cost nothing on clean images; then the simplest.
-    candidates = [name for name in shifted_leaders if name in clean_leaders]
-    candidates = candidates or shifted_leaders or clean_leaders
+    candidates = [name for name in ahead if name in clean_leaders] or ahead or clean_leaders
     if _is_miscalibrated(clean["none"]):
         candidates = [name for name in candidates if name != "none"] or candidates
-    recommended = candidates[0]
-    own = clean["none"]
+    recommended, own = candidates[0], clean["none"]
     sentences = [f"{_on_clean_images(own, len(audit.labels))} {_on_ranking(own['auroc'])}"]
-    if shifted:
-        sentences.append(_under_shift(shifted))
-    comparisons = [_comparison("On clean images", clean_leaders)]
-    comparisons += [_comparison("Under shift", shifted_leaders)] if shifted else []
-    sentences += [" ".join(comparisons), _advice(recommended, clean, shifted)]
+    sentences += [new.sentence] if new else [_under_shift(shifted)] if shifted else []
+    advice = _advice(recommended, clean, shifted, new)
     if recommended not in clean_leaders:
         simplest = FLAG_NAMES[clean_leaders[0]]
-        sentences.append(
-            f"That has a cost on clean images. If yours never change, choose {simplest}."
-        )
-    return Verdict(sentences, recommended, clean_leaders, shifted_leaders)
+        advice += f" That has a cost on clean images. If yours never change, choose {simplest}."
+    comparisons = [_comparison("On clean images", clean_leaders)]
+    comparisons += [_comparison("Under shift", shifted_leaders)] if shifted else []
+    return Verdict([*sentences, advice], comparisons, recommended, clean_leaders, shifted_leaders)
 
 
 def _is_miscalibrated(figures: Record) -> bool:
@@ -105,13 +106,24 @@ def _comparison(where: str, leaders: list[str]) -> str:
     return f"{where} there is no winner: {listed} are within noise of each other."
 
 
-def _advice(method: str, clean: dict[str, Record], shifted: list[Record]) -> str:
+def _advice(
+    method: str, clean: dict[str, Record], shifted: list[Record], new: NewImages | None
+) -> str:
     if method == "none":
         return "Recommended: leave the model as it is. No calibrator does measurably better here."
     effect = (
         f"ECE goes from {clean['none']['ece']:.3f} to {clean[method]['ece']:.3f} on clean images"
     )
-    if shifted:
+    if new and new.figures:
+        before, after = (new.figures[name]["ece"] for name in ("none", method))
+        effect += f", and from {before:.3f} to {after:.3f} on the new ones"
+    elif shifted:
         before, after = (mean_of(shifted, "ece", recalibration=name) for name in ("none", method))
         effect += f", and from {before:.3f} to {after:.3f} under shift"
-    return f"Recommended: {FLAG_NAMES[method]}, the simplest of the best. {effect}."
+    if (accuracy := clean[method]["accuracy"]) != (own := clean["none"]["accuracy"]):
+        effect += (
+            f". It changes some classes, and so the accuracy, from {own:.1%} to {accuracy:.1%}"
+        )
+    is_untested = new and new.leaders and not new.figures
+    why = "which is made for such shifts" if is_untested else "the simplest of the best"
+    return f"Recommended: {FLAG_NAMES[method]}, {why}. {effect}."
