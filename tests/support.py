@@ -41,6 +41,27 @@ class SimulatedNetwork:
         return {(name, s): self.logits(y, s / 5) for name in "abc" for s in (1, 3, 5)}
 
 
+class Clusters:
+    """Features in one normal cluster for each class, and the logits of the best linear head.
+
+    A shift moves them all alike, partly towards some classes, and so only misleads the head.
+    """
+
+    def __init__(self, n_classes, width=32, gap=3.5, seed=0):
+        self.rng = np.random.default_rng(seed)
+        directions = self.rng.normal(size=(n_classes + 1, width))
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+        self.centres = gap * directions[1:]
+        self.move = 4 * directions[0] + 0.7 * (self.centres[-1] - self.centres[0])
+
+    def draw(self, n_rows, shift=0.0, mix=None):
+        shares = None if mix is None else np.divide(mix, np.sum(mix))
+        y = self.rng.choice(len(self.centres), n_rows, p=shares)
+        features = self.centres[y] + shift * self.move
+        features += self.rng.normal(size=features.shape)
+        return features @ self.centres.T, features, y
+
+
 @cache
 def digits():
     return load_splits("digits")

@@ -1,13 +1,10 @@
 """The whole idea in under a minute, on images that need no download."""
 
-from typing import Any
 
 from matplotlib.figure import Figure
 
 from est_cert._base.files import PathLike, writable_folder
-from est_cert._base.scored import Scored
-from est_cert.calibration import ShiftAwareCalibration
-from est_cert.corruptions import corrupt, family_of
+from est_cert.corruptions import corrupt
 from est_cert.data import load_splits
 from est_cert.metrics import ece_noise_floor, summarize_confidence
 from est_cert.model import CalibratedModel
@@ -15,13 +12,12 @@ from est_cert.networks import lenet5
 from est_cert.plots import confidence_under_shift
 from est_cert.report import Picture, Report, Section, Table
 from est_cert.studies._diagrams import reliability_picture
-from est_cert.studies._recalibrations import RECALIBRATION_NAMES, Recalibrations
+from est_cert.studies._recalibrations import RECALIBRATION_NAMES
 from est_cert.studies._study import Record, distinct, mean_of
 from est_cert.training import Recipe, train
 
 _UNSEEN = "fog"
 _LEVELS = range(6)
-_OTHER_WAYS = ("none", "temperature", "single_image", "multi_image")
 
 
 def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
@@ -49,22 +45,18 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
     network = lenet5(splits.train.x.shape[1:], splits.num_classes, seed=seed)
     train(network, *splits.train, recipe=Recipe(epochs=15), seed=seed, progress=progress)
 
-    usual = ShiftAwareCalibration().needs.corruptions
-    # Few of those harm digits, so it also gets rotation, as the surrogate method does.
-    learnt = [*(name for name in usual if family_of(name) != family_of(_UNSEEN)), "rotation"]
-    model = CalibratedModel(network, method="shift_aware", corruption=learnt)
-    model.fit(*splits.calibration).save(folder / "model.estcert")
-    # The other methods work on the same outputs, so the network is traced only once.
-    x, y = splits.calibration
-    rotated: Any = {("rotation", s): model.observe(corrupt(x, "rotation", s)) for s in _LEVELS[1:]}
-    fits = Recalibrations(Scored(model.observe(x), y, rotated), {"surrogate": ["rotation"]})
+    model = CalibratedModel(network, method="feature_aware").fit(*splits.calibration)
+    model.save(folder / "model.estcert")
 
     records, clean_events = [], {}
     for severity in _LEVELS:
         outputs = model.observe(corrupt(splits.test.x, _UNSEEN, severity, seed=seed))
         correct = outputs.top == splits.test.y
-        confidences = {name: fits.confidence(name, outputs) for name in _OTHER_WAYS}
-        confidences["shift_aware"] = model.adapted_to(outputs).predict_confidence(outputs)
+        confidences = {
+            "none": 1 - outputs.doubt(),
+            "temperature": model.predict_confidence(outputs),  # which it is, until it is adapted
+            "feature_aware": model.adapted_to(outputs).predict_confidence(outputs),
+        }
         for name, confidence in confidences.items():
             about = {"severity": severity, "recalibration": name, "confidence": confidence.mean()}
             floor = {"ece_noise_floor": ece_noise_floor(confidence)}
@@ -100,7 +92,7 @@ def _report(results: Record, clean_events: Record) -> Report:
                 str(level or "clean"),
                 f"{series('accuracy', 'none')[level]:.1%}",
                 *(series("ece", name)[level] for name in names),
-                series("ece_noise_floor", "shift_aware")[level],
+                series("ece_noise_floor", "feature_aware")[level],
             ]
             for level in _LEVELS
         ],
@@ -109,6 +101,11 @@ def _report(results: Record, clean_events: Record) -> Report:
         f"LeNet-5 on {results['sizes']['test']} handwritten digits under {_UNSEEN}, a corruption "
         "that no calibrator has seen."
     )
+    reading = (
+        "Temperature scaling is fitted to clean images, so under shift it can be worse than doing "
+        "nothing. Feature-aware calibration equals it until it finds a shift, and then corrects "
+        "the confidence from the new images alone, without labels."
+    )
     caption = "A trustworthy confidence follows the black line."
     sections = [
         Section("Under shift", [Picture.draw("shift", caption, (6.4, 4), paint)]),
@@ -116,4 +113,4 @@ def _report(results: Record, clean_events: Record) -> Report:
             "On clean images", [reliability_picture("reliability", "Reliability", clean_events)]
         ),
     ]
-    return Report("The est_cert demo", [opening, table], sections, results)
+    return Report("The est_cert demo", [opening, table, reading], sections, results)

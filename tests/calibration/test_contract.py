@@ -1,6 +1,7 @@
 """What every calibrator promises."""
 
 import copy
+from dataclasses import replace
 from inspect import signature
 from types import SimpleNamespace
 
@@ -20,7 +21,15 @@ from tests.support import overconfident
 
 KINDS = {name: kind() for name, kind in CALIBRATORS.items()}
 KINDS["surrogate_temperature"] = SurrogateCalibration(per_set="temperature")
-PLAIN = [name for name, one in KINDS.items() if not one.needs.corruptions]
+PLAIN = [name for name, one in KINDS.items() if not one.adapts]
+
+
+def seen_by(calibrator, scores):
+    """The scores, with what else the calibrator needs. Its features are the rows' log-odds."""
+    if not calibrator.needs.features:
+        return scores
+    outputs = Outputs.read(scores, calibrator.from_logits)
+    return replace(outputs, features=(outputs.logits - outputs.logits.mean(axis=1, keepdims=True),))
 
 
 def fit(kind, logits, y, transform=None):
@@ -29,7 +38,7 @@ def fit(kind, logits, y, transform=None):
     noise = np.random.default_rng(0).normal(size=logits.shape)
     shifted = {("noise", level): transform(logits + level * noise) for level in (1, 3)}
     options = {"shifted": shifted} if calibrator.needs.corruptions else {}
-    assert calibrator.fit(transform(logits), y, **options) is calibrator
+    assert calibrator.fit(seen_by(calibrator, transform(logits)), y, **options) is calibrator
     return calibrator
 
 
@@ -56,12 +65,13 @@ def fitted(kind, data):
 def states_of(calibrator):
     if not hasattr(calibrator, "adapted_to"):
         return [calibrator]
-    return [calibrator, calibrator.adapted_to(overconfident(4000, seed=1)[0] / 3 + np.arange(5))]
+    batch = overconfident(4000, seed=1)[0] / 3 + np.arange(5)
+    return [calibrator, calibrator.adapted_to(seen_by(calibrator, batch))]
 
 
 def test_it_lowers_the_error_on_new_rows(fitted, data):
     before = expected_calibration_error(data.new_y, softmax(data.new, axis=1))
-    calibrator = fitted.adapted_to(data.new) if hasattr(fitted, "adapted_to") else fitted
+    calibrator = fitted.adapted_to(seen_by(fitted, data.new)) if fitted.adapts else fitted
     assert expected_calibration_error(data.new_y, calibrator.predict_proba(data.new)) < before / 3
 
 
@@ -69,7 +79,8 @@ def test_rows_are_probabilities_of_the_predicted_class(fitted, data):
     extremes = [[0, 0, 0, 0, 0], [0, 1e-9, 0, 0, 0], [1e4, 0, 0, 0, -1e4], [5, 5, 0, 0, 0]]
     logits = np.vstack([data.new, np.array(extremes)[:, : data.k]])
     for calibrator in states_of(fitted):
-        proba, confidence = calibrator.predict_proba(logits), calibrator.predict_confidence(logits)
+        rows = seen_by(calibrator, logits)
+        proba, confidence = calibrator.predict_proba(rows), calibrator.predict_confidence(rows)
         assert (proba.argmax(axis=1) == calibrator.predict(logits)).all()
         assert (proba.argmax(axis=1) == logits.argmax(axis=1)).all() == calibrator.keeps_class
         rounded = Outputs.read(logits, True).to_float32(proba)
@@ -82,25 +93,33 @@ def test_rows_are_probabilities_of_the_predicted_class(fitted, data):
 
 def test_a_row_never_depends_on_the_others(fitted, data):
     for calibrator in states_of(fitted):
-        alone = np.vstack([calibrator.predict_proba(row[None]) for row in data.new[:20]])
-        np.testing.assert_allclose(alone, calibrator.predict_proba(data.new)[:20])
+        rows = seen_by(calibrator, data.new)
+        alone = np.vstack([calibrator.predict_proba(rows[i : i + 1]) for i in range(20)])
+        # Features are multiplied in float32, whose rounding depends on the number of rows.
+        slack = 1e-5 if calibrator.needs.features else 0
+        np.testing.assert_allclose(alone, calibrator.predict_proba(rows)[:20], atol=slack)
 
 
 @pytest.mark.parametrize(
     "kind", [name for name, one in KINDS.items() if one.adapts], scope="module"
 )
 def test_adapting_leaves_the_original_and_starts_from_the_fit(fitted, data):
-    before = fitted.predict_confidence(data.new)
-    adapted = fitted.adapted_to(data.new / 3 + np.arange(5))
-    assert (adapted.predict_confidence(data.new) != before).any()
-    again, direct = adapted.adapted_to(data.logits), fitted.adapted_to(data.logits)
-    assert (again.predict_confidence(data.logits) == direct.predict_confidence(data.logits)).all()
-    assert (fitted.predict_confidence(data.new) == before).all()
+    old, new, moved = (
+        seen_by(fitted, one) for one in (data.logits, data.new, data.new / 3 + np.arange(5))
+    )
+    before, adapted = fitted.predict_confidence(new), fitted.adapted_to(moved)
+    assert (adapted.predict_confidence(new) != before).any()
+    again, direct = adapted.adapted_to(old), fitted.adapted_to(old)
+    assert (again.predict_confidence(old) == direct.predict_confidence(old)).all()
+    assert (fitted.predict_confidence(new) == before).all()
 
 
 def test_it_describes_itself_truly(fitted):
-    assert fitted.adapts == hasattr(fitted, "adapted_to") == (len(fitted.titles) == 2)
-    assert bool(fitted.needs.corruptions) == ("shifted" in signature(fitted.fit).parameters)
+    assert fitted.adapts == hasattr(fitted, "adapted_to")
+    assert len(fitted.titles) <= 1 + fitted.adapts
+    taken = signature(fitted.fit).parameters
+    assert bool(fitted.needs.severities) == ("shifted" in taken)
+    assert fitted.needs.features == ("features" in taken)
 
 
 def test_evaluate_speaks_of_the_predicted_class(fitted, data):
@@ -153,7 +172,8 @@ def test_a_file_keeps_all_of_it(fitted, tmp_path, data):
         loaded = est_cert.load(tmp_path / "saved.estcert")
         assert type(loaded) is type(calibrator)
         assert vars(loaded).keys() == vars(calibrator).keys(), "add the missing to saved_fields"
-        assert (loaded.predict_proba(data.new) == calibrator.predict_proba(data.new)).all()
+        rows = seen_by(loaded, data.new)
+        assert (loaded.predict_proba(rows) == calibrator.predict_proba(rows)).all()
 
 
 @pytest.mark.slow
@@ -163,10 +183,12 @@ def test_its_graph_gives_its_results(fitted, data):
     rows = data.new[:200].astype("float32")
     for calibrator in states_of(fitted):
         logits = keras.Input((data.k,))
-        model = keras.Model(logits, calibrator.to_graph(GraphOutputs(keras, logits)))
-        proba, confidence = map(np.asarray, model(rows))
-        np.testing.assert_allclose(proba, calibrator.predict_proba(rows), atol=1e-4)
-        np.testing.assert_allclose(confidence[:, 0], calibrator.predict_confidence(rows), atol=1e-4)
+        features = (logits - keras.ops.mean(logits, axis=1, keepdims=True),)
+        graph = calibrator.to_graph(GraphOutputs(keras, logits, features=features))
+        proba, confidence = map(np.asarray, keras.Model(logits, graph)(rows))
+        seen = seen_by(calibrator, rows)
+        np.testing.assert_allclose(proba, calibrator.predict_proba(seen), atol=1e-4)
+        np.testing.assert_allclose(confidence[:, 0], calibrator.predict_confidence(seen), atol=1e-4)
 
 
 def test_a_subclass_is_not_saved_or_exported_as_its_parent(fitted, tmp_path):
@@ -195,7 +217,9 @@ def test_a_sigmoid_output_keeps_its_shape(kind, shape):
     assert ((proba > 0.5) == (margin > 0)).all() or not calibrator.keeps_class
 
 
-@pytest.mark.filterwarnings("ignore:These data cannot determine", "ignore:.*no held-out row")
+@pytest.mark.filterwarnings(
+    "ignore:These data cannot determine", "ignore:.*(no held-out row|too few)"
+)
 def test_a_few_rows_that_are_all_right_leave_room_for_error(kind, data):
     calibrator = fit(kind, data.logits[:12], data.logits[:12].argmax(axis=1))
     assert calibrator.predict_confidence(data.new).max() < 1

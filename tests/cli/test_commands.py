@@ -73,4 +73,4 @@ def test_the_demo_shows_the_gain_under_shift(tmp_path):
     assert main(["demo", "--out", str(tmp_path)]) == 0
     records = json.loads((tmp_path / "results.json").read_text())["figures"]
     ece = {row["recalibration"]: row["ece"] for row in records if row["severity"] == 5}
-    assert ece["shift_aware"] < ece["temperature"] / 2
+    assert ece["feature_aware"] < ece["temperature"] / 2

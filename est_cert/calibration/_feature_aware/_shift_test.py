@@ -9,6 +9,7 @@ from scipy.stats import chi2
 from est_cert._base.features import TINY, class_sums, sample_rows
 from est_cert._base.saving import Saved
 from est_cert.calibration._feature_aware._projection import Standardizer
+from est_cert.calibration._shift_base import MIN_BATCH
 
 _FALSE_ALARMS = 0.002  # if features were normal. Real ones have heavier tails
 _PRIOR_ROWS = 3  # a class's own spread is mixed with that of all, as if from this many images
@@ -48,7 +49,15 @@ class ShiftTest(Saved):
 
     def score(self, view: np.ndarray, predicted: np.ndarray) -> float:
         """Above 1, the batch has shifted."""
-        mean, is_seen = self.standardizer(view).mean(axis=0), self.counts > 0
+        rows, is_seen = self.standardizer(view), self.counts > 0
+        score, familiar = self._ratio(rows, predicted), is_seen[predicted]
+        # A shift can hide by piling its errors into a class that the fit never saw.
+        if is_seen.mean() >= 0.5 and MIN_BATCH <= familiar.sum() < len(rows):
+            return max(score, self._ratio(rows[familiar], predicted[familiar]))
+        return score
+
+    def _ratio(self, rows: np.ndarray, predicted: np.ndarray) -> float:
+        mean, is_seen = rows.mean(axis=0), self.counts > 0
         # A class that the fit never saw has no centre, so its share is read from the predictions.
         mix = np.bincount(predicted, minlength=len(self.counts)) / len(predicted) * ~is_seen
         centres = self.centres[is_seen].astype(np.float64)
@@ -58,7 +67,7 @@ class ShiftTest(Saved):
             maxiter=30 * len(centres),
         )[0]
         unexplained = mean - mix @ self.centres
-        by_chance = self.variances @ (mix / len(view) + mix**2 / np.maximum(self.counts, 1))
+        by_chance = self.variances @ (mix / len(rows) + mix**2 / np.maximum(self.counts, 1))
         return float(unexplained @ unexplained / (self.limit * by_chance + TINY))
 
 

@@ -1,0 +1,191 @@
+"""On simulated clusters, whose true accuracy is known, and against dense mathematics."""
+
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+from sklearn.linear_model import Ridge as ExactRidge
+
+from est_cert.calibration import ConformalSets, FeatureAwareCalibration, TemperatureScaling
+from est_cert.calibration._accuracy import AccuracyEstimate, labelled_estimate
+from est_cert.calibration._feature_aware._ridge import Ridge
+from tests.support import Clusters
+
+
+def fitted_on(world, n_rows=300, **options):
+    logits, features, y = world.draw(n_rows, **options)
+    return FeatureAwareCalibration(from_logits=True).fit(logits, y, features=features)
+
+
+def confidences(fitted, logits, features, **labels):
+    adapted = fitted.adapted_to(logits, features=features, **labels)
+    return fitted.predict_confidence(logits), adapted.predict_confidence(logits, features=features)
+
+
+def brier(confidence, logits, y):
+    return np.mean((confidence - (logits.argmax(axis=1) == y)) ** 2)
+
+
+@pytest.mark.filterwarnings("ignore:These images have shifted")
+@pytest.mark.parametrize(
+    ("n_classes", "n_fitted", "fit_options", "mix"),
+    [
+        (2, 100, {}, None),
+        (6, 100, {}, None),
+        (6, 300, {}, [8, 4, 2, 1, 1, 1]),
+        (6, 300, {"mix": [1, 1, 1, 1, 1, 0]}, None),
+        (2, 400, {"mix": [9, 1]}, [9, 1]),
+        (100, 1000, {}, None),
+    ],
+    ids=["two", "few-rows", "new-mix", "missing-class", "rare-class", "hundred"],
+)
+def test_it_corrects_a_shift_that_keeps_the_clusters(n_classes, n_fitted, fit_options, mix):
+    world = Clusters(n_classes, width=max(32, n_classes), gap=3.5 + (n_classes > 10))
+    fitted = fitted_on(world, n_fitted, **fit_options)
+    logits, features, y = world.draw(max(600, 20 * n_classes), shift=1, mix=mix)
+    plain, adapted = confidences(fitted, logits, features)
+    assert brier(adapted, logits, y) < 0.67 * brier(plain, logits, y)
+    assert adapted.mean() == pytest.approx(np.mean(logits.argmax(axis=1) == y), abs=0.065)
+
+
+def test_without_a_shift_it_is_temperature_scaling_whatever_the_class_mix():
+    world, alarms, gaps = Clusters(6), [], []
+    logits, features, y = world.draw(200)
+    fitted = FeatureAwareCalibration(from_logits=True).fit(logits, y, features=features)
+    assert fitted.temperature_ == TemperatureScaling(from_logits=True).fit(logits, y).temperature_
+    for size in (10, 100, 2000):
+        for mix in [None, *np.eye(6), *world.rng.dirichlet(np.ones(6), 10)]:
+            logits, features, _ = world.draw(size, mix=mix)
+            alarms.append(fitted.adapted_to(logits, features=features).is_shifted_)
+            gaps.append(np.abs(np.subtract(*confidences(fitted, logits, features))).mean())
+    assert np.mean(alarms) <= 0.05 and max(gaps) < 0.005
+
+
+def test_it_judges_later_images_too_and_keeps_a_bounded_sample():
+    fitted = fitted_on(world := Clusters(6))
+    logits, features, _ = world.draw(6000, shift=1)
+    adapted = fitted.adapted_to(logits, features=features)
+    assert len(adapted.adaptation_.opinion.points) == 4096
+    logits, features, y = world.draw(1000, shift=1)
+    confidence = adapted.predict_confidence(logits, features=features)
+    assert brier(confidence, logits, y) < brier(fitted.predict_confidence(logits), logits, y) / 2
+
+
+def test_a_good_witness_helps_and_one_of_noise_is_ignored():
+    world = Clusters(6, gap=2.5)
+    (old_logits, old, old_y), (logits, new, y) = world.draw(300), world.draw(600, shift=1)
+
+    def brier_with(witness):
+        fitted = FeatureAwareCalibration(from_logits=True)
+        fitted.fit(old_logits, old_y, features=[old, *witness(old_y)])
+        return brier(confidences(fitted, logits, [new, *witness(y)])[1], logits, y)
+
+    def noise(labels):
+        return world.rng.normal(size=(len(labels), 20))
+
+    alone = brier_with(lambda labels: [])
+    assert brier_with(lambda labels: [noise(labels) + 5 * np.eye(6, 20)[labels]]) < alone / 2
+    with pytest.warns(UserWarning, match="witness.*is ignored"):
+        assert brier_with(lambda labels: [noise(labels)]) == pytest.approx(alone, abs=0.002)
+
+
+def test_labels_overrule_clusters_that_mislead():
+    fitted = fitted_on(world := Clusters(4))
+    logits, features, y = world.draw(600, shift=0.6)
+    y = np.where(y < 2, 1 - y, y)  # two classes have swapped their looks, which no feature shows
+    some, accuracy = np.where(np.arange(600) < 100, y, -1), np.mean(logits.argmax(axis=1) == y)
+    assert fitted.estimate_accuracy(logits, features=features).low > accuracy
+    estimate = fitted.estimate_accuracy(logits, features=features, y=some)
+    assert estimate.low < accuracy < estimate.high
+    confidence = confidences(fitted, logits, features, y=some)[1]
+    assert confidence.mean() == pytest.approx(estimate.accuracy, abs=1e-4)
+
+
+@pytest.mark.parametrize(("quality", "width"), [("good", 0.8), ("useless", 1.15), ("wrong", 1.15)])
+@pytest.mark.parametrize("n_labels", [10, 50])
+def test_the_labelled_interval_covers_whatever_the_confidence(quality, width, n_labels):
+    rng = np.random.default_rng(0)
+    chance = rng.beta(0.2, 0.1, 5000)
+    correct = rng.random(5000) < chance
+    confidence = {"good": chance, "useless": rng.random(5000), "wrong": 1 - chance}[quality]
+    picks = [rng.choice(5000, n_labels, replace=False) for _ in range(500)]
+    found = [labelled_estimate(confidence, confidence[rows], correct[rows]) for rows in picks]
+    assert np.mean([one.low <= correct.mean() <= one.high for one in found]) >= 0.93
+    if n_labels == 50:
+        wilson = binomtest(round(50 * correct.mean()), 50).proportion_ci(method="wilson")
+        assert np.mean([one.high - one.low for one in found]) < width * (wilson.high - wilson.low)
+
+
+def test_a_wide_interval_says_how_many_labels_would_settle_it():
+    assert "97 labelled images" in str(AccuracyEstimate(0.5, 0.2, 0.8))  # 1.96^2 / 4 / 0.1^2
+    assert AccuracyEstimate(0.5, 0.45, 0.55).labels_needed == 0
+
+
+def test_adapted_sets_regain_their_coverage():
+    world = Clusters(6)
+    logits, features, y = world.draw(1000)
+    fitted = FeatureAwareCalibration(from_logits=True).fit(logits, y, features=features)
+    sets = ConformalSets(from_logits=True).fit(logits, y)
+    logits, features, y = world.draw(3000, shift=1)
+    seen = fitted._read_featured(logits, features)
+    adapted, some = fitted.adapted_to(seen), np.where(np.arange(3000) < 1000, y, -1)
+
+    def coverage(one):
+        return one.predict_set(logits)[np.arange(3000), y][1000:].mean()
+
+    assert coverage(sets) < 0.8
+    assert coverage(sets.adapted_to(seen, adapted)) == pytest.approx(0.9, abs=0.04)
+    assert coverage(sets.adapted_to(seen, adapted, some)) == pytest.approx(0.9, abs=0.025)
+    with pytest.raises(ValueError, match="needs at least 9 .* the labelled batch had 5"):
+        sets.adapted_to(seen, adapted, np.where(np.arange(3000) < 5, y, -1)).predict_set(logits)
+
+
+def test_left_out_scores_equal_refits_without_the_row():
+    rng = np.random.default_rng(0)
+    rows, targets, weights = rng.normal(size=(20, 4)), rng.normal(size=(20, 2)), rng.random(20) + 1
+    fast = Ridge(rows, weights).left_out(targets)
+    for row, others in enumerate(~np.eye(20, dtype=bool)):
+        exact = ExactRidge(fit_intercept=False).fit(rows[others], targets[others], weights[others])
+        np.testing.assert_allclose(fast[row], exact.predict(rows[[row]])[0], atol=1e-5)
+
+
+def test_what_it_cannot_correct_is_said():
+    fitted = fitted_on(world := Clusters(6))
+    for size, mix, words in [
+        (5, None, "at least 10"),
+        (12, None, "too few"),
+        (200, np.eye(6)[0], "few classes"),
+    ]:
+        logits, features, _ = world.draw(size, shift=1.5, mix=mix)
+        with pytest.warns(UserWarning, match=words):
+            assert fitted.estimate_accuracy(logits, features=features).labels_needed
+    world = Clusters(1000, width=64, gap=6)
+    with pytest.warns(UserWarning, match="too few, for so many classes"):
+        fitted = fitted_on(world, 100)
+    logits, features, _ = world.draw(500)
+    np.testing.assert_allclose(*confidences(fitted, logits, features))
+
+
+def test_identical_and_exploding_features_give_finite_results():
+    fitted = fitted_on(world := Clusters(3))
+    logits, features, y = world.draw(300, shift=1)
+    usual = confidences(fitted, logits, features)[1]
+    features[:3] *= 1e8
+    exploded = confidences(fitted, logits, features)[1]
+    assert brier(exploded, logits, y) == pytest.approx(brier(usual, logits, y), abs=0.01)
+    assert np.isfinite(confidences(fitted, logits, 0 * features + 7)[1]).all()
+
+
+def test_misuse_is_explained():
+    fitted = fitted_on(world := Clusters(3))
+    logits, features, y = world.draw(100, shift=1)
+    for options, words in [
+        ({}, "needs the images' features"),
+        ({"features": features[:50]}, r"shape \(100, D\)"),
+        ({"features": [features, features]}, "as in the fit"),
+        ({"features": features * np.nan}, "NaN or infinity, first in row 0"),
+        ({"features": features, "y": y - 2}, "labels from 0 to 2"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            fitted.adapted_to(logits, **options)
+    with pytest.raises(ValueError, match="needs the images' features"):
+        fitted.adapted_to(logits, features=features).predict_confidence(logits)
