@@ -37,3 +37,9 @@ def no_network(monkeypatch):
 def examples_write_to_scratch(request, monkeypatch):
     if isinstance(request.node, pytest.DoctestItem):
         monkeypatch.chdir(request.getfixturevalue("tmp_path"))
+
+
+@pytest.fixture
+def few_simulated_batches(monkeypatch):
+    """A sixth of a shift-aware fit's work, for tests that are not about how good that fit is."""
+    monkeypatch.setattr("est_cert.calibration._shift_aware._simulated_batches._N_BATCHES", 150)

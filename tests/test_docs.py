@@ -37,6 +37,7 @@ def users_folder(tmp_path, monkeypatch):
     plt.close("all")
 
 
+@pytest.mark.usefixtures("few_simulated_batches")
 def test_the_examples_run(page, users_folder):
     for block in blocks(page, "python"):
         exec(block, users_folder)

@@ -18,6 +18,8 @@ from est_cert.calibration import CALIBRATORS, SurrogateCalibration
 from est_cert.metrics import expected_calibration_error, negative_log_likelihood
 from tests.support import overconfident
 
+pytestmark = pytest.mark.usefixtures("few_simulated_batches")  # but not for `fitted`
+
 KINDS = {name: kind() for name, kind in CALIBRATORS.items()}
 KINDS["surrogate_temperature"] = SurrogateCalibration(per_set="temperature")
 PLAIN = [name for name, one in KINDS.items() if not one.needs.corruptions]

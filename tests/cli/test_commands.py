@@ -57,7 +57,9 @@ def test_a_seed_repeats_a_run_and_the_files_agree(tmp_path):
     "flags",
     [
         "--method ensemble --members 2 --calibration isotonic --adversarial-epsilon 2.55",
-        "--method swag --samples 3 --calibration histogram --mixed-precision",
+        # Few images, since most CPUs only emulate bfloat16.
+        "--method swag --samples 2 --calibration histogram --mixed-precision --train-size 384 "
+        "--calibration-size 60 --test-size 100",
         "--method dropout --samples 3 --calibration surrogate",
         "--method ll_svi --calibration none",
     ],

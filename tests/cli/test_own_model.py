@@ -48,6 +48,7 @@ def columns_of(path):
         return {name: cells for name, *cells in zip(*csv.reader(stream))}
 
 
+@pytest.mark.usefixtures("few_simulated_batches")
 def test_audit(run):
     output = run("audit model.keras --data images --corruptions rotation frost --out audit")
     assert "will take about" in output.err

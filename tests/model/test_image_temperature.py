@@ -107,6 +107,7 @@ def test_a_lone_image_is_judged_by_its_pixels_until_the_model_is_adapted():
 
 
 @pytest.mark.filterwarnings("ignore:The corruption")
+@pytest.mark.usefixtures("few_simulated_batches")
 def test_images_of_another_size_are_not_taken_for_degraded_ones():
     layers = [keras.Input((None, None, 1)), keras.layers.Resizing(8, 8), trained_cnn()]
     model = CalibratedModel(keras.Sequential(layers), method="shift_aware", corruption="rotation")

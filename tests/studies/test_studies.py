@@ -1,3 +1,4 @@
+import csv
 import json
 from functools import partial
 
@@ -23,12 +24,15 @@ def results_of(folder):
 
 
 def test_the_quick_certainty_study_and_its_redrawing(tmp_path, capsys):
-    command = ["study", "certainty", "--preset", "quick", "--out", str(tmp_path)]
+    flags = "--preset quick --members 2 --samples 2"
+    command = ["study", "certainty", *flags.split(), "--out", str(tmp_path)]
     assert main(command) == 0
     figures = {row["method"]: row for row in results_of(tmp_path)["figures"]}
     assert list(figures) == ["baseline", "temperature", "ensemble", "swag", "dropout"]
     assert min(row["accuracy"] for row in figures.values()) > 0.75
     assert figures["temperature"]["accuracy"] == figures["baseline"]["accuracy"]
+    with (tmp_path / "tables" / "lenet5.csv").open(encoding="utf-8") as stream:
+        assert float(next(csv.DictReader(stream))["NLL"]) == figures["baseline"]["nll"]
     assert "train lenet5" in capsys.readouterr().err
 
     (tmp_path / "lenet5_reliability.png").unlink()
@@ -66,6 +70,7 @@ def test_a_network_that_failed_to_learn_is_pointed_out():
     ]
 
 
+@pytest.mark.usefixtures("few_simulated_batches")
 def test_the_quick_shift_study(tmp_path):
     assert main(["study", "shift", "--preset", "quick", "--out", str(tmp_path)]) == 0
     figures = results_of(tmp_path)["cases"][0]["figures"]
