@@ -38,7 +38,8 @@ def read_table(path: PathLike, notes: list[str], *, all_text: bool = False) -> l
     has_commas = delimiter != "," and any(re.fullmatch(r"-?\d*,\d+", c) for c in body[0] + body[-1])
     stream.seek(sum(map(len, head[: first_line - 1])))
     n_cells = max(map(len, [header, *rows.values()]))
-    file_columns = {i: object for i, name in enumerate(header) if role_of(name) == "file"}
+    # The file 007 is not the file 7. Given even an empty dict, pandas 2 takes much more memory.
+    file_columns = {i: object for i, name in enumerate(header) if role_of(name) == "file"} or None
     try:
         with stream, warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
             frame = pd.read_csv(
@@ -46,7 +47,7 @@ def read_table(path: PathLike, notes: list[str], *, all_text: bool = False) -> l
                 sep=r"\s+" if delimiter == " " else delimiter,
                 decimal="," if has_commas else ".",
                 names=range(n_cells),
-                dtype=object if all_text else file_columns,  # the file 007 is not the file 7
+                dtype=object if all_text else file_columns,
                 keep_default_na=False,  # "None" and "NA" can be classes
                 na_values=[""],
                 skip_blank_lines=False,  # so that the rows keep their line numbers
