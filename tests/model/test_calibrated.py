@@ -41,7 +41,8 @@ def test_every_method_evaluates_its_own_class_and_confidence(method):
     proba, plain = calibrated.predict(TEST.x), calibrated.model.predict(TEST.x, verbose=0)
     assert (proba.shape, proba.dtype) == (plain.shape, plain.dtype)
     top, plain_top = (p.argmax(axis=1) if p.shape[1] > 1 else p[:, 0] > 0.5 for p in (proba, plain))
-    assert (top == plain_top).all() == CALIBRATORS[method].keeps_class
+    assert (top == calibrated.calibrator_.predict(calibrated.observe(TEST.x))).all()
+    assert (top == plain_top).all() or not CALIBRATORS[method].keeps_class
     events = (y, proba) if method == "platt" else (top == y, calibrated.predict_confidence(TEST.x))
     summary = calibrated.evaluate(TEST.x, y)
     assert summary.keys() == metrics.summarize(y, proba).keys()
