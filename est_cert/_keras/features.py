@@ -26,10 +26,16 @@ class FeatureView:
         if (found := _split_model(model)) is None:
             return None
         head, both = found
-        scores, features = both.outputs
-        scores = layers.Flatten(dtype="float32")(scores)
-        row = ops.concatenate([scores, as_feature_rows(features, widest)], axis=-1)
-        return cls(keras.Model(both.inputs[0], row, name=model.name), head, scores.shape[-1])
+        given = [keras.Input(one.shape[1:], dtype=one.dtype) for one in both.outputs]
+        scores = layers.Flatten(dtype="float32")(given[0])
+        row = ops.concatenate([scores, as_feature_rows(given[1], widest)], axis=-1)
+        return cls(_followed_by(both, given, row), head, scores.shape[-1])
+
+
+def _followed_by(model: keras.Model, given: list[KerasTensor], result: KerasTensor) -> keras.Model:
+    """The new steps get a model of their own, or their names may clash with a loaded model's."""
+    steps = keras.Model(given, result, name="est_cert_rows")
+    return keras.Model(model.inputs[0], steps(model.outputs), name=model.name)
 
 
 def feature_view_of(network: keras.Model) -> FeatureView | None:
@@ -52,8 +58,10 @@ def checked_witness(witness: object) -> keras.Model:
     if len(shape) == 2 and shape[1] <= _WIDEST:
         return witness
     with seeded(0):
-        rows = as_feature_rows(witness.outputs[0], _WIDEST)
-        return with_xla_of(witness, keras.Model(witness.inputs[0], rows, name=witness.name))
+        given = [keras.Input(shape[1:], dtype=witness.outputs[0].dtype)]
+        return with_xla_of(
+            witness, _followed_by(witness, given, as_feature_rows(given[0], _WIDEST))
+        )
 
 
 def as_feature_rows(features: Any, widest: int | None = None) -> Any:
@@ -77,7 +85,8 @@ def _split_model(model: keras.Model) -> tuple[keras.Layer, keras.Model] | None:
     if (found := _split_tensor(model.outputs[0])) is None:
         return None
     head, scores, features = found
-    features = layers.Identity(dtype="float32")(features)  # they may be the model's very input
+    # They may be the model's very input.
+    features = layers.Identity(dtype="float32", name="est_cert_features")(features)
     return head, keras.Model(model.inputs[0], [scores, features], name=model.name)
 
 
@@ -103,4 +112,5 @@ def _only_rescales(operation: Any) -> bool:
 
 def _repeat(tensor: KerasTensor, source: KerasTensor) -> KerasTensor:
     """The call that made ``tensor``, with its other arguments, on another source."""
-    return keras.Model(producer_of(tensor)[1][0], tensor)(source)
+    operation, (before,) = producer_of(tensor)
+    return keras.Model(before, tensor, name=f"est_cert_{operation.name}")(source)

@@ -40,7 +40,7 @@ class LogitView:
             return None
         logits = self._of_tensor(model.outputs[0])
         if logits is model.inputs[0]:
-            logits = layers.Identity()(logits)
+            logits = layers.Identity(name="est_cert_logits")(logits)
         return None if logits is None else keras.Model(model.inputs[0], logits, name=model.name)
 
     def _of_tensor(self, tensor: keras.KerasTensor) -> keras.KerasTensor | None:

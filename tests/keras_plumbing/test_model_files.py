@@ -2,15 +2,18 @@
 
 import shutil
 import zipfile
+from collections import defaultdict
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER
 
 import est_cert
 from est_cert._base.options import FLAGS
+from est_cert._keras.features import checked_witness, feature_view_of
 from est_cert._keras.graph import allows_xla
 from est_cert._keras.model_files import load_keras_model
 from est_cert.model import UserJob
@@ -137,3 +140,19 @@ def test_other_kinds_of_file_are_named(tmp_path):
     }.items():
         with pytest.raises((ValueError, IsADirectoryError), match=message):
             UserJob.open(tmp_path / name, (X.astype("uint8"), Y))
+
+
+def test_added_steps_do_not_clash_with_the_names_in_a_loaded_model(monkeypatch):
+    def start_afresh():  # as a new process does
+        monkeypatch.setattr(GLOBAL_STATE_TRACKER, "object_name_uids", defaultdict(int), False)
+
+    start_afresh()
+    images = keras.Input((8, 8, 3))
+    maps = keras.layers.Identity()(keras.ops.mean(keras.ops.cast(images, "float32"), axis=1))
+    witness, flat = keras.Model(images, maps), keras.layers.Flatten()(maps)
+    model = keras.Model(images, keras.layers.Dense(3)(flat))
+    start_afresh()
+    rows = feature_view_of(model).network(X)
+    np.testing.assert_allclose(rows, np.c_[model(X), X.mean(axis=1).reshape(30, -1)], atol=1e-3)
+    start_afresh()
+    np.testing.assert_allclose(checked_witness(witness)(X), X.mean(axis=(1, 2)), atol=1e-3)
