@@ -70,4 +70,4 @@ def test_one_file_and_one_line_add_a_calibrator_and_two_edits_a_corruption(proje
     assert (
         "shrinkage" in json.loads((project / "audit/results.json").read_text())["figures"]["clean"]
     )
-    assert "Shrinkage" in (project / "audit/report.html").read_text(encoding="utf-8")
+    assert ">shrinkage<" in (project / "audit/report.html").read_text(encoding="utf-8")

@@ -52,11 +52,11 @@ def interpret(
     rest = _assign_roles([c for c in columns if c not in (*scores, *roles.values())], roles)
     if needs_labels and not roles.keys() & {"label", "correct"}:
         rest = _find_labels(rest, roles)
+    elif not needs_labels and {"label", "confidence"} <= roles.keys():  # as est-cert predict writes
+        roles.setdefault("predicted", roles.pop("label"))
     is_chosen = bool(scores)
     if not scores:
         scores, is_chosen = _find_scores(rest, roles, from_logits)
-    if not (needs_labels or scores) and "label" in roles:  # so est-cert predict's "class"
-        roles.setdefault("predicted", roles.pop("label"))
     scores = _in_class_order(scores)
     if len(set(scores)) < len(scores):
         raise ValueError(f"{option('score_columns')} names a column twice.")
@@ -143,6 +143,8 @@ def _find_scores(
     """The score columns, and whether their headers share a form, as p0 and p1 do."""
     labels = {label.casefold() for label in roles["label"].classes[1]} if "label" in roles else ()
     numeric = [column for column in rest if column.is_numeric]
+    if "confidence" in roles and not any(column.has_fractions for column in numeric):
+        return [], False  # marks, such as abstain
     plain = [c for c in numeric if not _is_bookkeeping(c) or c.name.casefold() in labels]
     families = _families(plain)
     if not from_logits:  # their sum tells which columns belong together
@@ -155,7 +157,7 @@ def _find_scores(
     elif len(families) > 1:
         families = [found for found in families if not _sum_to_one(found)] or families
     if "confidence" in roles and roles.keys() & {"predicted", "correct"}:
-        if not (from_logits and len(plain) > 1 and "label" in roles):
+        if not (from_logits and len(plain) > 1 and roles.keys() & {"label", "predicted"}):
             return [], False
     elif "predicted" in roles and len(plain) == 1:
         if plain_name(plain[0].name) not in VAGUE_HEADERS:

@@ -240,3 +240,13 @@ def test_a_wide_table_takes_under_three_times_its_size(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 3 * path.stat().st_size
+
+
+@pytest.mark.parametrize("extra", ["abstain", "abstain foreign set", "checked"])
+def test_the_marks_that_predict_adds_are_no_scores(tmp_path, extra):
+    top, sure = (ONE > 0.5).astype(int), np.maximum(ONE, 1 - ONE)
+    marks = dict(zip(extra.split(), (np.int32(sure < 0.9), np.int32(sure > 0.9), top)))
+    path = written(tmp_path, {"file": FILES, "class": top, "confidence": sure, **marks})
+    np.save(tmp_path / "y.npy", TWO)
+    found = read_predictions(path, labels=tmp_path / "y.npy")
+    assert found.summarize() == pytest.approx(summarize_confidence(top == TWO, sure))
