@@ -133,6 +133,7 @@ class LastLayerLaplace(Predictor):
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for images, labels in read_chunks(x, y, labelled=True):
             inputs, logits = self._inputs_and_logits(images)
+            assert labels is not None
             check_labels(labels, logits.shape, "y")  # the Hessian itself doesn't depend on them
             reach = _LINEAR_TOLERANCE * (1 + np.abs(logits[:8]).max())
             if (
