@@ -68,19 +68,15 @@ def test_an_adapted_model_is_saved_and_exported_with_its_witness(witnessed, form
         np.testing.assert_array_equal(loaded.is_foreign(FOGGY), adapted.is_foreign(FOGGY))
 
 
+@pytest.mark.filterwarnings("ignore:Some members have identical", "ignore:These images have")
 def test_an_ensemble_and_corruptions_combine_with_it():
-    model = CalibratedModel(
-        DeepEnsemble([trained_cnn()] * 2), method="feature_aware", corruption="rotation"
-    )
-    adapted = model.fit(*digits().calibration).adapted_to(FOGGY)
-    confidence = adapted.predict_confidence(FOGGY)
-    np.testing.assert_allclose(
-        adapted.to_keras(with_confidence=True)(FOGGY)[1], confidence, atol=1e-3
-    )
-    assert (
-        adapted.evaluate(FOGGY, digits().test.y)["ece"]
-        < model.evaluate(FOGGY, digits().test.y)["ece"]
-    )
+    ensemble, (x, y) = DeepEnsemble([trained_cnn()] * 2), digits().test
+    turned = corrupt(x, "rotation", 4, seed=0)
+    model = CalibratedModel(ensemble, method="feature_aware", corruption="rotation")
+    adapted = model.fit(*digits().calibration).adapted_to(turned)
+    exported = adapted.to_keras(with_confidence=True)(turned)[1]
+    np.testing.assert_allclose(exported, adapted.predict_confidence(turned), atol=1e-3)
+    assert adapted.evaluate(turned, y)["ece"] < 0.5 * model.evaluate(turned, y)["ece"]
 
 
 def test_sets_come_from_scores_that_no_fit_has_touched():
