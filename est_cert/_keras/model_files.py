@@ -16,6 +16,7 @@ import keras
 from est_cert._base.archives import check_unpacked_size, open_zip
 from est_cert._base.files import PathLike, existing_file, scratch_folder
 from est_cert._base.options import FLAGS, option
+from est_cert._keras.depthwise import use_depthwise_kernels
 from est_cert._keras.graph import finalize_weights
 from est_cert._keras.legacy_files import rebuild
 
@@ -59,7 +60,8 @@ def load_keras_model(
 
 
 def _load(source: Path, objects: dict[str, Any]) -> keras.Model:
-    return keras.saving.load_model(source, objects, compile=False, safe_mode=True)
+    model = keras.saving.load_model(source, objects, compile=False, safe_mode=True)
+    return use_depthwise_kernels(model)
 
 
 def _load_archive(source: Path, objects: dict[str, Any]) -> keras.Model:

@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 from est_cert._keras.backbones import open_backbone
@@ -41,3 +42,12 @@ def test_an_application_gets_its_familys_normalisation(name, monkeypatch, tmp_pa
     family = {"VGG16": "vgg16", "DenseNet121": "densenet", "MobileNetV2": "mobilenet_v2"}
     own = getattr(keras.applications, family.get(name, "efficientnet")).preprocess_input(X.copy())
     np.testing.assert_allclose(backbone(X), own.reshape(3, -1), atol=1e-3)
+
+
+def test_grouped_convolutions_keep_their_numbers_and_leave_xla_if_they_are_depthwise(tmp_path):
+    convs = [layers.Conv2D(6, 3, 2, "same", groups=3), layers.Conv2D(4, 3, groups=2)]
+    model = keras.Sequential([keras.Input((8, 8, 3)), *convs])
+    opened = save_and_reopen(save_and_reopen(model, tmp_path / "a.keras"), tmp_path / "b.keras")
+    np.testing.assert_allclose(opened(X), model(X), atol=1e-3)
+    graph = tf.function(opened).get_concrete_function(X).graph
+    assert [op.type for op in graph.get_operations()].count("DepthwiseConv2dNative") == 1
