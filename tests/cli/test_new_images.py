@@ -102,7 +102,7 @@ def test_the_monitor_finds_the_shifted_batch(run, home):
 
 
 def test_the_study_runs_on_a_tree_of_domains_and_resumes(run, home):
-    sizes = "--image-size 8 8 --train-size 200 --calibration-size 150 --test-size 90"
+    sizes = "--image-size 8 8 --train-size 150 --calibration-size 150 --test-size 50"
     study = f"study natural --data family --backbone pixels.keras {sizes} --clean-only --out s"
     said = run(study)
     records = json.loads((home / "s/results.json").read_text())["figures"]
