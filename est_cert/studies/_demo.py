@@ -1,6 +1,5 @@
 """The whole idea in under a minute, on images that need no download."""
 
-
 from matplotlib.figure import Figure
 
 from est_cert._base.files import PathLike, writable_folder

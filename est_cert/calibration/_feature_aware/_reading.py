@@ -13,12 +13,14 @@ from est_cert.calibration._shift_base import MIN_BATCH
 _ROWS_PER_CLASS = 3  # with fewer, a batch has no clusters to learn from
 _LOPSIDED = 0.35  # of the classes that the fit's predictions were spread over
 _ERROR_FLOOR, _ERROR_PER_DOUBT = 0.03, 0.4  # the 95% allowance for a second opinion's mistakes
+_ERROR_OF_LOGITS = 0.4  # and for one that has only the network's logits to go on
 
 
 @dataclass(frozen=True)
 class Reading:
     shift_score: float
-    ability: float  # how much of a second opinion the fit and the batch can give, from 0 to 1
+    ability: float  # how much of a second opinion the batch is large enough for, from 0 to 1
+    reliance: float
     is_lopsided: bool
     is_tiny: bool
 
@@ -29,7 +31,7 @@ class Reading:
                 f"Adapting needs at least {MIN_BATCH} images, but got {len(batch)}, so this is "
                 "plain temperature scaling."
             )
-            return cls(0.0, 0.0, False, True)
+            return cls(0.0, 0.0, reference.reliance, False, True)
         score, wanted = reference.shift_score(batch), _ROWS_PER_CLASS * batch.n_classes
         is_lopsided = class_spread(batch.top) - 1 < _LOPSIDED * (reference.class_spread - 1)
         if score > 1 and len(batch) < wanted:
@@ -44,8 +46,8 @@ class Reading:
                 "classes. That is taken for its failure. If they really are of so few classes, "
                 "their confidence is too low: adapt to a mixed batch, or label some."
             )
-        ability = reference.reliance * min(1.0, len(batch) / wanted) ** 2
-        return cls(score, ability, is_lopsided, False)
+        ability = min(1.0, len(batch) / wanted) ** 2
+        return cls(score, ability, reference.reliance, is_lopsided, False)
 
     @property
     def gate(self) -> float:
@@ -58,6 +60,7 @@ class Reading:
             return 1.0
         doubt = 0 if opinions is None else 1 - opinions.max(axis=1).mean(dtype=np.float64)
         error = _ERROR_FLOOR + _ERROR_PER_DOUBT * doubt + (1 - self.ability)
+        error += _ERROR_OF_LOGITS * (1 - self.reliance)
         if self.is_lopsided:  # then temperature scaling may be right after all
             error = max(error, abs(change))
         return float(error) if self.shift_score > 1 else 0.0

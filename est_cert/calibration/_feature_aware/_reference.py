@@ -16,6 +16,7 @@ from est_cert.calibration._feature_aware._shift_test import ShiftTest
 
 _MIN_SAMPLE, _MAX_SAMPLE, _SAMPLE_PER_CLASS = 4096, 10_000, 10
 _MAX_AXES, _ROWS_PER_AXIS = 256, 5
+_GOOD_ENOUGH = 0.9  # a probe with this share of the network's skill is relied on fully
 _PRIOR_ROWS = 5  # for each class, so that chance in a small set isn't taken for its class mix
 
 
@@ -38,7 +39,7 @@ class Reference(Saved):
     labels: np.ndarray
     shift_tests: list[ShiftTest]
     trust: np.ndarray  # in each view, from 0 to 1
-    reliance: float  # on a second opinion at all, from 0 to 1
+    reliance: float  # on the features, rather than on the network's logits, from 0 to 1
     class_spread: float
 
     @classmethod
@@ -56,7 +57,7 @@ class Reference(Saved):
 
         skills = np.array([probe_skill(view) for view in views])
         trust = np.clip((skills / skills.max() - 0.5) / 0.4, 0, 1)
-        reliance = float(np.clip((skills.max() / _skill(outputs.top, labels) - 0.4) / 0.3, 0, 1))
+        reliance = min(1.0, float(skills.max() / _skill(outputs.top, labels) / _GOOD_ENOUGH))
         halves = tuple(view.astype(np.float16) for view in views)
         return cls(halves, labels, tests, trust, reliance, class_spread(outputs.top))
 
@@ -72,7 +73,7 @@ class Reference(Saved):
         if self.reliance < 0.5:
             warnings.warn(
                 "The calibration images are too few, for so many classes, to tell the classes "
-                "apart by their features. Adapting will notice a shift, but correct little of it. "
+                "apart by their features. Adapting may miss a shift, or correct little of it. "
                 "Fit on ten images of each class or more.",
                 stacklevel=3,
             )

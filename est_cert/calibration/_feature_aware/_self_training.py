@@ -47,6 +47,12 @@ class Batch:
         self._probe = _level(Ridge(self._old_points).coefficients(self._old_targets))
         self._logits = _level(bounded_logits(outputs))
         self._n_neighbours = int(np.clip(n_rows // (2 * self._n_classes), 2, settings.n_neighbours))
+        # Where a probe learnt little from the calibration images, it will from the batch too, and
+        # the more so with many classes. The network's logits then have to do the work.
+        worth = reference.reliance ** (4 * math.log10(self._n_classes))
+        rows_per_class = worth * n_rows / self._n_classes
+        self._kept = _FIRST_OPINION_ROWS / (_FIRST_OPINION_ROWS + rows_per_class)
+        self._neighbours_share = settings.neighbours_share * (1 - self._kept)
         self._graph = _neighbour_graph(self._points, self._n_neighbours)
 
     def learn(self, labels: np.ndarray | None = None) -> SecondOpinion:
@@ -68,19 +74,19 @@ class Batch:
             self._points,
             np.sum([head.say * opinions for head, opinions in learnt], axis=0).astype(np.float16),
             self._n_neighbours + 2,  # beside an image itself, and the one that has no say
-            settings.neighbours_share,
+            self._neighbours_share,
         )
 
     def _self_trained(
         self, ridge: Ridge, labels: np.ndarray, is_free: bool, say: float
     ) -> tuple[Head, np.ndarray]:
-        points, logits, settings = self._points, self._logits, self._settings
+        points, logits, settings, kept = self._points, self._logits, self._settings, self._kept
         counts = np.bincount(self._reference.labels, minlength=self._n_classes)
         share = np.maximum(settings.network_share, _NETWORK_ROWS / (_NETWORK_ROWS + counts))
+        share = 1 - self._reference.reliance**2 * (1 - share)
         first_weights = (1 - share) * _gains(points @ self._probe, is_free) * self._probe
         logit_weights = share * _gains(logits, is_free)
         first = centred(points @ first_weights + logits * logit_weights)
-        kept = _FIRST_OPINION_ROWS / (_FIRST_OPINION_ROWS + len(points) / self._n_classes)
 
         offsets = usual = self._sharp(self._prior())
         opinions = self._agreed(self._sharp(first) + offsets, labels)
@@ -112,7 +118,7 @@ class Batch:
 
     def _agreed(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Label spreading, after Zhou et al., "Learning with Local and Global Consistency"."""
-        own, share = softmax(logits), self._settings.neighbours_share
+        own, share = softmax(logits), self._neighbours_share
         known = one_hot(labels[labels >= 0], self._n_classes)
         own[labels >= 0] = known
         opinions = own = own.astype(np.float32)
