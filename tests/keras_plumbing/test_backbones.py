@@ -1,0 +1,43 @@
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from est_cert._keras.backbones import open_backbone
+from est_cert._keras.model_entries import save_and_reopen
+
+X = np.random.default_rng(0).uniform(0, 255, (3, 8, 8, 3)).astype("float32")
+
+
+def trunk():
+    steps = [layers.Rescaling(1 / 255), layers.Conv2D(5, 3), layers.GlobalAveragePooling2D()]
+    return keras.Sequential([keras.Input((8, 8, 3)), *steps])
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        list,  # an embedding model stays whole
+        lambda: [layers.Dropout(0.5), layers.Dense(2, "softmax")],
+        lambda: [layers.Dense(2)],
+        lambda: [keras.Sequential([layers.Dense(2)]), layers.Softmax()],
+    ],
+)
+def test_a_saved_model_gives_the_features_before_its_head(head, tmp_path):
+    keras.Sequential([keras.Input((8, 8, 3)), own := trunk(), *head()]).save(tmp_path / "m.keras")
+    backbone = save_and_reopen(open_backbone(tmp_path / "m.keras", (8, 8, 3)), tmp_path / "b.keras")
+    np.testing.assert_allclose(backbone(X), own(X), atol=1e-6)
+    assert backbone.count_params() == own.count_params()
+
+
+@pytest.mark.parametrize("name", ["VGG16", "DenseNet121", "MobileNetV2", "EfficientNetB0"])
+def test_an_application_gets_its_familys_normalisation(name, monkeypatch, tmp_path):
+    def weightless(**_):
+        return layers.Flatten()
+
+    weightless.__module__ = getattr(keras.applications, name).__module__
+    monkeypatch.setattr(keras.applications, name, weightless)
+    backbone = save_and_reopen(open_backbone(name, (8, 8, 3)), tmp_path / "b.keras")
+    family = {"VGG16": "vgg16", "DenseNet121": "densenet", "MobileNetV2": "mobilenet_v2"}
+    own = getattr(keras.applications, family.get(name, "efficientnet")).preprocess_input(X.copy())
+    np.testing.assert_allclose(backbone(X), own.reshape(3, -1), atol=1e-3)
