@@ -2,7 +2,13 @@
 
 NETWORKS = ("lenet5", "vgg16", "resnet50", "resnet20", "small_cnn", "mlp")
 TRAINABLE_DATASETS = ("mnist", "fashion_mnist", "cifar10", "digits")
-METHODS = ("baseline", "ensemble", "swag", "dropout", "ll_dropout", "svi", "ll_svi")
+METHODS = ("baseline", "ensemble", "swag", "dropout", "ll_dropout", "svi", "ll_svi", "laplace")
+# Which of a pretrained network's layers train, and where the recipe then departs from the default.
+_TUNING = {"optimizer": "adam", "schedule": "cosine", "batch_size": 32}
+FINE_TUNINGS: dict[str, dict] = {
+    "head": _TUNING | {"learning_rate": 0.01, "epochs": 20, "patience": 5},
+    "all": _TUNING | {"learning_rate": 0.0001, "epochs": 10, "patience": 3},
+}
 CERTAINTY_METHODS = ("baseline", "temperature", "ensemble", "swag", "dropout")
 SHIFT_METHODS = ("vanilla", "temperature", "ensemble", "dropout", "ll_dropout", "svi", "ll_svi")
 PRESETS = ("quick", "cpu", "paper")

@@ -131,8 +131,8 @@ def _preset(name: str, images: KerasTensor) -> KerasTensor:
         import keras_hub
     except ImportError as error:
         raise ValueError(
-            f"{name} is neither a file nor a name in keras.applications, such as MobileNetV2. If "
-            "it is a KerasHub preset, install est_cert with its 'hub' extra."
+            f"{name} is not one of est_cert's networks, a file, or a name in keras.applications. "
+            "If it is a KerasHub preset, install est_cert with its 'hub' extra."
         ) from error
     try:
         with redirect_stdout(None):  # some converters print every weight's name

@@ -58,15 +58,19 @@ def read_weighted_chunks(
     return regroup(_split_item(item, labelled) for item in items)
 
 
+def is_data_set(x: Images) -> bool:
+    tf = sys.modules.get("tensorflow")  # if it was never imported, x is none of its types
+    return isinstance(x, keras.utils.PyDataset) or bool(tf and isinstance(x, tf.data.Dataset))
+
+
 def _items_of_data_set(x: Images) -> Iterable[Any] | None:
     endless = "x never ends. Pass a data set with a fixed number of batches, without repeat()."
     if isinstance(x, keras.utils.PyDataset):
         if x.num_batches is None:
             raise ValueError(endless)
         return (x[index] for index in range(x.num_batches))
-    tf = sys.modules.get("tensorflow")  # if it was never imported, x is none of its types
-    if tf and isinstance(x, tf.data.Dataset):
-        if x.cardinality() == tf.data.INFINITE_CARDINALITY:
+    if is_data_set(x):
+        if x.cardinality() == sys.modules["tensorflow"].data.INFINITE_CARDINALITY:
             raise ValueError(endless)
         return x.as_numpy_iterator()
     return None

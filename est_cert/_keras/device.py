@@ -1,8 +1,41 @@
-"""Where Keras computes."""
+"""Where Keras computes, and the batches that suit it."""
 
 import keras
+
+_CPU_BATCH = 64
+_DEVICE_BATCHES = (16, 1024)
+_DEVICE_VALUES = 2**24  # pixels in a batch: 64 images of 224 px
 
 
 def device_name() -> str:
     """Where Keras computes: "cpu", "gpu" or "tpu"."""
     return str(keras.distribution.list_devices()[0]).split(":")[0]
+
+
+def suited_batch_size(image_values: int) -> int:
+    """For inference. A GPU needs many small images at once to be busy; a CPU doesn't."""
+    if device_name() == "cpu":
+        return _CPU_BATCH
+    fitting = 1 << max(0, (_DEVICE_VALUES // image_values).bit_length() - 1)
+    return min(max(fitting, _DEVICE_BATCHES[0]), _DEVICE_BATCHES[1])
+
+
+def n_replicas() -> int:
+    """Among how many devices this thread's distribution or strategy shares each batch."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        return tf.distribute.get_strategy().num_replicas_in_sync
+    if (distribution := keras.distribution.distribution()) is None:
+        return 1
+    mesh = distribution.device_mesh
+    return mesh.shape[list(mesh.axis_names).index(distribution.batch_dim_name)]
+
+
+def rounded_up(n_rows: int, multiple: int) -> int:
+    return -(-n_rows // multiple) * multiple
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # By name, so that neither TensorFlow nor JAX has to be imported.
+    return type(error).__name__ == "ResourceExhaustedError" or "RESOURCE_EXHAUSTED" in str(error)

@@ -1,5 +1,7 @@
 """Running a network on NumPy images, without touching the user's own model."""
 
+import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +9,13 @@ import keras
 import numpy as np
 
 from est_cert._base.blocks import row_blocks
+from est_cert._keras.device import (
+    device_name,
+    is_out_of_memory,
+    n_replicas,
+    rounded_up,
+    suited_batch_size,
+)
 from est_cert._keras.fast_cpu import fast_for_inference
 from est_cert._keras.graph import Shape, allows_xla, has_graph, image_shape_of
 
@@ -24,6 +33,8 @@ class Inference(keras.Model):
         self.steps = [fast_for_inference(step) for step in steps]
         self.state = state
         self.built = True
+        self._traces: dict[tuple[int, ...], Callable[[Tensor], Tensor]] = {}
+        self._largest_batch = math.inf
         if not all(map(allows_xla, steps)):
             self.jit_compile = False
 
@@ -33,18 +44,76 @@ class Inference(keras.Model):
         return keras.ops.cast(x, "float32")
 
     def run(
-        self, images: np.ndarray, batch_size: int, before_batch: Callable[[], Any] = lambda: None
+        self,
+        images: np.ndarray,
+        batch_size: int | None = None,
+        before_batch: Callable[[], Any] = lambda: None,
     ) -> np.ndarray:
-        """Shape (N, ...), with one column for a flat output."""
-        first = self.steps[0]
-        images = conform(images, image_shape_of(first))
-        dtype = first.inputs[0].dtype if has_graph(first) else "float32"
-        outputs = []
-        for rows in row_blocks(len(images), 1, batch_size):
+        """Shape (N, ...), with one column for a flat output. None picks the device's batch size.
+
+        Steps that give G rows for each image, stacked on the batch axis, make that (G N, ...).
+        """
+        images = conform(images, image_shape_of(self.steps[0]))
+        wanted = batch_size or suited_batch_size(math.prod(images.shape[1:]))
+        while True:
+            size = int(min(wanted, self._largest_batch))
+            try:
+                result = self._run_batches(images, size, before_batch)
+            except Exception as error:
+                if not is_out_of_memory(error) or min(size, len(images)) == 1:
+                    raise
+                self._largest_batch = min(size, len(images)) // 2
+                warnings.warn(
+                    f"Out of memory, so predicting goes on in batches of {self._largest_batch}.",
+                    stacklevel=2,
+                )
+            else:
+                return result[:, None] if result.ndim == 1 else result
+
+    def _run_batches(
+        self, images: np.ndarray, size: int, before_batch: Callable[[], Any]
+    ) -> np.ndarray:
+        # XLA compiles anew for each batch size, so on a device a short batch is filled up.
+        fills_up = device_name() != "cpu"
+        launched = []
+        for rows in row_blocks(len(images), 1, size):
+            batch, n_rows = images[rows], rows.stop - rows.start
+            n_run = min(size, 1 << (n_rows - 1).bit_length()) if fills_up else n_rows
+            n_run = rounded_up(n_run, n_replicas())
+            if n_run > n_rows:
+                batch = np.resize(batch, (n_run, *batch.shape[1:]))
             before_batch()
-            outputs.append(self.predict_on_batch(images[rows].astype(dtype, copy=False)))
-        result = np.concatenate(outputs)
-        return result[:, None] if result.ndim == 1 else result
+            launched.append((self._launch(batch), n_run, n_rows))
+        # Only now wait for the device, and fetch everything in one transfer.
+        outputs, n_run, n_rows = zip(*launched)
+        flat, fan_out = _to_host(outputs), len(outputs[0]) // n_run[0]
+        groups = [
+            part.reshape(fan_out, -1, *flat.shape[1:])[:, :kept]
+            for part, kept in zip(np.split(flat, fan_out * np.cumsum(n_run)[:-1]), n_rows)
+        ]
+        return np.concatenate(groups, axis=1).reshape(-1, *flat.shape[1:])
+
+    def _launch(self, batch: np.ndarray) -> Tensor:
+        first = self.steps[0]
+        dtype = first.inputs[0].dtype if has_graph(first) else "float32"
+        if keras.backend.backend() != "tensorflow":
+            return self.predict_on_batch(batch.astype(dtype, copy=False))
+        import tensorflow as tf
+
+        # Keras's own function waits for each batch, and traces again for a second batch size.
+        if (shape := batch.shape[1:]) not in self._traces:
+            function = tf.function(lambda x: self(x), jit_compile=self.jit_compile or None)
+            spec = tf.TensorSpec((None, *shape), dtype)
+            self._traces[shape] = function.get_concrete_function(spec)
+        # Bytes are widened on the device, which quarters the transfer.
+        pixels = batch if batch.dtype == np.uint8 else batch.astype(dtype, copy=False)
+        return self._traces[shape](tf.cast(tf.constant(pixels), dtype))
+
+
+def _to_host(outputs: Sequence[Tensor]) -> np.ndarray:
+    if isinstance(outputs[0], np.ndarray):
+        return np.concatenate(outputs)
+    return keras.ops.convert_to_numpy(keras.ops.concatenate(outputs))
 
 
 def call_for_inference(layer: keras.Layer, x: Tensor) -> Tensor:

@@ -33,8 +33,8 @@ class MCDropout(LayerSampler):
         Repeats the draws; None gives new ones.
     from_logits : bool, default=False
         Whether the model gives logits.
-    batch_size : int, default=64
-        Images in each forward pass.
+    batch_size : int or None, default=None
+        Images in each forward pass. None suits the device. It is halved if memory runs out.
 
     Examples
     --------
@@ -55,7 +55,7 @@ class MCDropout(LayerSampler):
         last_layer_only: bool = False,
         seed: int | None = None,
         from_logits: bool = False,
-        batch_size: int = 64,
+        batch_size: int | None = None,
     ) -> None:
         model = check_model(model)
         dropouts = [part for part in all_layers(model) if isinstance(part, _DROPOUTS) and part.rate]

@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
+from typing import Any, Self
 
 import keras
 import numpy as np
 
+from est_cert._keras.frozen import joined, shared_trunk
 from est_cert._keras.graph import check_model, has_graph, image_shape_of, weights_digest
 from est_cert._keras.inference import Inference
 from est_cert.methods._predictor import Predictor
@@ -15,7 +17,8 @@ class DeepEnsemble(Predictor):
     """The mean of several trained networks' probabilities.
 
     From Lakshminarayanan et al., "Simple and Scalable Predictive Uncertainty Estimation using
-    Deep Ensembles". `est_cert.training.train_ensemble` trains the members for you.
+    Deep Ensembles". `est_cert.training.train_ensemble` trains the members for you. If they share
+    the layers of a frozen backbone, it runs once for them all, and is saved once.
 
     Parameters
     ----------
@@ -23,8 +26,8 @@ class DeepEnsemble(Predictor):
         With the same input and classes.
     from_logits : bool, default=False
         Whether they give logits.
-    batch_size : int, default=64
-        Images in each forward pass.
+    batch_size : int or None, default=None
+        Images in each forward pass. None suits the device. It is halved if memory runs out.
 
     Examples
     --------
@@ -37,7 +40,11 @@ class DeepEnsemble(Predictor):
     key, saved_fields = "deep_ensemble", ("models", "from_logits", "batch_size")
 
     def __init__(
-        self, models: Iterable[keras.Model], *, from_logits: bool = False, batch_size: int = 64
+        self,
+        models: Iterable[keras.Model],
+        *,
+        from_logits: bool = False,
+        batch_size: int | None = None,
     ) -> None:
         if isinstance(models, keras.Model):
             raise TypeError("models must be a list of Keras models; got a single model.")
@@ -45,22 +52,37 @@ class DeepEnsemble(Predictor):
         if not self.models:
             raise ValueError("models is empty; an ensemble needs at least one member.")
         _require_same_classes([m.outputs[0].shape[1:] for m in self.models if has_graph(m)])
-        if len({weights_digest(model) for model in self.models}) < len(self.models):
+        self._trunk: keras.Model | None
+        self._trunk, self._heads = shared_trunk(self.models) or (None, self.models)
+        if len({weights_digest(head) for head in self._heads}) < len(self.models):
             warnings.warn(
                 "Some members have identical weights, so they add nothing. A seeded initialiser "
                 "makes every clone of a model the same.",
                 stacklevel=2,
             )
         super().__init__(image_shape_of(self.models[0]), len(self.models), from_logits, batch_size)
-        self._members = [Inference([model]) for model in self.models]
+        self._features = None if self._trunk is None else Inference([self._trunk])
+        self._members = [Inference([head]) for head in self._heads]
 
     def _draws(self, images: np.ndarray) -> Iterator[np.ndarray]:
+        if self._features is not None:
+            images = self._features.run(images, self.batch_size)
         shapes = []
         for member in self._members:
             outputs = member.run(images, self.batch_size)
             shapes.append(outputs.shape[1:])
             _require_same_classes(shapes)
             yield outputs[None]
+
+    def _state(self) -> dict[str, Any]:
+        parts = {} if self._trunk is None else {"trunk": self._trunk, "models": self._heads}
+        return super()._state() | parts
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        if (trunk := state.pop("trunk", None)) is not None:
+            state["models"] = [joined(trunk, head) for head in state["models"]]
+        return cls(**state)
 
 
 def _require_same_classes(shapes: list[tuple[int, ...]]) -> None:

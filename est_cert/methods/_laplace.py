@@ -44,7 +44,8 @@ class LastLayerLaplace(Predictor):
     seed : int, optional
     from_logits : bool
         Whether the model gives logits.
-    batch_size : int
+    batch_size : int or None, default=None
+        Images in each forward pass. None suits the device. It is halved if memory runs out.
 
     Attributes
     ----------
@@ -74,7 +75,7 @@ class LastLayerLaplace(Predictor):
         prior_precision: float | None = None,
         seed: int | None = None,
         from_logits: bool = False,
-        batch_size: int = 64,
+        batch_size: int | None = None,
     ) -> None:
         if prior_precision is not None:
             prior_precision = check_number("prior_precision", prior_precision, 1e-12)
@@ -100,7 +101,7 @@ class LastLayerLaplace(Predictor):
         n_samples: int,
         seed: int | None,
         from_logits: bool,
-        batch_size: int,
+        batch_size: int | None,
     ) -> None:
         self.model, self.seed = check_model(model), resolve_seed(seed)
         super().__init__(image_shape_of(self.model), n_samples, from_logits, batch_size)
@@ -133,6 +134,7 @@ class LastLayerLaplace(Predictor):
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for images, labels in read_chunks(x, y, labelled=True):
             inputs, logits = self._inputs_and_logits(images)
+            assert labels is not None
             check_labels(labels, logits.shape, "y")  # the Hessian itself doesn't depend on them
             reach = _LINEAR_TOLERANCE * (1 + np.abs(logits[:8]).max())
             if (

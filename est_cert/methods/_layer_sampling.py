@@ -20,6 +20,7 @@ from est_cert._keras.seeding import resolve_seed, seeded
 from est_cert.methods._predictor import Predictor
 
 _MAX_GROUP = 128
+_GROUPED_ROWS = 256  # all their samples are in memory at once
 _DRAWS_PER_GROUP = 2**16  # keeps apart the stretches of the random stream that groups use
 
 # (layer, inputs, seed generator, G) -> G noisy outputs for each row, stacked on the batch axis
@@ -45,7 +46,7 @@ class LayerSampler(Predictor):
         n_samples: int,
         seed: int | None,
         from_logits: bool,
-        batch_size: int,
+        batch_size: int | None,
     ) -> None:
         super().__init__(image_shape_of(model), n_samples, from_logits, batch_size)
         self.model = model
@@ -53,7 +54,7 @@ class LayerSampler(Predictor):
         self._group = 1
         if _is_only_in_head(model, noisy_layers):
             # The noisy layer fans each row out into many, so the trunk runs once for them all.
-            self._group, self._rows_at_once = min(self.n_samples, _MAX_GROUP), self.batch_size
+            self._group, self._rows_at_once = min(self.n_samples, _MAX_GROUP), _GROUPED_ROWS
         self._generator = keras.random.SeedGenerator(0)
 
         def sample(layer: keras.Layer, inputs: Tensor, training: object = None) -> Tensor:

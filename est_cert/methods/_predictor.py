@@ -1,4 +1,4 @@
-"""What the four predictors share."""
+"""What the predictors share."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -32,8 +32,8 @@ class Predictor(Saved):
         How many versions of the network are averaged.
     from_logits : bool
         Whether the model gives logits.
-    batch_size : int
-        Images in each forward pass.
+    batch_size : int or None
+        Images in each forward pass. None suits the device. It is halved if memory runs out.
 
     Examples
     --------
@@ -46,12 +46,12 @@ class Predictor(Saved):
     _rows_at_once = MAX_CHUNK_ROWS
 
     def __init__(
-        self, image_shape: Shape | None, n_samples: int, from_logits: bool, batch_size: int
+        self, image_shape: Shape | None, n_samples: int, from_logits: bool, batch_size: int | None
     ) -> None:
         self.image_shape = image_shape
         self.n_samples = check_count("n_samples", n_samples)
         self.from_logits = bool(from_logits)
-        self.batch_size = check_count("batch_size", batch_size)
+        self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         # Drawing a sample sets weights or a random stream, which no other thread may then move.
         self._one_at_a_time = threading.RLock()
 

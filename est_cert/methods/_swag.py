@@ -87,6 +87,14 @@ class SWAG(keras.callbacks.Callback):
             start += values.size
         self._collect(snapshot, epoch)
 
+    def _state(self) -> list[np.ndarray]:
+        """What a checkpoint needs."""
+        return [np.array(self.n_snapshots), self._mean, self._variance, *self._deviations]
+
+    def _restore(self, state: list[np.ndarray]) -> None:
+        count, self._mean, self._variance, *deviations = state
+        self.n_snapshots, self._deviations = int(count), deque(deviations)
+
     def _collect(self, snapshot: np.ndarray, epoch: int) -> None:
         if not np.isfinite(snapshot).all():
             raise ValueError(

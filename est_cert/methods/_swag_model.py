@@ -8,19 +8,26 @@ import numpy as np
 
 from est_cert._base.arguments import check_number
 from est_cert._keras.chunks import Images, read_chunks
+from est_cert._keras.device import device_name
+from est_cert._keras.frozen import split_frozen
 from est_cert._keras.graph import all_layers, check_model, image_shape_of
 from est_cert._keras.inference import Inference, Tensor, call_for_inference, conform
+from est_cert._keras.prefetch import one_ahead
 from est_cert._keras.seeding import resolve_seed
 from est_cert.methods._predictor import Predictor
 from est_cert.methods._swag_posterior import SWAGPosterior
 
 _LARGE = 2.0**20
+_NORM_BATCH = 64
+# Drawn weights that stay on the device. A CPU's passes are so slow that drawing again costs little.
+_KEPT_BYTES_ON_CPU, _KEPT_BYTES = 2**28, 2**31
 
 
 class SWAGModel(Predictor):
     """The mean prediction over weights drawn from a `SWAGPosterior`.
 
     A sample is kept as its seed and its batch-norm statistics, which are computed once, here.
+    Its weights are drawn once too, as far as 2 GB hold them (256 MB on a CPU).
 
     From Maddox et al., "A Simple Baseline for Bayesian Uncertainty in Deep Learning".
 
@@ -43,8 +50,8 @@ class SWAGModel(Predictor):
         SWAG-diagonal, which Maddox et al. use with ``scale=1``.
     from_logits : bool, default=False
         Whether the model gives logits.
-    batch_size : int, default=64
-        Images in each forward pass.
+    batch_size : int or None, default=None
+        Images in each forward pass. None suits the device. It is halved if memory runs out.
 
     Examples
     --------
@@ -71,7 +78,7 @@ class SWAGModel(Predictor):
         seed: int | None = None,
         diagonal: bool = False,
         from_logits: bool = False,
-        batch_size: int = 64,
+        batch_size: int | None = None,
     ) -> None:
         self._set_up(model, posterior, n_samples, scale, seed, diagonal, from_logits, batch_size)
         if not self._norms:
@@ -92,7 +99,7 @@ class SWAGModel(Predictor):
         seed: int | None,
         diagonal: bool,
         from_logits: bool,
-        batch_size: int,
+        batch_size: int | None,
     ) -> None:
         self.model = check_model(model)
         if not isinstance(posterior, SWAGPosterior):
@@ -110,25 +117,45 @@ class SWAGModel(Predictor):
         self.scale = check_number("scale", scale)
         shape = image_shape_of(self.model)
         super().__init__(shape, n_samples if scale else 1, from_logits, batch_size)
+        # A frozen block's inner layers don't say so themselves once it comes back from a file.
+        sampled_ids = set(map(id, weights))
         self._norms = [
             layer
             for layer in all_layers(self.model)
             if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+            if sampled_ids.issuperset(map(id, layer.trainable_weights))
         ]
         moving = [v for norm in self._norms for v in (norm.moving_mean, norm.moving_variance)]
         self._weights, self._moving = _StandIns(weights), _StandIns(moving)
         self._statistics = np.zeros((self.n_samples, 0), np.float32)
-        self._network = Inference([_Substituted(self.model, [self._weights, self._moving])])
+        split = None if self._norms else split_frozen(self.model)
+        self._features = None if split is None else Inference([split.trunk])
+        sampled = self.model if split is None else split.head
+        self._network = Inference([_Substituted(sampled, [self._weights, self._moving])])
+        self._kept: list[list[Tensor]] = []
 
-    def _load_weights(self, sample: int) -> None:
-        seed = [self.seed, sample]
-        self._weights.assign(self.posterior.sample(self.scale, diagonal=self.diagonal, seed=seed))
+    def _load_each_sample(self) -> Iterator[int]:
+        """Yields a sample's number once its weights are in place."""
+        n_kept = len(self._kept)
+        room = _KEPT_BYTES_ON_CPU if device_name() == "cpu" else _KEPT_BYTES
+        # The host draws them, since a device's random numbers differ between backends.
+        drawn = one_ahead(
+            self.posterior.sample(self.scale, diagonal=self.diagonal, seed=[self.seed, sample])
+            for sample in range(n_kept, self.n_samples)
+        )
+        for sample in range(self.n_samples):
+            values = self._kept[sample] if sample < n_kept else self._weights.cut(next(drawn))
+            if sample == len(self._kept) < room // (4 * len(self.posterior.mean)):
+                self._kept.append(values)
+            self._weights.load(values)
+            yield sample
 
     def _draws(self, images: np.ndarray) -> Iterator[np.ndarray]:
         images = conform(images, self.image_shape)
-        for sample, statistics in enumerate(self._statistics):
-            self._load_weights(sample)
-            self._moving.assign(statistics)
+        if self._features is not None:
+            images = self._features.run(images, self.batch_size)
+        for sample in self._load_each_sample():
+            self._moving.assign(self._statistics[sample])
             yield self._network.run(images, self.batch_size)[None]
 
     def _refreshed_statistics(self, data: Images) -> np.ndarray:
@@ -143,12 +170,11 @@ class SWAGModel(Predictor):
         totals, n_rows, gain = np.zeros((self.n_samples, len(trained))), 0, None
         for images, _ in read_chunks(data):
             images = conform(images, self.image_shape).astype(np.float32, copy=False)
-            batches = np.array_split(images, -(-len(images) // self.batch_size))
+            batches = np.array_split(images, -(-len(images) // (self.batch_size or _NORM_BATCH)))
             if gain is None:
                 gain = self._update_gain(probe, batches[0], trained)
             self._moving.assign(np.where(gain > 0, 0, trained))
-            for sample in range(self.n_samples):
-                self._load_weights(sample)
+            for sample in self._load_each_sample():
                 totals[sample] += sum(len(b) * probe.predict_on_batch(b) for b in batches)
             n_rows += len(images)
         assert gain is not None
@@ -157,7 +183,7 @@ class SWAGModel(Predictor):
 
     def _update_gain(self, probe: Inference, batch: np.ndarray, trained: np.ndarray) -> np.ndarray:
         """The weight that one pass gives a batch's statistics: 0 where held in inference mode."""
-        self._load_weights(0)
+        next(self._load_each_sample())
 
         def updated(start: np.ndarray) -> np.ndarray:
             self._moving.assign(start)
@@ -197,12 +223,20 @@ class _StandIns(keras.layers.Layer):
         ]
         self.built = True
 
+    def cut(self, flat: np.ndarray) -> list[Tensor]:
+        """Each variable's part, on the device."""
+        parts = np.split(flat, np.cumsum([_size([variable]) for variable in self.own], dtype=int))
+        return [
+            keras.ops.convert_to_tensor(part.reshape(variable.shape).astype(variable.dtype))
+            for variable, part in zip(self.own, parts)
+        ]
+
+    def load(self, values: Sequence[Tensor]) -> None:
+        for variable, value in zip(self.own, values):
+            variable.assign(keras.ops.copy(value))  # JAX uses up the arrays of variables
+
     def assign(self, flat: np.ndarray) -> None:
-        start = 0
-        for variable in self.own:
-            end = start + _size([variable])
-            variable.assign(flat[start:end].reshape(variable.shape).astype(variable.dtype))
-            start = end
+        self.load(self.cut(flat))
 
 
 class _Substituted(keras.layers.Layer):

@@ -28,8 +28,8 @@ class VariationalModel(LayerSampler):
         Repeats the draws; None gives new ones.
     from_logits : bool, default=False
         Whether the model gives logits.
-    batch_size : int, default=64
-        Images in each forward pass.
+    batch_size : int or None, default=None
+        Images in each forward pass. None suits the device. It is halved if memory runs out.
 
     Examples
     --------
@@ -49,7 +49,7 @@ class VariationalModel(LayerSampler):
         n_samples: int = 30,
         seed: int | None = None,
         from_logits: bool = False,
-        batch_size: int = 64,
+        batch_size: int | None = None,
     ) -> None:
         model = check_model(model)
         sampled = [layer for layer in all_layers(model) if isinstance(layer, FlipoutLayer)]

@@ -1,22 +1,26 @@
-"""Train a named network, calibrate it, and test it."""
+"""Train or fine-tune a network, calibrate it, and test it."""
 
 import dataclasses
 import shutil
 import time
 import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from est_cert._base.arguments import check_choice, refuse_unused
+from est_cert._base.choices import FINE_TUNINGS, NETWORKS
+from est_cert._base.csv_files import write_csv
 from est_cert._base.files import PathLike, atomic_path, writable_folder
 from est_cert._base.outputs import Outputs
-from est_cert._base.pixel_statistics import pixel_statistics
+from est_cert._base.scored import Needs
 from est_cert._keras.device import device_name
-from est_cert._keras.scorer import Classifier, Scorer
+from est_cert._keras.scorer import Classifier, Scorer, networks_of
 from est_cert.calibration import CALIBRATORS
 from est_cert.corruptions import NAMES
-from est_cert.data import Labelled, load_splits
+from est_cert.data import Labelled
 from est_cert.methods import DeepEnsemble
 from est_cert.metrics import (
     bootstrap_interval,
@@ -28,8 +32,9 @@ from est_cert.metrics import (
 from est_cert.model import CalibratedModel
 from est_cert.report import Report, Section, Table
 from est_cert.studies._diagrams import reliability_picture
-from est_cert.studies._methods import MethodSettings, train_method
+from est_cert.studies._methods import MethodSettings, as_arguments, train_method
 from est_cert.studies._study import Record, overridden
+from est_cert.studies._train_data import TrainData, named_data, own_data
 from est_cert.training import Recipe
 
 _DIGIT_SETS = ("mnist", "digits")  # contrast barely harms them, so the paper uses rotation
@@ -47,8 +52,10 @@ _METRIC_NAMES = {
 def train_and_calibrate(
     out: PathLike,
     *,
-    network: str = "lenet5",
-    dataset: str = "mnist",
+    network: PathLike = "lenet5",
+    dataset: str | None = None,
+    data: PathLike | None = None,
+    fine_tune: str | None = None,
     method: str = "baseline",
     calibration: str = "temperature",
     corruption: str | None = None,
@@ -61,6 +68,12 @@ def train_and_calibrate(
     dropout_rate: float | None = None,
     swag_start: int | None = None,
     swag_rate: float | None = None,
+    class_weight: str | Mapping[int, float] | None = None,
+    class_names: PathLike | Sequence[str] | None = None,
+    labels: PathLike | None = None,
+    image_size: Sequence[int] | None = None,
+    resize: str | None = None,
+    pixel_scale: str | None = None,
     mixed_precision: bool = False,
     seed: int = 0,
     progress: bool = True,
@@ -68,38 +81,53 @@ def train_and_calibrate(
     """The job of ``est-cert train``, whose flags are these arguments and the recipe's.
 
     Beside the report, ``out`` gets the trained network (network.keras, or network.estcert for a
-    sampling method), the calibrated model (model.estcert), and predictions.npz.
+    sampling method), the calibrated model (model.estcert), and predictions.npz. The same call
+    resumes a killed run from its last epoch.
 
     Parameters
     ----------
     out : path
         The folder for report.html, results.json, and the tables and pictures.
-    network : str, default="lenet5"
-        A key of `est_cert.networks.FACTORIES`.
-    dataset : str, default="mnist"
-        One of `est_cert.data.DATASETS`.
+    network : str or path, default="lenet5"
+        A key of `est_cert.networks.FACTORIES`; or, to fine-tune with a new head, a saved Keras
+        model, a name in ``keras.applications`` or a KerasHub preset.
+    dataset : str or None, default=None
+        One of `est_cert.data.DATASETS`. None means "mnist", unless ``data`` is given.
+    data : path or None, default=None
+        Your own images: a folder with a subfolder for each class, or an .npz file.
+    fine_tune : {"head", "all"} or None, default=None
+        Which layers of a pretrained network train. None means "head".
     method : str, default="baseline"
         How it is trained and sampled: "baseline", "ensemble", "swag", "dropout", "ll_dropout",
-        "svi" or "ll_svi". "ll" means the last layer only.
+        "svi", "ll_svi" or "laplace". "ll" means the last layer only.
     calibration : str, default="temperature"
         A key of `est_cert.calibration.CALIBRATORS`, or "none".
     corruption : str or None, default=None
         What "surrogate" or "shift_aware" learns from. None keeps the calibrator's own, except that
         "surrogate" gets rotation on "mnist" and "digits".
     recipe : Recipe or None, default=None
-        None means ``Recipe()``.
+        None means ``Recipe()``, or for a pretrained network Adam with early stopping.
     train_size, calibration_size, test_size : int or None, default=None
-        As in `est_cert.data.load_splits`.
+        As in `est_cert.data.load_splits`. Of ``data``, calibration and test each get 15% by
+        default, and at most 5,000. Early stopping takes a tenth of the training part.
     n_members : int or None, default=None
         Networks in an ensemble. None means 10.
     n_samples : int or None, default=None
-        Draws for SWAG, dropout and SVI. None means 30.
+        Draws for SWAG, dropout, SVI and Laplace. None means 30.
     dropout_rate : float or None, default=None
         None means 0.1 for "dropout", 0.3 for "ll_dropout", and otherwise 0.
     swag_start : int or None, default=None
         The epoch of SWAG's first snapshot, from 0. None means half of the epochs.
     swag_rate : float or None, default=None
         The learning rate from then on. None means the recipe's.
+    class_weight : dict, "balanced" or None, default=None
+        As in `est_cert.training.train`.
+    class_names, labels, resize : optional
+        How ``data`` is read, as in `est_cert.data.open_images`.
+    image_size : (height, width) or None, default=None
+        The size at which ``data`` is read. None means the first image's, or 224 px if it is larger.
+    pixel_scale : {"0-255", "0-1", "signed", "imagenet", "caffe"} or None, default=None
+        What a saved model expects. None means raw pixels.
     mixed_precision : bool, default=False
         Compute in float16 on a GPU, or bfloat16 on a CPU. Logits stay in float32.
     seed : int, default=0
@@ -116,10 +144,18 @@ def train_and_calibrate(
     --------
     >>> print(train_and_calibrate("runs/mlp", network="mlp", dataset="digits"))  # doctest: +SKIP
     """
+    if network in NETWORKS:
+        refuse_unused(f"to {network}, which is not pretrained", fine_tune=fine_tune)
+    else:
+        check_choice("fine_tune", fine_tune := fine_tune or "head", FINE_TUNINGS)
+    default_recipe = Recipe(**FINE_TUNINGS.get(fine_tune or "", {}))
     settings = MethodSettings(
-        network=network,
+        network=str(network),
         method=method,
-        recipe=recipe or Recipe(),
+        recipe=recipe or default_recipe,
+        fine_tune=fine_tune,
+        pixel_scale=pixel_scale,
+        class_weight=class_weight,
         dropout_rate=dropout_rate,
         swag_start=swag_start,
         swag_rate=swag_rate,
@@ -134,24 +170,30 @@ def train_and_calibrate(
         n_samples=not is_sampled and n_samples,
         swag_start=not is_swag and swag_start,
         swag_rate=not is_swag and swag_rate,
-        schedule=is_swag and settings.recipe.schedule != Recipe().schedule,
+        schedule=is_swag
+        and settings.recipe.schedule not in (Recipe().schedule, default_recipe.schedule),
     )
+    reading = {"class_names": class_names, "labels": labels, "resize": resize}
+    if data is None:
+        refuse_unused("to a named data set", image_size=image_size, **reading)
+        dataset = dataset or "mnist"
+    else:
+        refuse_unused("to your own data", dataset=dataset)
     corruption = _corruption_for(calibration, corruption, dataset)
     folder = writable_folder(out)
-    splits = load_splits(
-        dataset,
-        train_size=train_size,
-        calibration_size=calibration_size,
-        test_size=test_size,
-        seed=seed,
-    )
+    plan = ((train_size, calibration_size, test_size), bool(settings.recipe.patience), seed)
+    if data is None:
+        splits = named_data(str(dataset), *plan)
+    else:
+        splits = own_data(data, *plan, image_size, reading | {"resize": resize or "bilinear"})
+    parts, checkpoints = splits.parts, folder / ".checkpoints"
     started = time.perf_counter()
     trained = train_method(
         settings,
-        splits.train,
-        splits.calibration,
+        parts["train"],
+        parts.get("validation"),
         splits.num_classes,
-        checkpoint_dir=folder / ".members",
+        checkpoint_dir=checkpoints,
         progress=progress,
     )
     seconds = time.perf_counter() - started
@@ -164,30 +206,51 @@ def train_and_calibrate(
             warnings.warn(
                 f"{folder / other} is from an earlier run, and not this one.", stacklevel=2
             )
-    shutil.rmtree(folder / ".members", ignore_errors=True)
 
     model = None
     if calibration != "none":
-        model = CalibratedModel(trained, method=calibration, corruption=corruption, seed=seed)
-        model.fit(*splits.calibration, progress=progress).save(folder / "model.estcert")
-    figures, arrays, events = _test(trained, model, splits.test)
+        model = CalibratedModel(
+            trained, method=calibration, corruption=corruption, seed=seed, **splits.model_options
+        )
+        model.fit(*as_arguments(parts["calibration"]), progress=progress).save(
+            folder / "model.estcert"
+        )
+    figures, arrays, events = _test(trained, model, parts["test"])
     with atomic_path(folder / "predictions.npz") as draft:
         np.savez(draft, **arrays)  # type: ignore[arg-type]
-    choices = {"dataset": dataset, "calibration": calibration, "corruption": corruption}
+    _write_split(folder / "split.csv", splits)
+    choices: Record = {
+        "dataset": dataset,
+        "data": data,
+        "calibration": calibration,
+        "corruption": corruption,
+    }
+    choices |= {"image_shape": parts["train"].x.shape[1:], **splits.model_options}
     results = {
         "job": "train",
         "settings": dataclasses.asdict(settings) | choices,
         "sizes": splits.sizes,
         "device": device_name(),
         "training_seconds": seconds,
+        "losses": [one.history.history for one in networks_of(trained)],
+        "notes": splits.images.notes if splits.images else [],
         "figures": figures,
     }
     report = _report(results, events)
     report.write(folder)
+    shutil.rmtree(checkpoints, ignore_errors=True)
     return report
 
 
-def _corruption_for(calibration: str, corruption: str | None, dataset: str) -> str | None:
+def _write_split(path: Path, splits: TrainData) -> None:
+    """So that a later audit can keep to images that the network has not seen."""
+    if splits.images is not None:
+        names = splits.images.names
+        rows = [[names[row], part] for part, some in splits.rows.items() for row in sorted(some)]
+        write_csv(path, ["file", "part"], rows)
+
+
+def _corruption_for(calibration: str, corruption: str | None, dataset: str | None) -> str | None:
     check_choice("calibration", calibration, (*CALIBRATORS, "none"))
     if corruption is None:
         return "rotation" if calibration == "surrogate" and dataset in _DIGIT_SETS else None
@@ -201,22 +264,23 @@ def _corruption_for(calibration: str, corruption: str | None, dataset: str) -> s
 def _test(
     trained: Classifier, model: CalibratedModel | None, test: Labelled
 ) -> tuple[Record, dict[str, np.ndarray], dict[str, Any]]:
-    scorer = Scorer(trained)
     figures: Record = {}
+    outputs = None
     if isinstance(trained, DeepEnsemble):
         samples = trained.predict_samples(test.x)
         figures["member_nll"] = [negative_log_likelihood(test.y, one) for one in samples]
-        scores = samples.mean(axis=0, dtype=np.float64)
-    else:
-        scores = scorer.scores(test.x)
-    outputs = Outputs.read(scores, scorer.gives_logits)
+        outputs = Outputs.read(samples.mean(axis=0, dtype=np.float64), False)
+    if model is not None and (outputs is None or model.calibrator_.needs != Needs()):
+        outputs = model.observe(test.x)
+    elif outputs is None:
+        scorer = Scorer(trained)
+        outputs = Outputs.read(scorer.scores(test.x), scorer.gives_logits)
     proba, correct = outputs.finish(outputs.proba()), outputs.top == test.y
     figures["before"] = summarize(test.y, proba)
     arrays = {"labels": test.y, "probs": proba}
     events = {"before": (correct, proba.max(axis=1))}
     if model is not None:
-        if (calibrator := model.calibrator_).needs.pixel_statistics:
-            outputs = dataclasses.replace(outputs, pixel_statistics=pixel_statistics(test.x))
+        calibrator = model.calibrator_
         figures["after"] = calibrator.evaluate(outputs, test.y)
         events["after"] = (
             calibrator.predict(outputs) == test.y,
@@ -247,12 +311,19 @@ def _report(results: Record, events: dict[str, Any]) -> Report:
             for stage in events
         ],
     )
-    title = f"{settings['network']} on {settings['dataset']} ({settings['method']})"
+    source = settings["dataset"] or Path(settings["data"]).resolve().name
+    title = f"{Path(settings['network']).name} on {source} ({settings['method']})"
     summary: list[str | Table] = [
         f"Trained {title} on {results['sizes']['train']:,} images, in "
         f"{results['training_seconds']:.0f} s on the {results['device'].upper()}.",
+        *results["notes"],
         table,
     ]
+    if curves := [losses["val_loss"] for losses in results["losses"] if "val_loss" in losses]:
+        summary.append(
+            f"Early stopping on {results['sizes']['validation']:,} other images kept epoch "
+            f"{', '.join(str(np.argmin(curve) + 1) for curve in curves)}."
+        )
     if "temperature" in figures:
         summary.append(f"The temperature is {figures['temperature']:.3f}.")
     if "member_nll" in figures:

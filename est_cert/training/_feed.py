@@ -1,38 +1,98 @@
 """Shuffled, augmented training batches that depend on a seed and on nothing global."""
 
-import keras
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from est_cert._keras.device import n_replicas, rounded_up
+from est_cert.training._examples import Batch, Examples
 from est_cert.training._recipe import Recipe
 
+_BLOCK_VALUES = 2**21  # pixels that Python hands to tf.data at once
 
-class TrainingBatches(keras.utils.PyDataset):
-    def __init__(self, x: np.ndarray, y: np.ndarray, recipe: Recipe, seed: int) -> None:
-        super().__init__()
-        self.x, self.y, self.recipe, self.seed = x, y, recipe, seed
-        self.epoch = -1
-        self.on_epoch_end()
 
-    def __len__(self) -> int:
-        return -(-len(self.x) // self.recipe.batch_size)
+def batch_sizes(n_rows: int, batch_size: int) -> list[int]:
+    """Even batches: a last one of a few rows would give batch norm a wild step."""
+    n_batches = -(-n_rows // batch_size)
+    size, n_larger = divmod(n_rows, n_batches)
+    return [size + 1] * n_larger + [size] * (n_batches - n_larger)
 
-    def on_epoch_end(self) -> None:
-        self.epoch += 1
-        order = np.random.default_rng([self.seed, self.epoch]).permutation(len(self.x))
-        # Even batches: a last one of a few rows would give batch norm a wild step.
-        self.batches = np.array_split(order, len(self))
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.batches[index]
-        images = self.x[rows]
-        rng = np.random.default_rng([self.seed, self.epoch, index + 1])
-        if self.recipe.flip:
-            flipped = rng.random(len(rows)) < 0.5
-            images[flipped] = images[flipped, :, ::-1]
-        if reach := self.recipe.shift:
-            margins = [(0, 0), (reach, reach), (reach, reach)] + [(0, 0)] * (images.ndim - 3)
-            crops = sliding_window_view(np.pad(images, margins), images.shape[1:3], axis=(1, 2))
-            tops, lefts = rng.integers(2 * reach + 1, size=(2, len(rows)))
-            images = np.moveaxis(crops[np.arange(len(rows)), tops, lefts], (-2, -1), (1, 2))
-        return images.astype(np.float32), self.y[rows]
+class Feed:
+    """A ``tf.data`` pipeline that works ahead of the device, and keeps bytes as bytes."""
+
+    def __init__(
+        self, examples: Examples, class_weights: np.ndarray, recipe: Recipe, seed: int
+    ) -> None:
+        import tensorflow as tf
+
+        self.examples, self.class_weights = examples, class_weights.astype(np.float32)
+        self.recipe, self.seed = recipe, seed
+        self.sizes = batch_sizes(len(examples.labels), recipe.batch_size)
+        self.error: Exception | None = None  # tf.data would bury it in one of its own
+        self._epoch, self._n_parts, self._n_replicas = 0, 1, n_replicas()
+        self._dtype = np.uint8 if examples.first.dtype == np.uint8 else np.float32
+        signature = (
+            tf.TensorSpec((None, None, *examples.first.shape[1:]), self._dtype),
+            tf.TensorSpec((None, None), tf.int32),
+            tf.TensorSpec((None, None), tf.float32),
+        )
+        self._blocks = tf.data.Dataset.from_generator(self._make_blocks, output_signature=signature)
+        self._pipelines: dict[int, Any] = {}
+        # Keras opens an iterator that it never reads after each epoch, which must read nothing.
+        self._options = tf.data.Options()
+        self._options.experimental_warm_start = False
+
+    def pipeline(self, epoch: int, n_parts: int) -> Any:
+        """This epoch's batches, each cut into ``n_parts``."""
+        import tensorflow as tf
+
+        self._epoch, self._n_parts = epoch, n_parts
+        if n_parts not in self._pipelines:
+            counted = tf.data.experimental.assert_cardinality(len(self.sizes) * n_parts)
+            batches = self._blocks.prefetch(2).unbatch().apply(counted)
+            self._pipelines[n_parts] = batches.with_options(self._options)
+        return self._pipelines[n_parts]
+
+    def _make_blocks(self) -> Iterator[tuple[np.ndarray, ...]]:
+        n_stacked = max(1, _BLOCK_VALUES // (self.sizes[0] * self.examples.first[0].size))
+        try:
+            for _, alike in itertools.groupby(self._parts(), key=lambda part: len(part[1])):
+                while block := list(itertools.islice(alike, n_stacked)):
+                    yield tuple(map(np.stack, zip(*block)))
+        except Exception as error:
+            self.error = error
+            raise
+
+    def _parts(self) -> Iterator[Batch]:
+        key, n_parts = [self.seed, self._epoch + 1], self._n_parts
+        batches = self.examples.shuffled(self.sizes, np.random.default_rng(key))
+        for index, (images, labels, weights) in enumerate(batches):
+            images = _augmented(images.astype(self._dtype), self.recipe, [*key, index + 1])
+            weights = weights.astype(np.float32) * self.class_weights[labels]
+            n_rows, n_filled = len(labels), rounded_up(len(labels), n_parts * self._n_replicas)
+            size = n_filled // n_parts
+            if n_filled > n_rows:  # equal shares, filled with repeats that count for nothing
+                images, labels = (np.resize(a, (n_filled, *a.shape[1:])) for a in (images, labels))
+                weights = np.pad(weights * (n_filled / n_rows), (0, n_filled - n_rows))
+            for start in range(0, n_filled, size):
+                part = slice(start, start + size)
+                yield images[part], labels[part].astype(np.int32), weights[part]
+
+
+def _augmented(images: np.ndarray, recipe: Recipe, seed: list[int]) -> np.ndarray:
+    if not (recipe.flip or recipe.shift):
+        return images
+    rng, n_rows = np.random.default_rng(seed), len(images)
+    if recipe.flip:
+        flipped = rng.random(n_rows) < 0.5
+        images[flipped] = images[flipped, :, ::-1]
+    if reach := recipe.shift:
+        margins = [(0, 0), (reach, reach), (reach, reach)] + [(0, 0)] * (images.ndim - 3)
+        crops = sliding_window_view(np.pad(images, margins), images.shape[1:3], axis=(1, 2))
+        tops, lefts = rng.integers(2 * reach + 1, size=(2, n_rows))
+        images = np.moveaxis(crops[np.arange(n_rows), tops, lefts], (-2, -1), (1, 2))
+    return images

@@ -40,6 +40,9 @@ class Recipe:
     adversarial_epsilon : float, default=0.0
         Above 0, half of the loss comes from fast-gradient-sign images this far away, on the images'
         own scale. Lakshminarayanan et al. use 1% of the range: 2.55 for 0 to 255.
+    patience : int or None, default=None
+        Stop once the validation NLL has not improved for this many epochs, and go back to the best
+        epoch's weights. None trains for all the epochs.
 
     Examples
     --------
@@ -58,11 +61,14 @@ class Recipe:
     flip: bool = False
     shift: int = 0
     adversarial_epsilon: float = 0.0
+    patience: int | None = None
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)
         check_count("batch_size", self.batch_size)
         check_count("shift", self.shift, minimum=0)
+        if self.patience is not None:
+            check_count("patience", self.patience)
         check_choice("optimizer", self.optimizer, ("sgd", "adam"))
         check_choice("schedule", self.schedule, ("inverse_time", "cosine", "steps"))
         check_number("momentum", self.momentum, 0, 1)

@@ -1,45 +1,61 @@
 """Training with SWAG's schedule and callback, in one call."""
 
+import warnings
+from typing import Any
+
 import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._keras.seeding import resolve_seed
+from est_cert._base.files import PathLike
+from est_cert._keras.graph import check_model
 from est_cert.methods import SWAG, SWAGModel, SWAGSchedule
-from est_cert.training._fit import fit
+from est_cert.training._examples import Examples
+from est_cert.training._feed import batch_sizes
+from est_cert.training._fitter import Fitter
+from est_cert.training._progress import lasting_seed
 from est_cert.training._recipe import Recipe
+from est_cert.training._task import ClassWeight
 
-_BATCH_NORM_ROWS = 2048
+_BATCH_NORM_ROWS, _BATCH_SIZE = 2048, 64
+_SETTLED_FALL = 0.25  # nats
 
 
 def train_swag(
     model: keras.Model,
-    x: ArrayLike,
-    y: ArrayLike,
+    x: Any,
+    y: ArrayLike | None = None,
     *,
     recipe: Recipe | None = None,
     start_epoch: int | None = None,
     swag_rate: float | None = None,
     rank: int = 20,
     n_samples: int = 30,
+    validation_data: Any = None,
+    class_weight: ClassWeight = None,
+    checkpoint_dir: PathLike | None = None,
     from_logits: bool = False,
     seed: int | None = None,
     progress: bool = False,
 ) -> SWAGModel:
     """Train ``model`` in place, and return the predictor for its SWAG posterior.
 
-    `SWAGSchedule` replaces the recipe's schedule. Batch norm is refreshed on up to 2,048 random
-    training images. From Maddox et al., "A Simple Baseline for Bayesian Uncertainty in Deep
-    Learning".
+    `SWAGSchedule` replaces the recipe's schedule. Its ``patience`` watches the epochs before
+    ``start_epoch``, and the snapshots then start from the best of them. Batch norm is refreshed on
+    up to 2,048 random training images.
+
+    From Maddox et al., "A Simple Baseline for Bayesian Uncertainty in Deep Learning".
 
     Parameters
     ----------
     model : keras.Model
         With one image input.
-    x : array of shape (N, ...)
-        Training images, on the scale that the network takes.
+    x : array of shape (N, ...), folder, tf.data.Dataset or keras.utils.PyDataset
+        Training images, on the scale that the network takes. A folder has a subfolder for each
+        class, and gives raw pixels at the model's size; so does an `est_cert.data.ImageSet`.
+        Folders and data sets are streamed, and regrouped into the recipe's batches.
     y : array of shape (N,), or one-hot
-        The true classes.
+        The true classes. Left out for a folder or a data set.
     recipe : Recipe or None, default=None
         None means ``Recipe()``.
     start_epoch : int or None, default=None
@@ -50,6 +66,12 @@ def train_swag(
         How many of the latest deviations from the mean to keep.
     n_samples : int, default=30
         How many versions of the network are averaged.
+    validation_data : (images, labels), folder, data set or None, default=None
+        For the recipe's ``patience``. None then holds out a tenth of an array or a folder.
+    class_weight : dict, "balanced" or None, default=None
+        How much each class's images count, by its number. This tilts the probabilities too.
+    checkpoint_dir : folder or None, default=None
+        Each epoch is saved there, and the same call resumes from the last one.
     from_logits : bool, default=False
         Whether the model gives logits.
     seed : int or None, default=None
@@ -68,7 +90,9 @@ def train_swag(
     >>> swag.posterior.n_snapshots
     2
     """
-    recipe, seed = recipe or Recipe(), resolve_seed(seed)
+    recipe, seed = recipe or Recipe(), lasting_seed(checkpoint_dir, seed)
+    if validation_data is not None and not recipe.patience:
+        raise ValueError("validation_data serves early stopping, so give the recipe a patience.")
     swag = SWAG(start_epoch=recipe.epochs // 2 if start_epoch is None else start_epoch, rank=rank)
     if recipe.epochs < swag.start_epoch + 2:
         raise ValueError(
@@ -80,14 +104,41 @@ def train_swag(
     def schedule_for(steps: int) -> SWAGSchedule:
         return SWAGSchedule(*rates, start_epoch=swag.start_epoch, steps_per_epoch=steps)
 
-    fit(model, x, y, recipe, schedule_for, from_logits, seed, "Training SWAG" * progress, [swag])
-    images = np.asarray(x)
-    rows = np.random.default_rng(seed).permutation(len(images))[:_BATCH_NORM_ROWS]
+    options = (validation_data, class_weight, checkpoint_dir, from_logits, seed)
+    fitter = Fitter((x, y), recipe, *options, schedule_for)
+    fitter.fit(model := check_model(model), seed, "Training SWAG" * progress, swag)
+    _warn_if_still_learning(model.history.history["loss"][-swag.n_snapshots :])
     return SWAGModel(
         model,
         swag.posterior,
         n_samples=n_samples,
-        batch_norm_data=images[rows],
+        batch_norm_data=_SomeImages(fitter.task_of(model).training, seed),
         seed=seed,
         from_logits=from_logits,
     )
+
+
+def _warn_if_still_learning(losses: list[float]) -> None:
+    """The snapshots then trace the way down, and samples from that Gaussian are half trained."""
+    if losses[0] > 2 * losses[-1] and losses[0] - losses[-1] > _SETTLED_FALL:
+        warnings.warn(
+            f"The training loss still fell from {losses[0]:.2f} to {losses[-1]:.2f} while SWAG "
+            "took its snapshots, which makes it underconfident. Train for longer before the first.",
+            stacklevel=3,
+        )
+
+
+class _SomeImages(keras.utils.PyDataset):
+    """Random training images, read only if batch norm needs them, and then once and in order."""
+
+    def __init__(self, examples: Examples, seed: int) -> None:
+        super().__init__()
+        sizes = batch_sizes(len(examples.labels), _BATCH_SIZE)
+        self.batches = examples.shuffled(sizes, np.random.default_rng(seed))
+        self.n_batches = min(len(sizes), _BATCH_NORM_ROWS // _BATCH_SIZE)
+
+    def __len__(self) -> int:
+        return self.n_batches
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return next(self.batches)[0]

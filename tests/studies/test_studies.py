@@ -14,7 +14,8 @@ from est_cert.studies._methods import MethodSettings, train_method
 from est_cert.studies._shift._cases import PRESETS
 from est_cert.studies._shift._logits import SHIFT_AWARE, CaseLogits
 from est_cert.studies._study import mean_of
-from est_cert.training import Recipe, _ensemble
+from est_cert.training import Recipe
+from est_cert.training._fitter import Fitter
 from tests.support import SimulatedNetwork, digits, trained_cnn
 
 
@@ -38,16 +39,16 @@ def test_the_quick_certainty_study_and_its_redrawing(tmp_path, capsys):
 
 
 def test_a_dropout_network_that_failed_to_learn_is_retrained(monkeypatch):
-    fit, attempts = _ensemble.fit, []
+    fit, attempts = Fitter.fit, []
 
-    def learns_at_the_second_attempt(model, *arguments):
+    def learns_at_the_second_attempt(fitter, model, *arguments, **options):
         attempts.append(model)
         if len(attempts) == 1:
             model.set_weights([np.zeros_like(weight) for weight in model.get_weights()])
         else:
-            fit(model, *arguments)
+            fit(fitter, model, *arguments, **options)
 
-    monkeypatch.setattr(_ensemble, "fit", learns_at_the_second_attempt)
+    monkeypatch.setattr(Fitter, "fit", learns_at_the_second_attempt)
     data = digits()
     settings = MethodSettings(network="mlp", method="dropout", recipe=Recipe(epochs=6), n_samples=2)
     dropout = train_method(settings, data.train, data.calibration, 10, retrain_weak=True)

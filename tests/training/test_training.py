@@ -3,8 +3,10 @@ import numpy as np
 import pytest
 from keras import layers
 
+import est_cert
 from est_cert._keras.seeding import seeded
-from est_cert.training import Recipe, _ensemble, train, train_ensemble
+from est_cert.training import Recipe, train, train_ensemble, train_swag
+from est_cert.training._trainer import Trainer
 from tests.support import digits, state_of
 
 X, Y = digits().train
@@ -81,19 +83,72 @@ def test_a_weak_member_is_retrained_a_bounded_number_of_times():
         train_ensemble(dead, X, Y, recipe=SHORT, max_attempts=2)
 
 
-def test_finished_members_survive_an_interruption(tmp_path, monkeypatch):
-    fit, fitted = _ensemble.fit, []
+def noisy(seed=0):
+    """With every kind of state: weights, moving statistics and a random stream."""
+    with seeded(seed):
+        steps = [layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.2)]
+        model = keras.Sequential([*linear().layers[:2], *steps, layers.Dense(10, "softmax")])
+        model.build((None, 8, 8, 1))
+    return model
 
-    def interrupted_once(model, *arguments):
-        fitted.append(model)
-        if len(fitted) == 2:
+
+@pytest.mark.portable
+@pytest.mark.parametrize("method", ["ensemble", "swag"])
+def test_a_killed_run_resumes_from_its_last_epoch(method, tmp_path, monkeypatch):
+    recipe = Recipe(epochs=2 if method == "ensemble" else 4, optimizer="adam", shift=1, patience=2)
+
+    def run(**options):
+        options |= {"recipe": recipe, "seed": 0}
+        if method == "swag":
+            return train_swag(noisy(), X[:200], Y[:200], n_samples=2, **options)
+        seeds = iter([0, 1])
+        options |= {"n_members": 2, "min_accuracy": 0}
+        return train_ensemble(lambda: noisy(next(seeds)), X[:200], Y[:200], **options)
+
+    unbroken, run_epoch, epochs = run().predict_samples(X[:9]), Trainer.run_epoch, []
+
+    def killed_once(trainer, feed, epoch, advance):
+        epochs.append(epoch)
+        if len(epochs) == 4:
             raise KeyboardInterrupt
-        fit(model, *arguments)
+        return run_epoch(trainer, feed, epoch, advance)
 
-    monkeypatch.setattr(_ensemble, "fit", interrupted_once)
-    options = {"n_members": 2, "recipe": SHORT, "checkpoint_dir": tmp_path}
+    monkeypatch.setattr(Trainer, "run_epoch", killed_once)
     with pytest.raises(KeyboardInterrupt):
-        train_ensemble(linear, X, Y, **options)
-    resumed = train_ensemble(linear, X, Y, **options)
-    assert len(fitted) == 3
-    assert state_of(resumed.models[0]) == state_of(fitted[0])
+        run(checkpoint_dir=tmp_path)
+    resumed = run(checkpoint_dir=tmp_path).predict_samples(X[:9])
+    assert epochs == ([0, 1, 0, 1, 1] if method == "ensemble" else [0, 1, 2, 3, 3])
+    np.testing.assert_allclose(resumed, unbroken, atol=1e-6)
+
+
+def test_early_stopping_goes_back_to_the_best_epoch():
+    wrong = (X[:50], (Y[:50] + 1) % 10)  # learning only ever makes these worse
+    model = train(linear(), X, Y, recipe=Recipe(epochs=9, patience=2), validation_data=wrong)
+    losses = model.history.history["val_loss"]
+    assert len(losses) == 3
+    assert est_cert.metrics.negative_log_likelihood(wrong[1], model(wrong[0])) == pytest.approx(
+        losses[0], rel=1e-5
+    )
+
+
+@pytest.mark.parametrize(("class_weight", "share"), [("balanced", 1 / 2), ({1: 6}, 2 / 3)])
+def test_class_weights_set_the_learnt_prior(class_weight, share):
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1, "sigmoid")])
+    recipe = Recipe(epochs=12, learning_rate=2, momentum=0)
+    train(model, np.zeros((8, 1)), [0, 0, 0, 1] * 2, recipe=recipe, class_weight=class_weight)
+    assert float(model(np.zeros((1, 1)))[0, 0]) == pytest.approx(share, abs=0.01)
+
+
+def test_a_trained_template_keeps_its_backbone_or_is_warned_of():
+    template, still = noisy(), {"recipe": Recipe(epochs=1, learning_rate=0), "min_accuracy": 0}
+    template.layers[2].bias.assign(np.ones(8))
+    members = train_ensemble(template, X[:9], Y[:9], n_members=2, fresh="head", **still).models
+    assert all(state_of(one.layers[2]) == state_of(template.layers[2]) for one in members)
+    assert len({state_of(one.layers[-1])[0] for one in [*members, template]}) == 3
+    with pytest.warns(UserWarning, match="fresh='head'"):
+        train_ensemble(template, X[:9], Y[:9], n_members=1, **still)
+
+
+def test_swag_warns_if_its_snapshots_trace_the_descent():
+    with pytest.warns(UserWarning, match="underconfident"):
+        train_swag(linear(), X, Y, recipe=Recipe(epochs=3, learning_rate=0.1), start_epoch=0)

@@ -53,7 +53,7 @@ class RuntimeModel(Predictor):
     def _run(self, images: np.ndarray) -> np.ndarray:
         images = conform(images, self.image_shape)
         images = np.moveaxis(images, -1, 1) if self._is_channels_first else images
-        blocks = row_blocks(len(images), 1, self.batch_size)
+        blocks = row_blocks(len(images), 1, self._fixed_batch or _BATCH_SIZE)
         return np.concatenate([self._run_batch(images[rows]) for rows in blocks])
 
     def _run_batch(self, images: np.ndarray) -> np.ndarray:

@@ -1,0 +1,191 @@
+"""The compiled training step, which every network of one architecture can use."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from est_cert._base.progress import Advance
+from est_cert._keras.device import device_name, is_out_of_memory, n_replicas
+from est_cert._keras.graph import all_layers, allows_xla
+from est_cert._keras.inference import Inference, Tensor
+from est_cert.networks import fast_on_cpu
+from est_cert.training._feed import Feed
+from est_cert.training._recipe import Recipe
+
+_STEPS_AT_ONCE = 32
+# Ctrl-C waits for the steps that run at once, so on a CPU only light ones do.
+_LIGHT_STEP = 2**36  # weights, times pixels in a batch
+
+
+class Trainer:
+    """Compiles a wrapper of ``network``, so that the user's model keeps its optimizer and loss."""
+
+    def __init__(
+        self, network: keras.Model, recipe: Recipe, schedule: Any, loss: keras.Loss, n_values: int
+    ) -> None:
+        self.network, self.recipe, self.schedule, self.loss = network, recipe, schedule, loss
+        self.inference = Inference([network])
+        self._step = _Step(fast_on_cpu(network), recipe.adversarial_epsilon)
+        is_light = network.count_params() * n_values * recipe.batch_size <= _LIGHT_STEP
+        self._steps_at_once = _STEPS_AT_ONCE if is_light or device_name() != "cpu" else 1
+        if n_replicas() > 1:
+            self._steps_at_once = 1  # Keras's loop of steps fails under MirroredStrategy
+        self._n_parts, self._is_known_to_fit = 1, False
+        self._compile()
+        self._first_scalars = [None if v.shape else v.numpy() for v in self._optimizer_state()]
+
+    def _compile(self) -> None:
+        self._optimizer = optimizer = self.recipe.make_optimizer(
+            _ByWholeBatch(self.schedule, self._n_parts)
+        )
+        if self._n_parts > 1:
+            optimizer.gradient_accumulation_steps = self._n_parts
+        if any(layer.compute_dtype == "float16" for layer in all_layers(self.network)):
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        self._step.compile(
+            optimizer,
+            self.loss,
+            steps_per_execution=self._steps_at_once,
+            jit_compile="auto" if allows_xla(self.network) else False,
+        )
+        self._step.optimizer.build(self._step.trainable_variables)
+
+    def _optimizer_state(self) -> list[keras.Variable]:
+        """Less the gradients of a batch's parts, which are used up by the end of an epoch."""
+        return [v for v in self._step.optimizer.variables if "gradient_accumulator" not in v.name]
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """All that training changes."""
+        return [*self.network.variables, *self._optimizer_state()]
+
+    @contextmanager
+    def standing_in_for(self, other: keras.Model) -> Iterator[None]:
+        """Inside the block, ``network`` has the other's values. Afterwards each has its own."""
+        pairs = zip(self.network.variables, other.variables, strict=True)
+        differing = [(own, theirs) for own, theirs in pairs if own is not theirs]
+        ours, others = ([pair[side] for pair in differing] for side in (0, 1))
+        before = values_of(ours)
+        assign(ours, values_of(others))
+        try:
+            yield
+            assign(others, values_of(ours))
+        finally:
+            assign(ours, before)
+
+    def reset_optimizer(self) -> None:
+        for variable, first in zip(self._optimizer_state(), self._first_scalars):
+            variable.assign(ops.zeros(variable.shape, variable.dtype) if first is None else first)
+
+    def run_epoch(self, feed: Feed, epoch: int, advance: Advance) -> float:
+        """The mean loss. If memory runs out, each batch's gradient is summed from its halves."""
+        before = None if self._is_known_to_fit else values_of(self.variables)
+        while True:
+            try:
+                loss = self._fit(feed, epoch, advance)
+            except Exception as error:
+                if feed.error:
+                    raise feed.error from None
+                if before is None or not is_out_of_memory(error) or self._n_parts >= feed.sizes[0]:
+                    raise
+                assign(self.network.variables, before)
+                self._n_parts *= 2
+                self._compile()
+                assign(self.variables, before)
+                warnings.warn(
+                    f"Out of memory, so each batch now runs in {self._n_parts} parts. The steps "
+                    "stay the same, except that batch norm sees one part at a time.",
+                    stacklevel=2,
+                )
+            else:
+                self._is_known_to_fit = True
+                return loss
+
+    def _fit(self, feed: Feed, epoch: int, advance: Advance) -> float:
+        n_steps, n_reported = len(feed.sizes) * self._n_parts, 0
+        counter = self._optimizer.variables[0]  # the schedule follows it
+        counter.assign(epoch * n_steps)
+
+        def report(last_step: int, logs: dict[str, float]) -> None:
+            nonlocal n_reported
+            n_done = min(last_step + 1, n_steps) // self._n_parts
+            if n_done > n_reported:
+                advance(n_done - n_reported, note=f"loss {float(logs['loss']):.3f}")
+            n_reported = n_done
+
+        history = self._step.fit(
+            feed.pipeline(epoch, self._n_parts),
+            shuffle=False,
+            verbose=0,
+            callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=report)],
+        )
+        if feed.error:
+            raise feed.error
+        return float(history.history["loss"][0])
+
+
+def values_of(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
+    return [np.array(variable.numpy()) for variable in variables]
+
+
+def assign(variables: Sequence[keras.Variable], values: Sequence[np.ndarray]) -> None:
+    for variable, value in zip(variables, values):
+        variable.assign(value)
+
+
+class _ByWholeBatch(keras.optimizers.schedules.LearningRateSchedule):
+    """Keras counts each part of a batch as a step."""
+
+    def __init__(self, schedule: Any, n_parts: int) -> None:
+        self.schedule, self.n_parts = schedule, n_parts
+
+    def __call__(self, step: Tensor) -> Tensor:
+        return self.schedule(ops.cast(step, "int32") // self.n_parts)
+
+
+class _Step(keras.Model):
+    def __init__(self, network: keras.Model, adversarial_epsilon: float) -> None:
+        super().__init__(autocast=False, name="trainer")
+        self.network = network
+        self.epsilon = adversarial_epsilon
+        self.built = True
+
+    def call(self, x: Tensor, training: bool = False) -> Tensor:
+        return self.network(ops.cast(x, "float32"), training=training)
+
+    def compute_loss(
+        self,
+        x: Tensor = None,
+        y: Tensor = None,
+        y_pred: Tensor = None,
+        sample_weight: Tensor = None,
+        training: bool = True,
+    ) -> Tensor:
+        # This comes first: it holds the penalties, which further calls would count again.
+        loss = super().compute_loss(x, y, y_pred, sample_weight, training)
+        if not self.epsilon:
+            return loss
+        x = ops.cast(x, "float32")
+        slope = _gradient(lambda images: self.loss(y, self.network(images, training=False)), x)
+        attack = ops.stop_gradient(x + self.epsilon * ops.sign(slope))
+        attack_loss = self.loss(y, self.network(attack, training=training), sample_weight)
+        return loss + (attack_loss - self.loss(y, y_pred, sample_weight)) / 2
+
+
+def _gradient(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Keras has no portable gradient with respect to an input."""
+    if keras.backend.backend() == "jax":
+        import jax
+
+        return jax.grad(function)(x)
+    import tensorflow as tf
+
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        value = function(x)
+    return tape.gradient(value, x)
