@@ -12,7 +12,17 @@ from pathlib import Path
 
 SCRIPTS = Path(__file__).resolve().parent
 PEERS, PEER_LIST = SCRIPTS.parent / ".venv-peers", SCRIPTS / "benchmarks" / "peers.txt"
-GROUPS = ("arrays", "calibrators", "guarantees", "corruptions", "training", "prediction", "growth")
+GROUPS = (
+    "arrays",
+    "calibrators",
+    "guarantees",
+    "corruptions",
+    "training",
+    "epochs",
+    "prediction",
+    "passes",
+    "growth",
+)
 WITH_PEERS = ("arrays", "calibrators", "guarantees", "corruptions")
 
 
@@ -28,16 +38,20 @@ def peer_python() -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--only", nargs="+", choices=(*GROUPS, "gpu"), default=GROUPS)
     groups = parser.parse_args().only
     print("| Work | Beside | Ours | Theirs | Ratio | Check |\n|---|---|---|---|---|---|")
     for group in groups:
         python = peer_python() if group in WITH_PEERS else sys.executable
         command = [str(python), "-m", f"scripts.benchmarks.{group}"]
-        output = subprocess.check_output(command, cwd=SCRIPTS.parent, text=True)
-        for line in output.splitlines():
+        done = subprocess.run(
+            command, cwd=SCRIPTS.parent, text=True, stdout=subprocess.PIPE, check=False
+        )
+        for line in done.stdout.splitlines():
             if line.startswith("["):  # some peers print too
                 print("|", " | ".join(json.loads(line)), "|", flush=True)
+        if done.returncode:
+            sys.exit(f"The group {group} failed.")
 
 
 if __name__ == "__main__":

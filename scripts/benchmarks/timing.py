@@ -1,6 +1,7 @@
 """Fair timing, and the rows of the table."""
 
 import json
+import os
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -10,6 +11,9 @@ import numpy as np
 
 Work = Callable[[], Any]
 
+# Processor time is fair on a busy machine, but blind to work that overlaps.
+clock = time.process_time if os.environ.get("BENCHMARK_CPU_TIME") else time.perf_counter
+
 
 def race(*works: Work, rounds: int = 5) -> tuple[list[float], list[Any]]:
     """Each one's best time, and its result. They take turns, after one run to warm up."""
@@ -17,9 +21,9 @@ def race(*works: Work, rounds: int = 5) -> tuple[list[float], list[Any]]:
     times = np.empty((rounds, len(works)))
     for turn in range(rounds):
         for index, work in enumerate(works):
-            started = time.perf_counter()
+            started = clock()
             work()
-            times[turn, index] = time.perf_counter() - started
+            times[turn, index] = clock() - started
     return times.min(axis=0).tolist(), results
 
 

@@ -8,6 +8,7 @@ from est_cert.cli import main
 from est_cert.corruptions import corrupt
 from est_cert.metrics import expected_calibration_error
 from est_cert.studies import shift_study
+from est_cert.studies._certainty._lines import PRESETS as LINES
 from est_cert.studies._certainty._lines import Line
 from est_cert.studies._certainty._report import _cautions
 from est_cert.studies._methods import MethodSettings, train_method
@@ -135,6 +136,12 @@ def test_the_tested_family_never_reaches_the_shift_aware_fit(monkeypatch):
 
 def test_the_full_presets_test_on_the_papers_corruptions_and_never_on_the_surrogate():
     table_6 = """brightness defocus_blur elastic_transform fog frost gaussian_blur gaussian_noise
-        glass_blur impulse_noise pixelate saturate shot_noise spatter speckle_noise zoom_blur"""
+        glass_blur impulse_noise pixelate saturate shot_noise spatter speckle_noise translation
+        zoom_blur"""
     for case in (PRESETS["cpu"][0], PRESETS["paper"][0]):
         assert (case.surrogate, sorted(case.tested)) == ("contrast", table_6.split())
+
+
+def test_swag_has_the_reports_momentum_for_each_network():
+    momenta = {line.name: line.training_of("swag", 0).recipe.momentum for line in LINES["paper"]}
+    assert (momenta["lenet5"], momenta["vgg16"]) == (0.9, 0.5)

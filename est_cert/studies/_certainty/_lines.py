@@ -24,6 +24,7 @@ class Line:
     methods: tuple[str, ...] = CERTAINTY_METHODS
     epochs: int = 10
     swag_epochs: int = 120
+    swag_momentum: float = 0.9
     n_members: int = 10
     n_samples: int = 30
     dropout_rate: float | None = None
@@ -49,13 +50,21 @@ class Line:
         )
         if method != "swag":
             return settings
-        return replace(settings, recipe=Recipe(epochs=self.swag_epochs), swag_rate=_SWAG_RATE)
+        recipe = Recipe(epochs=self.swag_epochs, momentum=self.swag_momentum)
+        return replace(settings, recipe=recipe, swag_rate=_SWAG_RATE)
 
 
 _LENET = Line(name="lenet5", title="LeNet-5", network="lenet5", train_size=900, n_seeds=3)
 # Dropout comes before every layer, so such deep networks need a low rate to learn.
 _DEEP = [
-    Line(name="vgg16", title="VGG-16", network="vgg16", train_size=5000, dropout_rate=0.02),
+    Line(
+        name="vgg16",
+        title="VGG-16",
+        network="vgg16",
+        train_size=5000,
+        dropout_rate=0.02,
+        swag_momentum=0.5,  # the report's section 4.2
+    ),
     Line(
         name="resnet50", title="ResNet-50", network="resnet50", train_size=6000, dropout_rate=0.02
     ),
@@ -73,6 +82,7 @@ def _reduced(line: Line) -> Line:
         test_size=1500,
         epochs=6,
         swag_epochs=10,
+        swag_momentum=0.9,  # it has only 100 steps in which to learn
         n_members=3,
         n_samples=5,
     )

@@ -35,6 +35,7 @@ class Case:
     calibration_size: int | None = None
     test_size: int | None = None
     max_images: int | None = None  # of a given model's data, unless those sizes are set
+    max_calibration: int = 5000  # likewise; the paper's section 3.2 has it for ImageNet too
     n_members: int = 3
     n_samples: int = 8
     methods: tuple[str, ...] = SHIFT_METHODS
@@ -110,9 +111,10 @@ def _with_stress_tests(cifar: Case, mnist: Case, size: int) -> list[Case]:
     return [
         cifar,
         mnist,
-        _stress_test_of(cifar, size),
-        _stress_test_of(cifar, size, **small_cnn),
-        _stress_test_of(cifar, size, **lenet5),
+        *(
+            _stress_test_of(cifar, size, corruptions=PAPER_CORRUPTIONS, **own)
+            for own in ({}, small_cnn, lenet5)
+        ),
         _stress_test_of(mnist, size, corruptions=(*PAPER_CORRUPTIONS, "translation")),
     ]
 
@@ -137,6 +139,7 @@ _CIFAR = Case(
     dataset="cifar10",
     network="resnet20",
     recipe=Recipe(epochs=9, schedule="cosine", learning_rate=0.1, flip=True, shift=2),
+    corruptions=(*PAPER_CORRUPTIONS, "translation"),  # the paper's CIFAR-10 means include it
     dropout_rates={"dropout": 0.055, "ll_dropout": 0.32},  # Ovadia et al.'s
     train_size=20_000,
     calibration_size=2000,

@@ -65,7 +65,8 @@ def own_sources(case: Case, job: UserJob, from_logits: bool, file: object) -> So
     sizes = (case.calibration_size, case.test_size)
     if sizes == (None, None):
         n_images = min(len(job.images), case.max_images or len(job.images))
-        sizes = (n_images // 2, n_images - n_images // 2)
+        n_calibration = min(n_images // 2, case.max_calibration)
+        sizes = (n_calibration, n_images - n_calibration)
     rows = dict(zip(("calibration", "test"), job.split(*sizes, case.seed)))
     images = {
         part: labelled_data(Labelled(job.stream(chosen).as_bytes(), job.labels[chosen]))

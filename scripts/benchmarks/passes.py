@@ -1,0 +1,76 @@
+"""Whole jobs beside the bare forward passes that they need."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from est_cert._base.process import configure_process
+from scripts.benchmarks.epochs import images, timed
+from scripts.benchmarks.timing import agreement, race, report
+
+N_SAMPLES = 10
+
+
+def bare_seconds(network: Any, x: np.ndarray) -> float:
+    """For each image, in Keras's own ``predict``, at our batch size."""
+    from est_cert._keras.device import suited_batch_size
+
+    size = suited_batch_size(x[0].size)
+    some = np.resize(x, (size * max(1, min(len(x), 2**22 // x[0].size) // size), *x.shape[1:]))
+    (seconds,), _ = race(lambda: network.predict(some, batch_size=size, verbose=0), rounds=2)
+    return seconds / len(some)
+
+
+def report_job(work: str, job: Callable[[], Any], seconds_per_image: float) -> None:
+    """Tracing, corrupting and fitting all count against the job."""
+    from est_cert._keras.inference import Inference
+
+    run, counts = Inference.run, []
+
+    def counted(self: Any, batch: np.ndarray, *arguments: Any) -> np.ndarray:
+        counts.append(len(batch))
+        return run(self, batch, *arguments)
+
+    with patch.object(Inference, "run", counted):
+        seconds = timed(job)
+    bare = sum(counts) * seconds_per_image
+    report(work, "its bare passes", seconds, bare, f"{sum(counts):,} passes", cost=True)
+
+
+def compare_jobs(name: str, side: int, n_images: int) -> None:
+    from est_cert import CalibratedModel
+    from est_cert.networks import FACTORIES
+    from est_cert.studies import audit
+
+    (x, y), network = images(n_images, side), FACTORIES[name]((side, side, 3), 10, seed=0)
+    seconds, size = bare_seconds(network, x), f"{name}, {n_images:,} images of {side} px"
+    model = CalibratedModel(network, method="shift_aware")
+    report_job(f"Shift-aware fit, {size}", lambda: model.fit(x, y), seconds)
+    report_job(f"Audit, {size}", lambda: audit(network, (x, y), progress=False), seconds)
+
+
+def compare_swag(name: str, n_images: int) -> None:
+    from est_cert.methods import SWAGModel, SWAGPosterior
+    from est_cert.networks import FACTORIES
+
+    x, network = images(n_images)[0], FACTORIES[name]((32, 32, 3), 10, seed=0)
+    mean = np.concatenate([np.ravel(weight.numpy()) for weight in network.trainable_weights])
+    deviation = np.full_like(mean, 1e-4)
+    posterior = SWAGPosterior(mean, deviation**2, [deviation] * 20, 20)
+    swag = SWAGModel(network, posterior, n_samples=N_SAMPLES, batch_norm_data=x[:64], seed=0)
+    (ours,), (proba,) = race(lambda: swag.predict(x), rounds=1)
+    check = agreement("mean of its samples", proba[:8], swag.predict_samples(x[:8]).mean(0), 1e-2)
+    bare = N_SAMPLES * n_images * bare_seconds(network, x)
+    work = f"SWAG, {N_SAMPLES} samples, {name}, {n_images:,} images"
+    report(work, "its bare passes", ours, bare, check, cost=True)
+
+
+if __name__ == "__main__":
+    configure_process()
+    warnings.simplefilter("ignore")  # the networks are untrained, and the calibrators say so
+    compare_swag("resnet20", 512)
+    compare_jobs("resnet20", 32, 1000)
+    compare_jobs("small_cnn", 224, 48)
