@@ -1,7 +1,7 @@
 """A classifier's checked outputs, in whichever form a calibrator needs them."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -44,6 +44,7 @@ class Outputs:
     pixel_statistics: np.ndarray | None = None  # (N, F)
     multi_label: bool = False
     features: tuple[np.ndarray, ...] = ()  # each (N, D): the network's own, then any witnesses'
+    foreignness: np.ndarray | None = None  # (N,), where the features were too large to keep
     # Not empty once `warn_if_probabilities` has looked. Slices share it.
     _doubted: list[bool] = field(default_factory=list, repr=False)
 
@@ -74,13 +75,23 @@ class Outputs:
         return len(self.values)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Outputs":
-        values, statistics = self.values[rows], self.pixel_statistics
+        return self._combined([self], lambda parts: parts[0][rows])
+
+    @staticmethod
+    def joined(parts: Sequence["Outputs"]) -> "Outputs":
+        return parts[0]._combined(parts, np.concatenate) if len(parts) > 1 else parts[0]
+
+    def _combined(self, parts: Sequence["Outputs"], combine: Callable) -> "Outputs":
+        columns = {
+            name: combine([getattr(part, name) for part in parts])
+            for name in ("values", "pixel_statistics", "foreignness")
+            if getattr(self, name) is not None
+        }
         return replace(
             self,
-            values=values,
-            given_shape=(len(values), *self.given_shape[1:]),
-            pixel_statistics=None if statistics is None else statistics[rows],
-            features=tuple(view[rows] for view in self.features),
+            **columns,
+            given_shape=(len(columns["values"]), *self.given_shape[1:]),
+            features=tuple(combine(views) for views in zip(*(part.features for part in parts))),
         )
 
     def labels(self) -> Iterator["Outputs"]:
@@ -92,6 +103,17 @@ class Outputs:
         """Class indices (N,), or zeros and ones (N, L) for a multi-label head."""
         check = check_label_columns if self.multi_label else check_labels
         return check(y, self.values.shape, name)
+
+    def partial_labels(self, y: ArrayLike | None) -> np.ndarray | None:
+        """Class indices (N,), with -1 where there is none. None if there are none at all."""
+        if y is None:
+            return None
+        given = as_numbers(y, "y")
+        if given.shape not in ((len(self),), (len(self), 1)):
+            return self.checked_labels(given)
+        is_missing = given.ravel() == -1
+        labels = self.checked_labels(np.where(is_missing, 0, given.ravel()))
+        return None if is_missing.all() else np.where(is_missing, -1, labels)
 
     def require_classes(self, n_fitted: int) -> None:
         if self.n_classes != n_fitted:
@@ -105,7 +127,7 @@ class Outputs:
         if not self.are_logits or self._doubted:
             return
         self._doubted.append(True)
-        if self[:_TELLING_VALUES]._look_like_probabilities() and self._look_like_probabilities():
+        if self[:_TELLING_VALUES].look_like_probabilities() and self.look_like_probabilities():
             warnings.warn(
                 "The scores are read as logits, but look like probabilities: all lie from 0 to 1. "
                 "A second softmax or sigmoid gives wrong results. If they are probabilities, "
@@ -113,7 +135,7 @@ class Outputs:
                 stacklevel=1,  # one place, so that Python doesn't repeat it for every caller
             )
 
-    def _look_like_probabilities(self) -> bool:
+    def look_like_probabilities(self) -> bool:
         values = self.values[:, -1] if self.is_sigmoid else self.values
         if values.min() < 0 or values.max() > 1:
             return False

@@ -6,7 +6,10 @@ from typing import Any
 import keras
 from keras import KerasTensor, layers, ops
 
-from est_cert._keras.graph import has_graph, producer_of
+from est_cert._keras.graph import has_graph, producer_of, with_xla_of
+from est_cert._keras.seeding import seeded
+
+_WIDEST = 4096
 
 
 @dataclass(frozen=True)
@@ -18,22 +21,62 @@ class FeatureView:
     n_scores: int
 
     @classmethod
-    def of(cls, model: keras.Model) -> "FeatureView | None":
+    def of(cls, model: keras.Model, widest: int | None = None) -> "FeatureView | None":
         """None if the model has no graph, or branches meet after its last weighted layer."""
         if (found := _split_model(model)) is None:
             return None
         head, both = found
-        scores, features = both.outputs
-        scores = layers.Flatten(dtype="float32")(scores)
-        row = ops.concatenate([scores, as_feature_rows(features)], axis=-1)
-        return cls(keras.Model(both.inputs[0], row, name=model.name), head, scores.shape[-1])
+        given = [keras.Input(one.shape[1:], dtype=one.dtype) for one in both.outputs]
+        scores = layers.Flatten(dtype="float32")(given[0])
+        row = ops.concatenate([scores, as_feature_rows(given[1], widest)], axis=-1)
+        return cls(_followed_by(both, given, row), head, scores.shape[-1])
 
 
-def as_feature_rows(features: Any) -> Any:
-    """Shape (N, D) in float32. A map or a sequence of tokens is averaged."""
+def _followed_by(model: keras.Model, given: list[KerasTensor], result: KerasTensor) -> keras.Model:
+    """The new steps get a model of their own, or their names may clash with a loaded model's."""
+    steps = keras.Model(given, result, name="est_cert_rows")
+    return keras.Model(model.inputs[0], steps(model.outputs), name=model.name)
+
+
+def feature_view_of(network: keras.Model) -> FeatureView | None:
+    """For the calibrators, which keep a sample of the features."""
+    with seeded(0):
+        if view := FeatureView.of(network, _WIDEST):
+            with_xla_of(network, view.network)
+    return view
+
+
+def checked_witness(witness: object) -> keras.Model:
+    """The witness as a model that gives one row for each image."""
+    if not isinstance(witness, keras.Model):
+        raise TypeError(f"witness must be a Keras 3 model; got {type(witness).__name__}.")
+    if not has_graph(witness) or len(witness.inputs) != 1 or len(witness.outputs) != 1:
+        raise ValueError(
+            "witness must be a Sequential or functional model, from one image to its embedding."
+        )
+    shape = witness.outputs[0].shape
+    if len(shape) == 2 and shape[1] <= _WIDEST:
+        return witness
+    with seeded(0):
+        given = [keras.Input(shape[1:], dtype=witness.outputs[0].dtype)]
+        return with_xla_of(
+            witness, _followed_by(witness, given, as_feature_rows(given[0], _WIDEST))
+        )
+
+
+def as_feature_rows(features: Any, widest: int | None = None) -> Any:
+    """Shape (N, D) in float32. A map or a sequence of tokens is averaged.
+
+    A flattened map can be far too wide to keep, so it is cut into parts that are added up.
+    """
     features = ops.cast(features, "float32")
-    inner_axes = tuple(range(1, len(features.shape) - 1))
-    return ops.mean(features, axis=inner_axes) if inner_axes else features
+    if inner_axes := tuple(range(1, len(features.shape) - 1)):
+        features = ops.mean(features, axis=inner_axes)
+    if widest is None or (width := features.shape[-1] or 0) <= widest:
+        return features
+    n_folds = -(-width // widest)
+    padded = ops.pad(features, [(0, 0), (0, -width % n_folds)])
+    return ops.sum(ops.reshape(padded, (-1, n_folds, padded.shape[-1] // n_folds)), axis=1)
 
 
 def _split_model(model: keras.Model) -> tuple[keras.Layer, keras.Model] | None:
@@ -42,7 +85,8 @@ def _split_model(model: keras.Model) -> tuple[keras.Layer, keras.Model] | None:
     if (found := _split_tensor(model.outputs[0])) is None:
         return None
     head, scores, features = found
-    features = layers.Identity(dtype="float32")(features)  # they may be the model's very input
+    # They may be the model's very input.
+    features = layers.Identity(dtype="float32", name="est_cert_features")(features)
     return head, keras.Model(model.inputs[0], [scores, features], name=model.name)
 
 
@@ -68,4 +112,5 @@ def _only_rescales(operation: Any) -> bool:
 
 def _repeat(tensor: KerasTensor, source: KerasTensor) -> KerasTensor:
     """The call that made ``tensor``, with its other arguments, on another source."""
-    return keras.Model(producer_of(tensor)[1][0], tensor)(source)
+    operation, (before,) = producer_of(tensor)
+    return keras.Model(before, tensor, name=f"est_cert_{operation.name}")(source)

@@ -57,7 +57,9 @@ def test_a_seed_repeats_a_run_and_the_files_agree(tmp_path):
     "flags",
     [
         "--method ensemble --members 2 --calibration isotonic --adversarial-epsilon 2.55",
-        "--method swag --samples 3 --calibration histogram --mixed-precision",
+        # Few images, since most CPUs only emulate bfloat16.
+        "--method swag --samples 2 --calibration histogram --mixed-precision --train-size 384 "
+        "--calibration-size 60 --test-size 100",
         "--method dropout --samples 3 --calibration surrogate",
         "--method ll_svi --calibration none",
     ],
@@ -73,4 +75,4 @@ def test_the_demo_shows_the_gain_under_shift(tmp_path):
     assert main(["demo", "--out", str(tmp_path)]) == 0
     records = json.loads((tmp_path / "results.json").read_text())["figures"]
     ece = {row["recalibration"]: row["ece"] for row in records if row["severity"] == 5}
-    assert ece["shift_aware"] < ece["temperature"] / 2
+    assert ece["feature_aware"] < ece["temperature"] / 2
