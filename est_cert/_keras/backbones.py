@@ -14,6 +14,7 @@ from keras import KerasTensor, layers, ops
 
 from est_cert._base.files import PathLike
 from est_cert._base.pixels import ImageShape
+from est_cert._keras.depthwise import with_depthwise_layers
 from est_cert._keras.graph import has_graph, producer_of, with_xla_of
 from est_cert._keras.model_files import load_keras_model
 from est_cert._keras.preprocessors import has_preprocessor, with_preprocessor
@@ -148,6 +149,7 @@ def _preset(name: str, images: KerasTensor) -> KerasTensor:
         raise ValueError(f"The preset {name} is not a backbone from images to features.")
     # As a plain graph, it keeps each layer's settings in files and clones.
     plain = keras.Model(network.inputs[0], network.outputs[0], name="pretrained")
+    plain = with_depthwise_layers(plain)
     features = _called(plain, scaling(images))
     if len(features.shape) == 3 and any(w.name in _CLASS_TOKENS for w in plain.weights):
         return features[:, 0]

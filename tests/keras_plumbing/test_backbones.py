@@ -4,6 +4,7 @@ import pytest
 from keras import layers
 
 from est_cert._keras.backbones import open_backbone
+from est_cert._keras.depthwise import with_depthwise_layers
 from est_cert._keras.model_entries import save_and_reopen
 
 X = np.random.default_rng(0).uniform(0, 255, (3, 8, 8, 3)).astype("float32")
@@ -41,3 +42,24 @@ def test_an_application_gets_its_familys_normalisation(name, monkeypatch, tmp_pa
     family = {"VGG16": "vgg16", "DenseNet121": "densenet", "MobileNetV2": "mobilenet_v2"}
     own = getattr(keras.applications, family.get(name, "efficientnet")).preprocess_input(X.copy())
     np.testing.assert_allclose(backbone(X), own.reshape(3, -1), atol=1e-3)
+
+
+class Block(layers.Layer):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def call(self, x):
+        return x + self.inner(x)
+
+
+def test_grouped_convolutions_become_depthwise_ones_that_compute_the_same(tmp_path):
+    def grouped():
+        return layers.Conv2D(3, 3, padding="same", groups=3, bias_initializer="ones", name="same")
+
+    images = keras.Input((8, 8, 3))
+    network = keras.Model(images, Block(Block(grouped()))(Block(grouped())(images)))
+    expected = network(X / 255)
+    plain = save_and_reopen(with_depthwise_layers(network), tmp_path / "b.keras")
+    assert [type(layer) for layer in plain.layers[1:]] == [layers.DepthwiseConv2D] * 2
+    np.testing.assert_allclose(plain(X / 255), expected, atol=1e-5)
