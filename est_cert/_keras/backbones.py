@@ -14,7 +14,7 @@ from keras import KerasTensor, layers, ops
 
 from est_cert._base.files import PathLike
 from est_cert._base.pixels import ImageShape
-from est_cert._keras.depthwise import use_depthwise_kernels
+from est_cert._keras.depthwise import with_depthwise_layers
 from est_cert._keras.graph import has_graph, producer_of, with_xla_of
 from est_cert._keras.model_files import load_keras_model
 from est_cert._keras.preprocessors import has_preprocessor, with_preprocessor
@@ -132,8 +132,8 @@ def _preset(name: str, images: KerasTensor) -> KerasTensor:
         import keras_hub
     except ImportError as error:
         raise ValueError(
-            f"{name} is neither a file nor a name in keras.applications, such as MobileNetV2. If "
-            "it is a KerasHub preset, install est_cert with its 'hub' extra."
+            f"{name} is not one of est_cert's networks, a file, or a name in keras.applications. "
+            "If it is a KerasHub preset, install est_cert with its 'hub' extra."
         ) from error
     try:
         with redirect_stdout(None):  # some converters print every weight's name
@@ -149,7 +149,8 @@ def _preset(name: str, images: KerasTensor) -> KerasTensor:
         raise ValueError(f"The preset {name} is not a backbone from images to features.")
     # As a plain graph, it keeps each layer's settings in files and clones.
     plain = keras.Model(network.inputs[0], network.outputs[0], name="pretrained")
-    features = _called(use_depthwise_kernels(plain), scaling(images))
+    plain = with_depthwise_layers(plain)
+    features = _called(plain, scaling(images))
     if len(features.shape) == 3 and any(w.name in _CLASS_TOKENS for w in plain.weights):
         return features[:, 0]
     return _pooled(features)

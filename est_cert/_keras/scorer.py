@@ -24,7 +24,10 @@ from est_cert._keras.graph import Shape, allows_xla, check_model, image_shape_of
 from est_cert._keras.heads import check_claimed_logits, checked_probabilities
 from est_cert._keras.inference import Inference, conform
 from est_cert._keras.logits import LogitView
+from est_cert._keras.prefetch import one_ahead
 from est_cert.corruptions import corrupt
+
+_PREPROCESSED_AT_ONCE = 64
 
 Measure = Callable[[np.ndarray], np.ndarray]  # from images to one row for each
 
@@ -72,7 +75,7 @@ class Scorer:
         model: Classifier,
         from_logits: bool = False,
         preprocess: keras.Layer | None = None,
-        batch_size: int = 64,
+        batch_size: int | None = None,
         *,
         multi_label: bool = False,
         reads_features: bool = False,
@@ -146,7 +149,9 @@ class Scorer:
 
     def scores(self, x: Images) -> np.ndarray:
         self.refresh()
-        return np.concatenate([self._of_chunk(images)[0] for images, _ in read_chunks(x)])
+        return np.concatenate(
+            [self._of_chunk(images)[0] for images, _ in one_ahead(read_chunks(x))]
+        )
 
     def verify(self, images: np.ndarray) -> None:
         """Refuse a model that is random, or whose own ``predict`` differs from what we run."""
@@ -195,19 +200,25 @@ class Scorer:
         weights: list[Any] = []
         extremes: list[float] = []
         chunks = read_weighted_chunks(x, y, sample_weight, labelled=labelled)
-        for images, chunk_labels, chunk_weights in chunks:
-            if verify and not labels:
+
+        def versions() -> Iterator[tuple[ShiftKey, np.ndarray, np.ndarray | None]]:
+            for images, chunk_labels, chunk_weights in chunks:
+                seeds = [*seed, len(labels)]
+                labels.append(chunk_labels)
+                weights.append(chunk_weights)
+                extremes.extend([float(images.min()), float(images.max())])
+                corrupted = _corrupted(images, shifts, value_range, seeds)
+                for key, version in zip(parts, chain([images], corrupted)):
+                    yield key, version, statistics(version) if statistics else None
+
+        # The host reads and corrupts the next images while the network is busy with these.
+        for key, images, described in one_ahead(versions()):
+            if verify and not parts[CLEAN]:
                 self.verify(images)
-            corrupted = _corrupted(images, shifts, value_range, [*seed, len(labels)])
-            for key, version in zip(parts, chain([images], corrupted)):
-                outputs = self._outputs(version, key in features)
-                described = statistics(version) if statistics else None
-                parts[key].append(digest(replace(outputs, pixel_statistics=described)))
-                if advance:
-                    advance(len(images))
-            labels.append(chunk_labels)
-            weights.append(chunk_weights)
-            extremes += float(images.min()), float(images.max())
+            outputs = self._outputs(images, key in features)
+            parts[key].append(digest(replace(outputs, pixel_statistics=described)))
+            if advance:
+                advance(len(images))
         sets = {key: Outputs.joined(parts.pop(key)) for key in list(parts)}
         clean = sets.pop(CLEAN)
         indices = clean.checked_labels(np.concatenate(labels)) if labelled else None
@@ -249,7 +260,7 @@ class Scorer:
         # Regrouped, since preprocessing may enlarge the images a great deal.
         batches = (
             (self._preprocessing.run(images[rows], self.batch_size), None)
-            for rows in row_blocks(len(images), 1, self.batch_size)
+            for rows in row_blocks(len(images), 1, self.batch_size or _PREPROCESSED_AT_ONCE)
         )
         return np.concatenate([predict(chunk) for chunk, _ in regroup(batches)])
 

@@ -80,7 +80,9 @@ class CalibratedModel(Saved):
     resize : "bilinear", "antialiased", "nearest", "bicubic", "crop" or "pad"
         How image files were brought to the model's size. It is saved, for ``est-cert predict``;
         arrays are never resized. The default is that of Keras's loader.
-    batch_size : int
+    batch_size : int, optional
+        Images in each forward pass. By default it suits the device. It is halved if memory
+        runs out.
     seed : int
         For the corruptions.
 
@@ -137,7 +139,7 @@ class CalibratedModel(Saved):
         severities: Sequence[float] | str | None = None,
         class_names: Sequence[str] | None = None,
         resize: str = "bilinear",
-        batch_size: int = 64,
+        batch_size: int | None = None,
         seed: int = 0,
     ) -> None:
         if not isinstance(method, Calibrator):
@@ -151,7 +153,7 @@ class CalibratedModel(Saved):
         self.class_names = None if class_names is None else [str(name) for name in class_names]
         check_choice("resize", resize, RESIZINGS)
         self.resize = resize
-        self.batch_size = check_count("batch_size", batch_size)
+        self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self.seed = check_count("seed", seed, minimum=0)
         if not isinstance(sets, ConformalSets | None):
             raise TypeError(

@@ -5,6 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 from est_cert._keras.backbones import open_backbone
+from est_cert._keras.depthwise import with_depthwise_layers
 from est_cert._keras.model_entries import save_and_reopen
 
 X = np.random.default_rng(0).uniform(0, 255, (3, 8, 8, 3)).astype("float32")
@@ -45,9 +46,30 @@ def test_an_application_gets_its_familys_normalisation(name, monkeypatch, tmp_pa
 
 
 def test_grouped_convolutions_keep_their_numbers_and_leave_xla_if_they_are_depthwise(tmp_path):
-    convs = [layers.Conv2D(6, 3, 2, "same", groups=3), layers.Conv2D(4, 3, groups=2)]
+    convs = [layers.Conv2D(3, 3, 2, "same", groups=3), layers.Conv2D(6, 3, groups=3)]
     model = keras.Sequential([keras.Input((8, 8, 3)), *convs])
     opened = save_and_reopen(save_and_reopen(model, tmp_path / "a.keras"), tmp_path / "b.keras")
     np.testing.assert_allclose(opened(X), model(X), atol=1e-3)
     graph = tf.function(opened).get_concrete_function(X).graph
     assert [op.type for op in graph.get_operations()].count("DepthwiseConv2dNative") == 1
+
+
+class Block(layers.Layer):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def call(self, x):
+        return x + self.inner(x)
+
+
+def test_grouped_convolutions_become_depthwise_ones_that_compute_the_same(tmp_path):
+    def grouped():
+        return layers.Conv2D(3, 3, padding="same", groups=3, bias_initializer="ones", name="same")
+
+    images = keras.Input((8, 8, 3))
+    network = keras.Model(images, Block(Block(grouped()))(Block(grouped())(images)))
+    expected = network(X / 255)
+    plain = save_and_reopen(with_depthwise_layers(network), tmp_path / "b.keras")
+    assert [type(layer) for layer in plain.layers[1:]] == [layers.DepthwiseConv2D] * 2
+    np.testing.assert_allclose(plain(X / 255), expected, atol=1e-5)

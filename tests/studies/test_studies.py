@@ -9,13 +9,15 @@ from est_cert.cli import main
 from est_cert.corruptions import corrupt
 from est_cert.metrics import expected_calibration_error
 from est_cert.studies import shift_study
+from est_cert.studies._certainty._lines import PRESETS as LINES
 from est_cert.studies._certainty._lines import Line
 from est_cert.studies._certainty._report import _cautions
 from est_cert.studies._methods import MethodSettings, train_method
 from est_cert.studies._shift._cases import PRESETS
 from est_cert.studies._shift._logits import SHIFT_AWARE, CaseLogits
 from est_cert.studies._study import mean_of
-from est_cert.training import Recipe, _ensemble
+from est_cert.training import Recipe
+from est_cert.training._fitter import Fitter
 from tests.support import SimulatedNetwork, digits, trained_cnn
 
 
@@ -42,16 +44,16 @@ def test_the_quick_certainty_study_and_its_redrawing(tmp_path, capsys):
 
 
 def test_a_dropout_network_that_failed_to_learn_is_retrained(monkeypatch):
-    fit, attempts = _ensemble.fit, []
+    fit, attempts = Fitter.fit, []
 
-    def learns_at_the_second_attempt(model, *arguments):
+    def learns_at_the_second_attempt(fitter, model, *arguments, **options):
         attempts.append(model)
         if len(attempts) == 1:
             model.set_weights([np.zeros_like(weight) for weight in model.get_weights()])
         else:
-            fit(model, *arguments)
+            fit(fitter, model, *arguments, **options)
 
-    monkeypatch.setattr(_ensemble, "fit", learns_at_the_second_attempt)
+    monkeypatch.setattr(Fitter, "fit", learns_at_the_second_attempt)
     data = digits()
     settings = MethodSettings(network="mlp", method="dropout", recipe=Recipe(epochs=6), n_samples=2)
     dropout = train_method(settings, data.train, data.calibration, 10, retrain_weak=True)
@@ -139,6 +141,12 @@ def test_the_tested_family_never_reaches_the_shift_aware_fit(monkeypatch):
 
 def test_the_full_presets_test_on_the_papers_corruptions_and_never_on_the_surrogate():
     table_6 = """brightness defocus_blur elastic_transform fog frost gaussian_blur gaussian_noise
-        glass_blur impulse_noise pixelate saturate shot_noise spatter speckle_noise zoom_blur"""
+        glass_blur impulse_noise pixelate saturate shot_noise spatter speckle_noise translation
+        zoom_blur"""
     for case in (PRESETS["cpu"][0], PRESETS["paper"][0]):
         assert (case.surrogate, sorted(case.tested)) == ("contrast", table_6.split())
+
+
+def test_swag_has_the_reports_momentum_for_each_network():
+    momenta = {line.name: line.training_of("swag", 0).recipe.momentum for line in LINES["paper"]}
+    assert (momenta["lenet5"], momenta["vgg16"]) == (0.9, 0.5)
