@@ -16,6 +16,7 @@ GROUPS = (
     "arrays",
     "calibrators",
     "guarantees",
+    "features",
     "corruptions",
     "training",
     "epochs",
@@ -23,15 +24,18 @@ GROUPS = (
     "passes",
     "growth",
 )
-WITH_PEERS = ("arrays", "calibrators", "guarantees", "corruptions")
+WITH_PEERS = ("arrays", "calibrators", "guarantees", "features", "corruptions")
 
 
 def peer_python() -> Path:
-    """These groups need no Keras, so est_cert is imported there from the checkout."""
+    """These groups need no TensorFlow, so est_cert is imported there from the checkout."""
     python, stamp = PEERS / "bin" / "python", PEERS / "installed"
     if not stamp.exists() or stamp.read_text() != PEER_LIST.read_text():
         venv.create(PEERS, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", PEER_LIST], check=True)
+        pip = [str(python), "-m", "pip", "--quiet"]
+        subprocess.run([*pip, "install", "-r", str(PEER_LIST)], check=True)
+        # laplace-torch asks for it but doesn't use it, and beside a CPU build of torch it fails.
+        subprocess.run([*pip, "uninstall", "--yes", "torchvision"], check=True)
         stamp.write_text(PEER_LIST.read_text())
     return python
 

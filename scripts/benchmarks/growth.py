@@ -8,9 +8,16 @@ import numpy as np
 from scipy.special import softmax
 
 from est_cert._base.process import configure_process
-from est_cert.calibration import TemperatureScaling
+from est_cert.calibration import FeatureAwareCalibration, TemperatureScaling
 from est_cert.metrics import expected_calibration_error, summarize
-from scripts.benchmarks.timing import Work, overconfident_logits, peak_megabytes, race, report
+from scripts.benchmarks.timing import (
+    Work,
+    clustered_features,
+    overconfident_logits,
+    peak_megabytes,
+    race,
+    report,
+)
 
 
 def grow(work: str, size: int, make: Callable[[int], Work], input_megabytes: float) -> None:
@@ -30,6 +37,23 @@ def on_arrays() -> None:
     }
     for name, make in works.items():
         grow(f"{name}, 10,000,000 x 10", len(labels), make, logits.nbytes / 1e6)
+
+
+def on_features() -> None:
+    features, labels = clustered_features(101_000, 1280, 10)
+    head = np.stack([features[labels == label].mean(axis=0) for label in range(10)], axis=1)
+    (old, new), fit = np.split(features, [1000]), FeatureAwareCalibration(from_logits=True).fit
+    fitted = fit(old @ head, labels[:1000], features=old)
+    new += head[:, 0] + 0.5  # a shift
+
+    def judge(n_rows: int) -> np.ndarray:
+        logits, some = new[:n_rows] @ head, new[:n_rows]
+        adapted = fitted.adapted_to(logits, features=some)
+        assert adapted.is_shifted_
+        return adapted.predict_confidence(logits, features=some)
+
+    work = "Feature-aware adapting and judging, 100,000 x 1,280"
+    grow(work, len(new), lambda n_rows: partial(judge, n_rows), new.nbytes / 1e6)
 
 
 def on_streamed_images() -> None:
@@ -55,4 +79,5 @@ if __name__ == "__main__":
     configure_process()
     warnings.simplefilter("ignore")
     on_arrays()
+    on_features()
     on_streamed_images()

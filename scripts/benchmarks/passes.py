@@ -52,6 +52,20 @@ def compare_jobs(name: str, side: int, n_images: int) -> None:
     report_job(f"Audit, {size}", lambda: audit(network, (x, y), progress=False), seconds)
 
 
+def compare_feature_fit(n_images: int) -> None:
+    """From the bare network to a fitted model, so tracing counts on both sides."""
+    import keras
+
+    from est_cert import CalibratedModel
+
+    (x, y), build = images(n_images, 224), keras.applications.ResNet50
+    first, second = (build(weights=None, classes=10) for _ in range(2))
+    plain = timed(lambda: first.predict(x, verbose=0))
+    ours = timed(lambda: CalibratedModel(second, method="feature_aware").fit(x, y))
+    work = f"Feature-aware fit, ResNet-50, {n_images:,} images of 224 px"
+    report(work, "its own `predict`", ours, plain, "", cost=True)
+
+
 def compare_swag(name: str, n_images: int) -> None:
     from est_cert.methods import SWAGModel, SWAGPosterior
     from est_cert.networks import FACTORIES
@@ -71,6 +85,7 @@ def compare_swag(name: str, n_images: int) -> None:
 if __name__ == "__main__":
     configure_process()
     warnings.simplefilter("ignore")  # the networks are untrained, and the calibrators say so
+    compare_feature_fit(400)
     compare_swag("resnet20", 512)
     compare_jobs("resnet20", 32, 1000)
     compare_jobs("small_cnn", 224, 48)

@@ -63,3 +63,13 @@ def overconfident_logits(n_rows: int, n_classes: int) -> tuple[np.ndarray, np.nd
     logits[np.arange(n_rows), labels] += signal
     logits *= np.float32(1.5 * signal)
     return logits, labels
+
+
+def clustered_features(n_rows: int, width: int, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Classes that overlap a little."""
+    rng = np.random.default_rng(0)
+    centres = rng.standard_normal((n_classes, width), np.float32) * np.float32(1.6 / width**0.25)
+    labels = rng.integers(n_classes, size=n_rows)
+    features = rng.standard_normal((n_rows, width), np.float32)
+    features += centres[labels]
+    return features, labels

@@ -9,8 +9,8 @@ from est_cert._base.blocks import row_blocks
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs, log_softmax, softmax
 from est_cert._base.saving import Saved
+from est_cert.calibration._feature_aware._neighbours import nearest
 from est_cert.calibration._feature_aware._projection import Projection
-from est_cert.calibration._neighbours import nearest
 
 _BLOCK_VALUES = 2**22
 _TIE = 1e-6  # keeps a weight where all the neighbours are equally near

@@ -12,12 +12,12 @@ from scipy.sparse import csr_array, diags_array
 from est_cert._base.blocks import row_blocks
 from est_cert._base.features import TINY
 from est_cert._base.outputs import Outputs, softmax
+from est_cert.calibration._feature_aware._neighbours import nearest
 from est_cert.calibration._feature_aware._projection import Projection
 from est_cert.calibration._feature_aware._reference import Reference, axis_count
 from est_cert.calibration._feature_aware._ridge import Ridge, centred, one_hot
 from est_cert.calibration._feature_aware._second_opinion import Head, SecondOpinion, bounded_logits
 from est_cert.calibration._feature_aware._settings import Settings
-from est_cert.calibration._neighbours import nearest
 
 _LABEL_WEIGHT = 5.0  # of a labelled image of the batch, in unlabelled ones
 _REFERENCE_ROWS = 200  # the calibration images together count as at most this many

@@ -1,4 +1,4 @@
-"""Nearest neighbours, for the methods that read features."""
+"""Nearest neighbours."""
 
 import numpy as np
 
