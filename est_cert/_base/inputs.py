@@ -126,6 +126,8 @@ def check_label_columns(values: ArrayLike, scores_shape: tuple[int, ...], name: 
         raise ValueError(
             f"A head of several sigmoids is multi-label, so {name} must hold a 0 or 1 for each row "
             f"and label, in shape {scores_shape}; got {labels.shape}."
+            + " If each image has one class, give those one-hot."
+            * (labels.ndim == 1)
         )
     if (bad := (labels != 0) & (labels != 1)).any():
         raise ValueError(

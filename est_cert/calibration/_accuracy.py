@@ -19,9 +19,6 @@ class AccuracyEstimate:
         From 0 to 1.
     low, high : float
         The ends of its 95% interval.
-    labels_needed : int
-        If the interval is over 20 points wide, about how many labelled images would bring it to
-        that width. Otherwise 0.
     """
 
     accuracy: float
@@ -30,7 +27,7 @@ class AccuracyEstimate:
 
     @property
     def labels_needed(self) -> int:
-        """See the class's attributes."""
+        """About how many labelled images would narrow the interval to 20 points; 0 if it is."""
         if self.high - self.low <= USABLE_WIDTH:
             return 0
         nearest_half = min(max(0.5, self.low), self.high)  # what labels alone need, at the worst

@@ -43,8 +43,8 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
     Examples
     --------
     >>> from est_cert.calibration import CALIBRATORS
-    >>> [key for key, kind in CALIBRATORS.items() if kind.adapts][0]
-    'surrogate'
+    >>> CALIBRATORS["feature_aware"].adapts, CALIBRATORS["vector"].keeps_class
+    (True, False)
     """
 
     titles: ClassVar[dict[str, str]]

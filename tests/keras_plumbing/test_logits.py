@@ -102,5 +102,5 @@ def test_a_subclassed_model_falls_back_and_warns_if_saturated():
 
 
 def test_independent_sigmoids_are_not_taken_for_a_softmax():
-    with pytest.raises(ValueError, match="a sigmoid for each class"):
+    with pytest.raises(ValueError, match="multi-label.*one-hot"):
         CalibratedModel(sequential(identity_dense("sigmoid"))).fit(LOGITS, Y)

@@ -88,7 +88,11 @@ def test_sets_come_from_scores_that_no_fit_has_touched():
 
 
 def test_the_class_that_a_calibrator_changes_is_the_one_given():
-    model = calibrated_cnn("vector")
+    favour = layers.Rescaling(1, [4.0] + [0.0] * 9)  # of class 0, which vector scaling takes back
+    biased = keras.Sequential(
+        [keras.Input((8, 8, 1)), trained_cnn(), layers.Activation(keras.ops.log), favour]
+    )
+    model = CalibratedModel(biased, method="vector", from_logits=True).fit(*digits().calibration)
     classes = model.predict(FOGGY).argmax(axis=1)
     assert (classes != model.scores(FOGGY).argmax(axis=1)).any()
     np.testing.assert_array_equal(classes, model.calibrator_.predict(model.scores(FOGGY)))

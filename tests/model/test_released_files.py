@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import est_cert
+from est_cert.methods import MCDropout, VariationalModel
 
 SAVED = Path(__file__).parent / "saved"
 QUESTIONS = {
@@ -15,6 +16,8 @@ QUESTIONS = {
     ".confidence": lambda model, x, batch: model.predict_confidence(batch),
     ".estimate": lambda model, x, batch: astuple(model.estimate_accuracy(batch)),
     ".adapted": lambda model, x, batch: model.adapted_to(batch[::2]).predict_confidence(x),
+    ".sets": lambda model, x, batch: model.predict_set(x, 0.8),
+    ".foreign": lambda model, x, batch: model.observe(batch).foreignness,
     ".top_k": lambda model, x, batch: model.predict_top_k_confidence(x),
 }
 
@@ -25,7 +28,7 @@ QUESTIONS = {
 )
 def test_they_give_the_same_numbers_also_when_saved_again(path, tmp_path):
     expected, model = np.load(path.with_name("expected.npz")), est_cert.load(path)
-    is_random = hasattr(getattr(model, "model", None), "seed")
+    is_random = isinstance(getattr(model, "model", None), MCDropout | VariationalModel)
     if is_random and keras.backend.backend() == "jax":
         pytest.skip("each backend draws its own random numbers")
     model.save(tmp_path / "again.estcert")

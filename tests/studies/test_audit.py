@@ -40,7 +40,7 @@ def test_the_verdict_on_models_whose_truth_is_known(temperature, n_rows, words, 
 
 
 def test_no_winner_is_named_within_noise():
-    assert "there is no winner" in " ".join(verdict_for(1, 300).sentences)
+    assert "there is no winner" in " ".join(verdict_for(1, 300).comparisons)
 
 
 def test_per_class_figures_match_a_count():
