@@ -1,6 +1,7 @@
 """`Outputs` as symbolic tensors, in which a calibrator restates itself for export.
 
 Only ops that survive LiteRT and ONNX are used, and every tensor keeps two axes: (N, K) or (N, 1).
+In a sum of both, the column goes first: Keras 3.13 takes a second (N, 1) for a bias if N equals K.
 """
 
 from types import ModuleType

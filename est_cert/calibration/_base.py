@@ -251,7 +251,7 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         # A share of the way to the uniform row, or to the one-hot row; the other share is 0.
         down = ops.relu(current - wanted) / ops.maximum(current - chance, _FLOAT32_MARGIN)
         up = ops.relu(wanted - current) / ops.maximum(1 - current, _FLOAT32_MARGIN)
-        return (1 - down - up) * proba + down * chance + up * outputs.is_top
+        return down * chance + (1 - down - up) * proba + up * outputs.is_top
 
     @classmethod
     def _fields(cls, is_fitted: bool) -> list[str]:

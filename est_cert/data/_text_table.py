@@ -79,16 +79,28 @@ def _columns(frame: pd.DataFrame, header: list[str]) -> list[Column]:
 def _split(lines: list[str]) -> tuple[str, Rows]:
     """By the first delimiter that parts most of the later rows, which lie below any title."""
     for delimiter in _DELIMITERS + ",":  # the last is for a table of one column
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        try:
-            split = [(reader.line_num, list(map(stripped, cells))) for cells in reader]
-        except csv.Error:  # a cell past the module's limit: this is not the delimiter
-            split = []
-        rows = {line: cells for line, cells in split if any(cells)}
-        later = list(rows.values())[len(rows) // 2 :]
+        later = list((rows := _rows(lines, delimiter)).values())[len(rows) // 2 :]
         if 2 * sum(len(cells) > 1 for cells in later) > len(later):
             break
+    # A bar or a semicolon may lie only within cells, as in a set of classes. The header tells.
+    if delimiter in "|;" and not _has_known_header(rows):
+        by_commas = _rows(lines, ",")
+        if _has_known_header(by_commas):
+            return ",", by_commas
     return delimiter, rows
+
+
+def _has_known_header(rows: Rows) -> bool:
+    return any(len(cells) > 1 and any(map(role_of, cells)) for cells in islice(rows.values(), 8))
+
+
+def _rows(lines: list[str], delimiter: str) -> Rows:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    try:
+        split = [(reader.line_num, list(map(stripped, cells))) for cells in reader]
+    except csv.Error:  # a cell past the module's limit: this is not the delimiter
+        return {}
+    return {line: cells for line, cells in split if any(cells)}
 
 
 def _width(cells: list[str]) -> int:

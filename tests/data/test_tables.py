@@ -250,3 +250,11 @@ def test_the_marks_that_predict_adds_are_no_scores(tmp_path, extra):
     np.save(tmp_path / "y.npy", TWO)
     found = read_predictions(path, labels=tmp_path / "y.npy")
     assert found.summarize() == pytest.approx(summarize_confidence(top == TWO, sure))
+
+
+@pytest.mark.parametrize("mark", "|;")
+def test_another_separator_within_the_cells_is_only_text(mark, tmp_path):
+    rows = [f"{y},{top},{sure},cat{mark}dog" for y, top, sure in zip(Y, TOP, SURE)]
+    (path := tmp_path / "t.csv").write_text("\n".join(["label,pred,confidence,set", *rows]))
+    found = read_predictions(path)
+    np.testing.assert_allclose(found.summarize()["accuracy"], np.mean(Y == TOP))

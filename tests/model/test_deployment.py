@@ -145,3 +145,15 @@ def test_an_op_that_onnx_lacks_is_an_error_and_leaves_no_file(tmp_path):
     with pytest.raises(ValueError, match="can't be exported to ONNX.*Erfinv"):
         CalibratedModel(network).fit(*CALIBRATION).export(tmp_path / "model.onnx", "onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("case", [*CASES, *MORE_CASES, "adapted feature_aware"])
+def test_a_batch_with_as_many_images_as_classes_is_no_different(case):
+    model = fitted(case).to_keras()
+    x = X[-max(2, model.output_shape[1]) :]
+    np.testing.assert_allclose(model(x), fitted(case).predict(x), atol=1e-4)
+    # Whatever this Keras does, no sum may be one that Keras 3.13 would take for a bias.
+    for step in (one for one in model.operations if type(one).__name__ == "Add"):
+        first, second = step._inbound_nodes[0].arguments.args
+        if isinstance(second, keras.KerasTensor) and second.shape[-1] == 1:
+            assert getattr(first, "shape", ())[-1:] in ((), (1,))

@@ -6,7 +6,7 @@ import pytest
 from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Scored
 from est_cert.cli._parser import build_parser
-from est_cert.studies._audit._measure import Audit, _rows_to_certify
+from est_cert.studies._audit._measure import Audit, _rows_to_certify, leaders
 from est_cert.studies._audit._next_step import flags_of, next_commands
 from est_cert.studies._audit._verdict import reach_verdict
 from tests.support import overconfident
@@ -78,3 +78,9 @@ def test_the_next_command_repeats_how_the_audit_read_its_inputs():
     wanted = {"model": "my net.h5", "calibration": "surrogate", "image_size": [9, 7]}
     assert parsed.items() >= (reading | wanted | {"class_names": "a b,c"}).items()
     assert parsed["out"] in shlex.split(predict) and "--adapt" in predict
+
+
+def test_among_many_equal_methods_luck_seldom_leaves_the_simplest_out():
+    rng = np.random.default_rng(0)
+    trials = (dict(enumerate(rng.random((11, 200)))) for _ in range(400))
+    assert np.mean([0 not in leaders(losses) for losses in trials]) < 0.05

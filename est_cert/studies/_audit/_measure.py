@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from scipy.stats import norm
 
 from est_cert._base.scored import CLEAN, Scored, ShiftKey
 from est_cert.calibration import ConformalSets
@@ -151,7 +152,11 @@ def leaders(losses: Mapping[str, np.ndarray]) -> list[str]:
     every image the same confidence. Differences are paired by image.
     """
     best = min(losses.values(), key=np.mean)
-    return [method for method, own in losses.items() if _mean_interval(own - best)[0] <= 0]
+    # Bonferroni's correction, since the best of many is ahead partly by luck.
+    reach = norm.isf(0.025 / max(1, len(losses) - 1)) / np.sqrt(len(best))
+    return [
+        name for name, own in losses.items() if np.mean(own - best) <= reach * np.std(own - best)
+    ]
 
 
 def auroc(correct: np.ndarray, confidence: np.ndarray) -> float:
