@@ -27,10 +27,12 @@ nav:
   - index.md
   - Manual:
       - own-model.md
+      - shift.md
       - calibration.md
       - metrics.md
-      - shift.md
       - guarantees.md
+      - degraded.md
+      - training.md
       - methods.md
       - corruptions.md
       - studies.md

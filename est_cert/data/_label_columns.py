@@ -24,7 +24,7 @@ def read_label_columns(
         if len(listed := names.texts()) != len(set(listed)):
             raise ValueError("a file is listed twice. Give each file one row.")
         lists = [column for column in others if role_of(column.name) == "label"]
-        if lists or len(others) == 1:
+        if lists or (len(others) == 1 and not set(others[0].texts()) <= {"0", "1"}):
             marks, label_names = _from_lists((lists or others)[0], label_names, str(path))
         else:
             marks, label_names = _from_columns(others, label_names, str(path))

@@ -84,3 +84,10 @@ def test_tables_of_several_labels(table, tmp_path):
     images = open_images(tmp_path, labels=path, class_names=["cat", "dog"], multi_label=True)
     assert images.names == ["a.png", "b.png", "c.png"]
     assert images.labels.tolist() == [[1, 1], [0, 0], [0, 1]]
+
+
+def test_a_lone_column_of_marks_is_one_label_and_not_two_named_0_and_1(tmp_path):
+    for name in "ab":
+        Image.new("L", (4, 4)).save(tmp_path / f"{name}.png")
+    (path := tmp_path / "labels.csv").write_text("file,dog,cat\na.png,1,\nb.png,0,\n")
+    assert open_images(tmp_path, labels=path, multi_label=True).class_names == ["dog"]

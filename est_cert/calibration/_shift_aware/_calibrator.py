@@ -41,7 +41,7 @@ class ShiftAwareCalibration(ShiftCalibrator):
 
     Adapting first tests whether the images have changed, in a way that ignores the class mix.
     If they have, it takes confidence from the classes into which errors have piled, as far as a
-    changed mix can't explain the pile. docs/shift.md gives the method and its limits.
+    changed mix can't explain the pile. docs/degraded.md gives the method and its limits.
 
     Parameters
     ----------

@@ -12,7 +12,7 @@ def doubt_about_raw_pixels(model: Classifier) -> str | None:
     """Why the model may not take pixels from 0 to 255, as the start of a sentence."""
     if not (networks := networks_of(model)):
         return "The model doesn't show its pixel scale"
-    if any(isinstance(p, layers.Rescaling | layers.Normalization) for p in all_layers(networks[0])):
+    if any(map(_scales, all_layers(networks[0]))):
         return None
     # preprocess_input leaves plain operations, or sits in a Lambda.
     steps = getattr(networks[0], "operations", None) or networks[0].layers
@@ -20,6 +20,11 @@ def doubt_about_raw_pixels(model: Classifier) -> str | None:
         if isinstance(step, layers.Lambda) or not isinstance(step, layers.Layer):
             return None
     return "The model has no Rescaling or Normalization layer"
+
+
+def _scales(layer: layers.Layer) -> bool:
+    is_converter = type(layer).__name__.endswith("ImageConverter")  # KerasHub's
+    return is_converter or isinstance(layer, layers.Rescaling | layers.Normalization)
 
 
 def size_it_resizes_to(model: Classifier) -> tuple[int, int] | None:
