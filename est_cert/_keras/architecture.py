@@ -46,5 +46,25 @@ def is_fully_described(model: keras.Model) -> bool:
     return has_graph(model) and not own_objects(model)
 
 
+def is_same_chain(first: keras.Model, second: keras.Model) -> bool:
+    """Whether both run the very same layers, or equal ones without weights, one after another."""
+    chain = _chain(first)
+    return chain is not None and chain == _chain(second)
+
+
+def _chain(model: keras.Model) -> list[Any] | None:
+    steps, tensor = [], model.outputs[0]
+    while tensor is not model.inputs[0]:
+        layer, index, output = tensor._keras_history
+        call = layer._inbound_nodes[index].arguments
+        if len(call.keras_tensors) != 1 or len(call.args) != 1:
+            return None
+        is_plain = isinstance(layer, keras.Layer) and not layer.weights and _is_stock_leaf(layer)
+        what = (type(layer), repr(layer.get_config() | {"name": ""})) if is_plain else id(layer)
+        steps.append((what, output, repr(call.kwargs)))
+        (tensor,) = call.keras_tensors
+    return [*steps, tensor.shape, tensor.dtype]
+
+
 def _is_stock_leaf(layer: keras.Layer) -> bool:
     return not isinstance(layer, keras.Model) and not own_objects(layer)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from est_cert._keras.architecture import architecture_of, is_fully_described
+from est_cert._keras.architecture import architecture_of, is_fully_described, is_same_chain
 from est_cert._keras.graph import has_graph, producer_of, with_xla_of
 from est_cert._keras.seeding import seeded
 
@@ -56,10 +56,11 @@ def joined(trunk: keras.Model, head: keras.Model) -> keras.Model:
 
 def is_same_trunk(first: keras.Model, second: keras.Model) -> bool:
     """Whether they use the very same variables, in the same way."""
-    return (
-        list(map(id, first.weights)) == list(map(id, second.weights))
-        and is_fully_described(first)
-        and architecture_of(first) == architecture_of(second)
+    if list(map(id, first.weights)) != list(map(id, second.weights)):
+        return False
+    # A large backbone takes a second to describe, and is mostly one shared step of a chain.
+    return is_same_chain(first, second) or (
+        is_fully_described(first) and architecture_of(first) == architecture_of(second)
     )
 
 

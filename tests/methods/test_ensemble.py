@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -28,3 +29,20 @@ def test_bad_members_are_refused():
         DeepEnsemble([small_cnn(), small_cnn(n_outputs=3)])
     with pytest.raises(TypeError, match=r"models\[0\] must be a Keras 3 model"):
         DeepEnsemble(["model.keras"])
+
+
+def test_members_that_feed_one_backbone_differently_are_not_run_as_one():
+    backbone, x = keras.layers.Dense(4, trainable=False), np.eye(3, dtype="float32")
+    members = [
+        keras.Sequential(
+            [
+                keras.Input((3,)),
+                keras.layers.Rescaling(scale),
+                backbone,
+                keras.layers.Dense(2, "softmax"),
+            ]
+        )
+        for scale in (1, 5)
+    ]
+    mean = np.mean([member(x) for member in members], axis=0)
+    np.testing.assert_allclose(DeepEnsemble(members).predict(x), mean, atol=1e-6)
