@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from sklearn.utils.extmath import randomized_svd
 
 from est_cert._base.features import TINY, class_sums, unit
 from est_cert._base.saving import Saved
@@ -29,8 +28,7 @@ class Familiar(Saved):
         _, labels, counts = np.unique(labels, return_inverse=True, return_counts=True)
         centres = class_sums(rows, labels, len(counts)) / counts[:, None].astype(np.float32)
         residuals = rows - centres[labels]
-        n_axes = min(_N_AXES, *rows.shape)
-        _, spreads, axes = randomized_svd(residuals, n_axes, n_iter=1, random_state=0)
+        spreads, axes = _leading_axes(residuals)
         floor = _SHRINKAGE * np.vdot(residuals, residuals) / rows.shape[1] + TINY
         axes = axes.T * np.sqrt(1 - np.sqrt(floor / (spreads**2 + floor)))
         mean = rows.mean(axis=0)
@@ -55,6 +53,19 @@ class Familiar(Saved):
         count = min(_N_NEIGHBOURS, len(self.points))
         closest = np.partition(with_points, -count, axis=1)[:, -count:].mean(axis=1)
         return np.column_stack([squares + nearest, -closest / np.sqrt(squares)])
+
+
+def _leading_axes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Singular values and right vectors, by Halko et al.'s random sketch with one power step.
+
+    scikit-learn's takes turns between NumPy's and SciPy's BLAS, whose threads then compete.
+    """
+    is_wide = len(rows) < rows.shape[1]
+    tall = rows.T if is_wide else rows
+    start = np.random.RandomState(0).normal(size=(tall.shape[1], min(_N_AXES, *rows.shape) + 10))
+    basis = np.linalg.qr(tall @ (tall.T @ (tall @ start.astype(np.float32))))[0]
+    right, spreads, left = np.linalg.svd(tall.T @ basis, full_matrices=False)
+    return spreads[:_N_AXES], (left @ basis.T if is_wide else right.T)[:_N_AXES]
 
 
 def _whitened(rows: np.ndarray, axes: np.ndarray) -> np.ndarray:

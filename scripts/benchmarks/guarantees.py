@@ -91,7 +91,7 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="mapie")
     for name in ("lac", "aps", "raps"):
         prediction_sets(name, 5000, 10)
-        prediction_sets(name, 10_000, 1000)
+        prediction_sets(name, 20_000, 1000)  # MAPIE's RAPS needs two rows of every class
     classwise_error(10_000, 10)
     classwise_error(25_000, 1000)
     unbinned(10_000)
