@@ -2,7 +2,7 @@ site_name: est_cert
 theme:
   name: material
   font: false
-  features: [navigation.sections, content.code.copy]
+  features: [toc.integrate, navigation.sections, content.code.copy]
 hooks: [scripts/site_pages.py]
 markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight]
 validation:
