@@ -41,6 +41,8 @@ def _from_version_1(node: Any) -> Any:
         if softening := state.pop("image_temperature"):
             del softening["state"]["value_range"]  # always the model's own
             state["calibrator"]["state"]["image_temperature_"] = softening
+    if "n_classes_" in state:
+        state["misfit_"] = 0.0  # it wasn't measured
     if key == "shift_aware" and "n_classes_" in state:
         state["image_temperature_"] = None
     return {"key": key, "state": state}

@@ -47,17 +47,20 @@ class AccuracyEstimate:
 
 
 def sampling_estimate(
-    confidence: np.ndarray, n_fitted_rows: int, model_error: float = 0.0
+    confidence: np.ndarray, n_fitted_rows: int, misfit: float, model_error: float = 0.0
 ) -> AccuracyEstimate:
     """The mean confidence, allowing for chance in these rows and in those of the fit.
 
-    ``model_error`` is a further 95% allowance, for what the calibrator gets wrong.
+    ``misfit`` is the accuracy less the mean confidence, on the rows of the fit. More rows don't
+    shrink it, so the interval stretches to that side. ``model_error`` is a further 95% allowance,
+    for what the calibrator gets wrong under shift.
     """
     mean, n_rows = float(confidence.mean()), len(confidence)
     variance = float(np.mean(confidence * (1 - confidence))) * (1 / n_rows + 1 / n_fitted_rows)
     # Half a row more, because an observed accuracy moves in whole rows.
     reach = math.hypot(Z_95 * math.sqrt(variance), model_error) + 0.5 / n_rows
-    return AccuracyEstimate(mean, max(0.0, mean - reach), min(1.0, mean + reach))
+    low, high = sorted((mean, mean + misfit))
+    return AccuracyEstimate(mean, max(0.0, low - reach), min(1.0, high + reach))
 
 
 def labelled_estimate(

@@ -8,6 +8,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from est_cert._base.events import Weights
+from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.files import PathLike
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.inputs import check_weights
@@ -39,6 +40,8 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         Whether the predicted class is always the network's own.
     n_rows_, n_classes_ : int
         The size of the fit.
+    misfit_ : float
+        The accuracy less the mean confidence, on the rows of the fit.
 
     Examples
     --------
@@ -135,7 +138,7 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         AccuracyEstimate
             Its interval assumes that the rows are like those of the fit.
         """
-        return sampling_estimate(self.predict_confidence(scores), self.n_rows_)
+        return sampling_estimate(self.predict_confidence(scores), self.n_rows_, self.misfit_)
 
     def evaluate(
         self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None
@@ -256,7 +259,7 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
     @classmethod
     def _fields(cls, is_fitted: bool) -> list[str]:
         """Of ``saved_fields``, those that end in an underscore exist only once it is fitted."""
-        names = ("from_logits", "n_rows_", "n_classes_", *cls.saved_fields)
+        names = ("from_logits", "n_rows_", "n_classes_", "misfit_", *cls.saved_fields)
         return [name for name in names if is_fitted or not name.endswith("_")]
 
     def _state(self) -> dict[str, Any]:
@@ -294,9 +297,19 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         kept = weights > 0
         return outputs[kept], labels[kept], weights[kept]
 
-    def _fitted_on(self, outputs: Outputs) -> Self:
+    def _fitted_on(self, outputs: Outputs, labels: np.ndarray, weights: Weights = None) -> Self:
         self.n_rows_, self.n_classes_ = len(outputs), outputs.n_classes
+        self.misfit_ = self._misfit(outputs, labels, weights)
         return self
+
+    def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
+        def total(rows: slice) -> float:
+            block = self._remapped(outputs[rows])
+            gaps = (block.top == labels[rows]) - self._confidence(block)
+            return float(gaps.sum() if weights is None else gaps @ weights[rows])
+
+        totals = map_blocks(total, row_blocks(len(outputs), outputs.n_classes))
+        return sum(totals) / float(len(labels) if weights is None else weights.sum())
 
     def _read_new(self, scores: Scores) -> Outputs:
         check_is_fitted(self, "n_classes_")

@@ -69,7 +69,7 @@ class _LinearCalibrator(RemappingCalibrator):
             coef[(seen,) * coef.ndim] = found
         self.coef_, self.intercept_ = coef / temperature, np.zeros(n_classes)
         self.intercept_[seen] = intercept
-        return self._fitted_on(outputs)
+        return self._fitted_on(outputs, labels, weights)
 
     def _features(self, outputs: Outputs, dtype: type = np.float64) -> np.ndarray:
         features = log_softmax(outputs.logits, dtype)

@@ -103,7 +103,7 @@ class HistogramBinning(Calibrator):
         self.histogram_ = DoubtHistogram.fit(
             outputs.doubt(), outputs.top == labels, self.n_bins, weights
         )
-        return self._fitted_on(outputs)
+        return self._fitted_on(outputs, labels, weights)
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         return self.histogram_.accuracy[self.histogram_.bin_of(outputs.doubt())]

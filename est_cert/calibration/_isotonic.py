@@ -67,7 +67,7 @@ class IsotonicCalibration(Calibrator):
         margin = 0.5 / (counts.sum() + 1)
         self.doubts_ = doubts[corners]
         self.confidences_ = np.clip(fit.x[corners], margin, 1 - margin)
-        return self._fitted_on(outputs)
+        return self._fitted_on(outputs, labels, weights)
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         return np.interp(outputs.doubt(), self.doubts_, self.confidences_)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import clone
 
 from est_cert._base.arguments import check_choice
+from est_cert._base.events import Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import Outputs, Scores
 from est_cert.calibration._accuracy import AccuracyEstimate, sampling_estimate
@@ -78,10 +79,13 @@ class PerLabel(Calibrator):
                 stacklevel=2,
             )
         self.calibrators_ = [
-            _unchanged(one) if constant else clone(template).fit(one, column, **options)
+            _unchanged(one, column) if constant else clone(template).fit(one, column, **options)
             for one, column, constant in zip(outputs.labels(), labels.T, is_constant)
         ]
-        return self._fitted_on(outputs)
+        return self._fitted_on(outputs, labels, weights)
+
+    def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
+        return float(np.mean([one.misfit_ for one in self.calibrators_]))
 
     def predict(self, scores: Scores) -> np.ndarray:
         """Which labels apply.
@@ -134,7 +138,8 @@ class PerLabel(Calibrator):
         AccuracyEstimate
             Its interval is wide enough even if a row's labels all go wrong together.
         """
-        return sampling_estimate(self.predict_confidence(scores).mean(axis=1), self.n_rows_)
+        confidence = self.predict_confidence(scores).mean(axis=1)
+        return sampling_estimate(confidence, self.n_rows_, self.misfit_)
 
     def evaluate(
         self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None
@@ -196,7 +201,7 @@ class PerLabel(Calibrator):
         return zip(self.calibrators_, outputs.labels())
 
 
-def _unchanged(outputs: Outputs) -> Calibrator:
+def _unchanged(outputs: Outputs, labels: np.ndarray) -> Calibrator:
     identity = TemperatureScaling(from_logits=outputs.are_logits)
     identity.temperature_ = 1.0
-    return identity._fitted_on(outputs)
+    return identity._fitted_on(outputs, labels)

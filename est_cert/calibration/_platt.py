@@ -90,7 +90,7 @@ class PlattScaling(RemappingCalibrator):
             self.slope_, self.intercept_ = 1.0, 0.0
         else:
             self.slope_, self.intercept_ = _fit_line(_log_odds(outputs), labels, weights)
-        return self._fitted_on(outputs)
+        return self._fitted_on(outputs, labels, weights)
 
     def _logits(self, outputs: Outputs) -> np.ndarray:
         odds = self.slope_ * _log_odds(outputs) + self.intercept_

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_choice, check_count
+from est_cert._base.events import Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import DOUBT_FLOOR, Outputs, Scores
 from est_cert._base.scored import CLEAN, Needs, ShiftKey
@@ -124,7 +125,12 @@ class SurrogateCalibration(ShiftCalibrator):
             self.top_k_histograms_ = [
                 DoubtHistogram.fit(*pair, self.n_bins) for pair in zip(_pooled(top_k_doubts), hits)
             ]
-        return self._fitted_on(clean)
+        return self._fitted_on(clean, labels)
+
+    def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
+        """An estimate adapts first, so this does too."""
+        adapted = self.adapted_to(outputs)
+        return float(np.mean((outputs.top == labels) - adapted._confidence(outputs)))
 
     def adapted_to(self, scores: Scores) -> Self:
         """The multi-image method for this unlabelled batch, as a new calibrator.

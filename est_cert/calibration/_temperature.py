@@ -60,7 +60,7 @@ class TemperatureScaling(Calibrator):
         """
         outputs, labels, weights = self._read_weighted(scores, y, sample_weight)
         self.temperature_ = fit_temperature(outputs, labels, weights)
-        return self._fitted_on(outputs)
+        return self._fitted_on(outputs, labels, weights)
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         return 1 - outputs.doubt(self.temperature_)

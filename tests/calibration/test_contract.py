@@ -34,11 +34,11 @@ def seen_by(calibrator, scores):
     return replace(outputs, features=(outputs.logits - outputs.logits.mean(axis=1, keepdims=True),))
 
 
-def fit(kind, logits, y, transform=None):
+def fit(kind, logits, y, transform=None, fade=1):
     calibrator = clone(KINDS[kind]).set_params(from_logits=transform is None)
     transform = transform or (lambda scores: scores)
     noise = np.random.default_rng(0).normal(size=logits.shape)
-    shifted = {("noise", level): transform(logits + level * noise) for level in (1, 3)}
+    shifted = {("noise", level): transform(logits / fade + level * noise) for level in (1, 3)}
     options = {"shifted": shifted} if calibrator.needs.corruptions else {}
     assert calibrator.fit(seen_by(calibrator, transform(logits)), y, **options) is calibrator
     return calibrator
@@ -69,6 +69,19 @@ def states_of(calibrator):
         return [calibrator]
     batch = overconfident(4000, seed=1)[0] / 3 + np.arange(5)
     return [calibrator, calibrator.adapted_to(seen_by(calibrator, batch))]
+
+
+def test_the_accuracy_interval_holds_where_no_temperature_fits(kind, data, tmp_path):
+    """Some of the surest answers are wrong, so the best temperature leaves the rest too modest."""
+    logits, y = overconfident(20_000, data.k)
+    logits[:400], y[:400] = 30 * np.eye(data.k)[y[:400]], (y[:400] + 1) % data.k
+    held_out, new = np.split(np.random.default_rng(0).permutation(len(y)), 2)
+    # The surrogate method knows a set only by its mean confidence, so the shifts must lower that.
+    fit(kind, logits[held_out], y[held_out], fade=4).save(tmp_path / "fitted")
+    calibrator = est_cert.load(tmp_path / "fitted")
+    scores = seen_by(calibrator, logits[new])
+    estimate = calibrator.estimate_accuracy(scores)
+    assert estimate.low < np.mean(calibrator.predict(scores) == y[new]) < estimate.high
 
 
 def test_it_lowers_the_error_on_new_rows(fitted, data):

@@ -120,7 +120,7 @@ class FeatureAwareCalibration(ShiftCalibrator):
             self.expert_ = expert.fit(outputs, labels, shifted=shifted)
         self.adaptation_: Adaptation | None = None
         self.shift_score_: float | None = None
-        return self._fitted_on(outputs)
+        return self._fitted_on(outputs, labels)
 
     def adapted_to(
         self, scores: Scores, *, features: Features | None = None, y: ArrayLike | None = None
@@ -252,7 +252,9 @@ class FeatureAwareCalibration(ShiftCalibrator):
         confidence = adapted._confidence(judged := outputs if estimate else sample)
         change = confidence.mean() - (1 - judged.doubt(self.temperature_).mean())
         error = reading.error(opinion and opinion.opinions, change)  # type: ignore[arg-type]
-        guess = sampling_estimate(confidence, self.n_rows_, error)
+        guess = sampling_estimate(
+            confidence, self.n_rows_, self.misfit_ * (1 - reading.gate), error
+        )
         if labels is None:
             return adapted, guess
 

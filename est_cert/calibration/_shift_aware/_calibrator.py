@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_choice
+from est_cert._base.events import Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.inputs import as_numbers
 from est_cert._base.outputs import Outputs, Scores
@@ -136,7 +137,11 @@ class ShiftAwareCalibration(ShiftCalibrator):
         self.adaptation_: Adaptation | None = None
         self.shift_score_: float | None = None
         self.regime_weights_: dict[str, float] | None = None
-        return self._fitted_on(clean)
+        return self._fitted_on(clean, labels)
+
+    def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
+        """That of temperature scaling, which an unshifted batch gets."""
+        return float(np.mean(outputs.doubt(self.temperature_) - (outputs.top != labels)))
 
     def adapted_to(self, scores: Scores) -> Self:
         """A new calibrator for this unlabelled batch.
@@ -197,7 +202,8 @@ class ShiftAwareCalibration(ShiftCalibrator):
         model_error = self.interval_factor_ * adaptation.error_scale(opinions)
         if len(opinions) < MIN_BATCH:
             model_error = 1.0
-        return sampling_estimate(opinions @ adaptation.shares, self.n_rows_, model_error)
+        misfit = self.misfit_ * float(adaptation.shares[0])  # the clean regime's say
+        return sampling_estimate(opinions @ adaptation.shares, self.n_rows_, misfit, model_error)
 
     def to_graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
         """As `Calibrator.to_graph`, after each image's own temperature.
