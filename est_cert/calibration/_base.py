@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from est_cert._base.events import Weights
 from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.events import Weights
 from est_cert._base.files import PathLike
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.inputs import check_weights
