@@ -12,6 +12,7 @@ from est_cert._base.events import Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import DOUBT_FLOOR, Outputs, Scores
 from est_cert._base.scored import CLEAN, Needs, ShiftKey
+from est_cert.calibration._base import Calibrator
 from est_cert.calibration._histogram import DoubtHistogram
 from est_cert.calibration._shift_base import ShiftCalibrator, Shifted
 from est_cert.calibration._temperature_solver import solve_temperature
@@ -129,8 +130,7 @@ class SurrogateCalibration(ShiftCalibrator):
 
     def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
         """An estimate adapts first, so this does too."""
-        adapted = self.adapted_to(outputs)
-        return float(np.mean((outputs.top == labels) - adapted._confidence(outputs)))
+        return Calibrator._misfit(self.adapted_to(outputs), outputs, labels, weights)
 
     def adapted_to(self, scores: Scores) -> Self:
         """The multi-image method for this unlabelled batch, as a new calibrator.

@@ -140,7 +140,7 @@ class ShiftAwareCalibration(ShiftCalibrator):
         return self._fitted_on(clean, labels)
 
     def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
-        """That of temperature scaling, which an unshifted batch gets."""
+        """That of the plain temperature, which an unshifted batch gets; `_confidence` softens."""
         return float(np.mean(outputs.doubt(self.temperature_) - (outputs.top != labels)))
 
     def adapted_to(self, scores: Scores) -> Self:
