@@ -79,7 +79,9 @@ class PerLabel(Calibrator):
                 stacklevel=2,
             )
         self.calibrators_ = [
-            _unchanged(one, column) if constant else clone(template).fit(one, column, **options)
+            _unchanged(one, column, weights)
+            if constant
+            else clone(template).fit(one, column, **options)
             for one, column, constant in zip(outputs.labels(), labels.T, is_constant)
         ]
         return self._fitted_on(outputs, labels, weights)
@@ -201,7 +203,7 @@ class PerLabel(Calibrator):
         return zip(self.calibrators_, outputs.labels())
 
 
-def _unchanged(outputs: Outputs, labels: np.ndarray) -> Calibrator:
+def _unchanged(outputs: Outputs, labels: np.ndarray, weights: Weights) -> Calibrator:
     identity = TemperatureScaling(from_logits=outputs.are_logits)
     identity.temperature_ = 1.0
-    return identity._fitted_on(outputs, labels)
+    return identity._fitted_on(outputs, labels, weights)

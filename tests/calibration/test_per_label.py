@@ -79,3 +79,12 @@ def test_several_sigmoids_are_never_sent_to_from_logits():
     assert "logits" not in str(error.value)
     with pytest.raises(ValueError, match="several sigmoids.*PerLabel"):
         TemperatureScaling(from_logits=True).fit(LOGITS, Y)
+
+
+def test_weights_count_in_the_misfit_of_a_label_that_never_occurs():
+    scores, y, weights = expit(LOGITS), Y.copy(), 1 + 9 * (LOGITS[:, 0] > 0)
+    y[:, 0] = 0
+    with pytest.warns(UserWarning, match="never occur"):
+        fitted = PerLabel().fit(scores, y, sample_weight=weights)
+    gaps = (fitted.predict(scores) == y) - fitted.predict_confidence(scores)
+    assert fitted.misfit_ == pytest.approx(np.average(gaps.mean(axis=1), weights=weights), abs=1e-6)
