@@ -115,9 +115,7 @@ def test_a_row_never_depends_on_the_others(fitted, data):
         np.testing.assert_allclose(alone, calibrator.predict_proba(rows)[:20], atol=slack)
 
 
-@pytest.mark.parametrize(
-    "kind", [name for name, one in KINDS.items() if one.adapts], scope="module"
-)
+@pytest.mark.parametrize("kind", [name for name, one in KINDS.items() if one.adapts], indirect=True)
 def test_adapting_leaves_the_original_and_starts_from_the_fit(fitted, data):
     old, new, moved = (
         seen_by(fitted, one) for one in (data.logits, data.new, data.new / 3 + np.arange(5))
@@ -149,7 +147,7 @@ def test_it_is_a_scikit_learn_classifier(fitted, data):
     assert not hasattr(clone(fitted), "classes_")
 
 
-@pytest.mark.parametrize("kind", PLAIN, scope="module")
+@pytest.mark.parametrize("kind", PLAIN, indirect=True)
 def test_scikit_learn_cross_validates_it(kind, fitted, data):
     rows = np.arange(len(data.y))
     folds, scoring = [(rows[:1000], rows[1000:])], ["neg_log_loss", "accuracy"]
@@ -163,7 +161,7 @@ def test_scikit_learn_cross_validates_it(kind, fitted, data):
     assert found["test_accuracy"][0] == figures["accuracy"]
 
 
-@pytest.mark.parametrize("kind", PLAIN, scope="module")
+@pytest.mark.parametrize("kind", PLAIN, indirect=True)
 def test_a_weight_counts_as_copies_of_the_row(fitted, data):
     if "sample_weight" not in signature(fitted.fit).parameters:
         pytest.skip("it takes no weights")
