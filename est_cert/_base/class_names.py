@@ -1,0 +1,116 @@
+"""Which of a model's outputs a name means. Folders, tables, labels and data sets all ask here."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from est_cert._base.options import option
+
+_BOOLEANS = {"true": "1", "false": "0"}
+_WHOLE_NUMBER = re.compile(r"[+-]?\d{1,18}([.,]0*)?|\d([.,]\d+)?e\+\d\d")
+_NUMBERED = re.compile(r"(\d+)[\s:,;.)]+(\S.*)")
+
+
+def composed(name: object) -> str:
+    """As text. macOS stores accents apart from their letters, and TensorFlow gives bytes."""
+    return unicodedata.normalize("NFC", name.decode() if isinstance(name, bytes) else str(name))
+
+
+def folded(name: object) -> str:
+    """A form in which two spellings of a class are equal: 3 and 3.0, "Red fox" and red_fox."""
+    text = composed(name).strip().casefold()
+    if _WHOLE_NUMBER.fullmatch(text):
+        return f"{float(text.replace(',', '.')):.17g}"
+    return _BOOLEANS.get(text) or text.replace("_", " ")
+
+
+def listed(names: Iterable[object]) -> str:
+    shown = [repr(str(name)) for name in names]
+    return ", ".join(shown if len(shown) < 8 else [*shown[:3], "...", shown[-1]])
+
+
+def without_numbers(names: Sequence[str]) -> list[str]:
+    """The names in lines such as "0 pear" and "1 fig", in the numbers' order. Others stay."""
+    by_number = {int(found[1]): found[2] for found in map(_NUMBERED.fullmatch, names) if found}
+    is_numbered = sorted(by_number) in ([*range(len(names))], [*range(1, len(names) + 1)])
+    return [by_number[k] for k in sorted(by_number)] if is_numbered else list(names)
+
+
+def find(names: Iterable[object], class_names: Sequence[str]) -> np.ndarray:
+    """Each name's output, or -1. Spelling counts only where it tells two classes apart."""
+    wanted = list(names)
+    places = np.full(len(wanted), -1)
+    ways: list[tuple[Callable[[object], str], Sequence[str]]] = [
+        (composed, class_names),
+        (folded, class_names),
+        (folded, without_numbers(class_names)),
+    ]
+    for spelt, classes in ways:
+        place_of: dict[str, int] = {}
+        for place, name in enumerate(map(spelt, classes)):
+            place_of[name] = -1 if name in place_of else place
+        places[places < 0] = [place_of.get(spelt(wanted[i]), -1) for i in np.where(places < 0)[0]]
+    return places
+
+
+def outputs_of(names: Sequence[object], class_names: Sequence[str], source: object) -> np.ndarray:
+    """As `find`, where every name must be a class."""
+    if ((places := find(names, class_names)) < 0).any():
+        name = composed(names[places.argmin()])
+        is_repeated = folded(name) in map(folded, class_names)
+        raise ValueError(
+            f"The class {name!r} of {source} is {'twice' if is_repeated else 'not'} among the "
+            f"model's classes, {listed(class_names)}. See {option('class_names')}."
+        )
+    return places
+
+
+def is_text(labels: Any) -> bool:
+    first = np.asarray(labels).ravel()[:1].tolist()
+    return bool(first) and isinstance(first[0], str | bytes)
+
+
+def names_in(labels: Any) -> list[str] | None:
+    """The classes of text labels, in alphabetical order, as Keras and scikit-learn number them."""
+    return sorted(set(map(composed, np.ravel(labels)))) if is_text(labels) else None
+
+
+def class_indices(y: Any, class_names: Sequence[str] | None, source: object = "y") -> Any:
+    """Text labels as numbers, and a DataFrame's columns in the classes' order. Others stay."""
+    if not is_text(y):
+        return in_class_order(y, class_names)
+    if not class_names:
+        raise ValueError(
+            f"{source} holds text, but the model has no class names. Give it "
+            f"{option('class_names')}, or number the labels."
+        )
+    names, codes = np.unique([composed(label) for label in np.ravel(y)], return_inverse=True)
+    return outputs_of(names.tolist(), class_names, source)[codes]
+
+
+def column_names(table: Any) -> list[str] | None:
+    """Those of a DataFrame with a column for each class. pandas' own 0, 1, 2 are no names."""
+    names = [composed(name) for name in getattr(table, "columns", ())]
+    return names if len(names) > 1 and names != [str(k) for k in range(len(names))] else None
+
+
+def in_class_order(table: Any, class_names: Sequence[str] | None) -> Any:
+    """A DataFrame whose columns name the classes, as an array in their order. Others stay."""
+    if not (names := column_names(table)):
+        return table
+    if class_names and (find(names, class_names) >= 0).any():
+        return np.asarray(table)[:, column_order(names, class_names)]
+    numbers = find(names, [str(k) for k in range(len(names))])
+    return np.asarray(table)[:, numbers.argsort()] if numbers.min() >= 0 else table
+
+
+def column_order(names: Sequence[str], class_names: Sequence[str]) -> np.ndarray:
+    """The column of each class."""
+    if sorted(places := find(names, class_names)) != [*range(len(class_names))]:
+        raise ValueError(
+            f"The columns are for {listed(names)}, but the classes are {listed(class_names)}."
+        )
+    return places.argsort()
