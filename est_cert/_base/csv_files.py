@@ -1,6 +1,7 @@
 """Writing tables that a spreadsheet opens safely."""
 
 import csv
+import io
 import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -20,6 +21,12 @@ def as_text(cell: Any) -> Any:
 def as_written(cell: str) -> str:
     """Undo `as_text`."""
     return re.sub(f"{_CELL_START}'{_FORMULA}", r"\1", cell) if "'" in cell else cell
+
+
+def in_one_cell(names: Iterable[object]) -> str:
+    """Separated by bars, and quoted as in a CSV where a name holds one: ``cat|"dog|wolf"``."""
+    csv.writer(cell := io.StringIO(), delimiter="|", lineterminator="").writerow(names)
+    return cell.getvalue()
 
 
 def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

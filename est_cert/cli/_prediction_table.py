@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from est_cert._base.csv_files import in_one_cell
 from est_cert.calibration import Calibrator
 from est_cert.cli._inputs import Batch
 
@@ -73,4 +74,4 @@ def _sets(batch: Batch, coverage: float) -> np.ndarray:
 
 
 def _joined(members: np.ndarray, names: list[Any]) -> list[str]:
-    return ["|".join(str(names[k]) for k in np.flatnonzero(row)) for row in members]
+    return [in_one_cell(names[k] for k in np.flatnonzero(row)) for row in members]
