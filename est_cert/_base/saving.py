@@ -47,6 +47,28 @@ class Saved:
         return cls(**state)
 
 
+class SavedEstimator(Saved):
+    """As in scikit-learn, the fields that end in an underscore exist only once it is fitted."""
+
+    @classmethod
+    def _fields(cls) -> tuple[str, ...]:
+        return cls.saved_fields
+
+    def _state(self) -> dict[str, Any]:
+        """An unfitted one is saved where it is a setting of something else."""
+        is_fitted = any(name.endswith("_") for name in vars(self))
+        names = (name for name in self._fields() if is_fitted or not name.endswith("_"))
+        return {name: getattr(self, name) for name in names}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        restored, is_fitted = cls(), any(name.endswith("_") for name in state)
+        for name in cls._fields():
+            if is_fitted or not name.endswith("_"):
+                setattr(restored, name, state[name])
+        return restored
+
+
 class Entry(NamedTuple):
     """A type whose values each get a file of their own in the archive."""
 
@@ -157,14 +179,14 @@ def load_with_extras(
             )
         try:
             manifest = json.loads(archive.read(MANIFEST))
-            version, content = manifest["format_version"], manifest.get("content")
-            if version > FORMAT_VERSION:
+            if (version := manifest["format_version"]) > FORMAT_VERSION:
                 raise ValueError(
                     f"{path} has format version {version}, but this est_cert reads up to "
                     f"{FORMAT_VERSION}. Upgrade est_cert."
                 )
             for older in range(version, FORMAT_VERSION):
-                content = UPGRADES[older](content)
+                UPGRADES[older](manifest)
+            content = manifest["content"]
             root = _class_of(content["key"])._from_state(decode({"dict": content["state"]}))
             return root, decode(manifest.get("extras", {"dict": {}}))
         except (KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError) as error:
