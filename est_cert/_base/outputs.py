@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.features import Features, check_features
 from est_cert._base.inputs import (
     as_label_columns,
     as_numbers,
@@ -94,6 +95,11 @@ class Outputs:
             features=tuple(combine(views) for views in zip(*(part.features for part in parts))),
         )
 
+    def with_features(self, features: Features | None) -> "Outputs":
+        if features is None:
+            return self
+        return replace(self, features=check_features(features, len(self)))
+
     def labels(self) -> Iterator["Outputs"]:
         """Each sigmoid of a multi-label head."""
         for column in self.values.T:
@@ -105,15 +111,16 @@ class Outputs:
         return check(y, self.values.shape, name)
 
     def partial_labels(self, y: ArrayLike | None) -> np.ndarray | None:
-        """Class indices (N,), with -1 where there is none. None if there are none at all."""
+        """As `checked_labels`, with -1 for a row that has none. None if there are none at all."""
         if y is None:
             return None
         given = as_numbers(y, "y")
-        if given.shape not in ((len(self),), (len(self), 1)):
-            return self.checked_labels(given)
-        is_missing = given.ravel() == -1
-        labels = self.checked_labels(np.where(is_missing, 0, given.ravel()))
-        return None if is_missing.all() else np.where(is_missing, -1, labels)
+        is_missing = (given == -1).reshape(len(given), -1).all(axis=1)
+        filled = given.copy()
+        filled[is_missing] = 0 if given[0].size == 1 else np.arange(given[0].size) == 0
+        labels = self.checked_labels(filled)
+        labels[is_missing] = -1
+        return None if is_missing.all() else labels
 
     def require_classes(self, n_fitted: int) -> None:
         if self.n_classes != n_fitted:
@@ -193,6 +200,8 @@ class Outputs:
     def finish(self, proba: np.ndarray, dtype: type = np.float64) -> np.ndarray:
         """Return (N, K) probabilities in the input's shape, with the predicted class kept."""
         proba = proba.astype(dtype, copy=False)
+        if self.multi_label:
+            return proba
         if self.is_sigmoid:
             above_half = np.nextafter(dtype(0.5), dtype(1))
             positive = proba.reshape(len(proba), -1)[:, -1]

@@ -1,5 +1,9 @@
 """What every calibrator promises."""
 
+import warnings
+from collections.abc import Mapping
+from importlib import import_module
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,24 +13,49 @@ from sklearn.utils.validation import check_is_fitted
 
 from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.events import Weights
+from est_cert._base.features import Features, require_widths
 from est_cert._base.files import PathLike
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.inputs import check_weights
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import Saved, is_registered, save
-from est_cert._base.scored import Needs
-from est_cert.calibration._accuracy import AccuracyEstimate, sampling_estimate
+from est_cert._base.scored import Needs, ShiftKey
+from est_cert.calibration._accuracy import AccuracyEstimate, labelled_estimate, sampling_estimate
 from est_cert.metrics import summarize, summarize_confidence
 
+Shifted = dict[ShiftKey, Outputs]
+MIN_BATCH = 10  # with fewer, one odd image would pass for a shift
 CONFIDENCE_MARGIN = 1e-12  # how far a confidence stays from 0 and 1
 CHANCE_MARGIN = 1e-5  # how far, as a share of 1/K, a row's top entry stays above 1/K
 _FLOAT32_MARGIN = 1e-7
+_ABILITIES = {
+    "adapts": "adapt to a batch",
+    "detects_shift": "tell whether a batch has shifted",
+    "learns_from_labels": "learn from a new batch's labels",
+    "reclassifies": "reclassify a batch",
+    "gives_top_k": "give a top-k confidence",
+    "takes_weights": "use weights",
+    "takes_features": "use features",
+    "takes_shifted": "learn from corrupted images",
+}
+# These have a default in the class, and are saved only by an instance that has its own.
+_OPTIONAL_FIELDS = ("keeps_class",)
 
 
 class Calibrator(Saved, ClassifierMixin, BaseEstimator):
     """The calibrators' base: a scikit-learn classifier of scores, which treats each row alone.
 
+    All take the same calls. Each declares what it supports, and is refused the rest by `require`.
     CONTRIBUTING.md shows how to add one.
+
+    ``scores`` has shape (N, K), (N, 1) or (N,). ``features`` is an array of shape (N, D), which
+    holds what the network's last layer takes; or a list of such arrays: the network's own first,
+    then the embeddings of any witnesses.
+
+    Parameters
+    ----------
+    from_logits : bool, default=False
+        Whether the scores are logits rather than probabilities.
 
     Attributes
     ----------
@@ -34,10 +63,14 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         Its name in `CALIBRATORS`, on the command line and in saved files.
     titles : dict
         Its name in results.json and its title in reports; if it adapts, a second pair for that.
-    adapts : bool
-        Whether it has ``adapted_to``.
+    adapts, learns_from_labels, reclassifies : bool
+        Whether it supports `adapted_to`; with ``y``; and with ``reclassify=True``.
+    detects_shift : bool
+        Whether adapting sets `is_shifted_`, and `estimate_accuracy` allows for a shift.
+    takes_weights, gives_top_k : bool
+        Whether it supports ``sample_weight`` in `fit`; and `predict_top_k_confidence`.
     keeps_class : bool
-        Whether the predicted class is always the network's own.
+        Whether the predicted class is always the network's own. Reclassifying turns it off.
     n_rows_, n_classes_ : int
         The size of the fit.
     misfit_ : float
@@ -52,15 +85,42 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
 
     titles: ClassVar[dict[str, str]]
     adapts: ClassVar[bool] = False
-    keeps_class: ClassVar[bool] = True
+    learns_from_labels: ClassVar[bool] = False
+    reclassifies: ClassVar[bool] = False
+    detects_shift: ClassVar[bool] = False
+    takes_weights: ClassVar[bool] = True
+    gives_top_k: ClassVar[bool] = False
+    keeps_class: bool = True
     _multi_label: ClassVar[bool] = False
-    from_logits: bool
     n_classes_: int
+
+    def __init__(self, *, from_logits: bool = False) -> None:
+        self.from_logits = from_logits
 
     @property
     def needs(self) -> Needs:
         """What it takes beside the scores. `CalibratedModel` and the audit provide that."""
         return Needs()
+
+    @property
+    def takes_features(self) -> bool:
+        """Whether it supports ``features``. It then needs them to fit and to adapt."""
+        return self.needs.features
+
+    @property
+    def takes_shifted(self) -> bool:
+        """Whether it supports ``shifted`` in `fit`."""
+        return bool(self.needs.severities)
+
+    @property
+    def reads_features(self) -> bool:
+        """Whether each row's confidence, as it stands, depends on that row's features."""
+        return self._reads_features
+
+    @property
+    def is_shifted_(self) -> bool | None:
+        """Whether the batch has shifted. None until adapted, or unless it `detects_shift`."""
+        return None
 
     @property
     def classes_(self) -> np.ndarray:
@@ -81,25 +141,124 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         """
         return outputs.multi_label == cls._multi_label
 
-    def predict(self, scores: Scores) -> np.ndarray:
+    def require(self, *abilities: str) -> None:
+        """Raise a ValueError, which names the methods that could, unless it has these abilities.
+
+        Parameters
+        ----------
+        *abilities : str
+            Names of its declarations, such as "adapts" or "takes_weights".
+        """
+        for ability in abilities:
+            if not getattr(self, ability):
+                kinds = import_module("est_cert.calibration").CALIBRATORS  # they import this file
+                able = [repr(key) for key, kind in kinds.items() if getattr(kind(), ability)]
+                raise ValueError(
+                    f"The method {self.key!r} can't {_ABILITIES[ability]}; "
+                    f"{' or '.join(able) or 'none'} can."
+                )
+
+    def fit(
+        self,
+        scores: Scores,
+        y: ArrayLike,
+        *,
+        sample_weight: ArrayLike | None = None,
+        features: Features | None = None,
+        shifted: Mapping[ShiftKey, Scores] | None = None,
+    ) -> Self:
+        """Fit on the network's outputs for images that it was not trained on.
+
+        Parameters
+        ----------
+        scores : array
+        y : array of shape (N,), or one-hot
+            The true classes.
+        sample_weight : array of shape (N,), optional
+            How many rows each row counts as.
+        features : array, or a list of them
+        shifted : dict, optional
+            Maps (corruption name, severity) to the scores of the corrupted images, row for row.
+
+        Returns
+        -------
+        self
+        """
+        outputs = self._read(scores, features)
+        labels, weights = outputs.checked_labels(y), check_weights(sample_weight, len(outputs))
+        corrupted = self._read_shifted(shifted, outputs)
+        if self.takes_features:
+            self._require_features(outputs)
+        if weights is not None and np.ptp(weights):
+            self.require("takes_weights")
+            if not (kept := weights > 0).all():
+                outputs, labels, weights = outputs[kept], labels[kept], weights[kept]
+        for name in _OPTIONAL_FIELDS:
+            vars(self).pop(name, None)
+        self._fit(outputs, labels, weights if self.takes_weights else None, corrupted)
+        return self._fitted_on(outputs, labels, weights)
+
+    def adapted_to(
+        self,
+        scores: Scores,
+        *,
+        features: Features | None = None,
+        y: ArrayLike | None = None,
+        reclassify: bool = False,
+    ) -> Self:
+        """A new calibrator for this batch, and for later images from its source.
+
+        Parameters
+        ----------
+        scores : array
+        features : array, or a list of them
+        y : array of shape (N,), optional
+            The classes of some rows that were picked at random, and -1 for the others.
+        reclassify : bool
+            Let `predict_proba` be the adapted belief, and its top class the answer.
+
+        Returns
+        -------
+        Calibrator
+            It always starts from the fitted state. The original is left as it was.
+        """
+        self.require("adapts", *["reclassifies"] * bool(reclassify))
+        outputs = self._read_new(scores, features, self.takes_features)
+        if (labels := outputs.partial_labels(y)) is not None:
+            self.require("learns_from_labels")
+        if self.detects_shift and len(outputs) < MIN_BATCH:
+            warnings.warn(
+                f"Adapting needs at least {MIN_BATCH} images, but got {len(outputs)}, so this is "
+                "plain temperature scaling.",
+                stacklevel=2,
+            )
+        adapted = self._adapted(outputs, labels, bool(reclassify))
+        if self.reclassifies:
+            adapted.keeps_class = not reclassify
+        return adapted
+
+    def predict(self, scores: Scores, *, features: Features | None = None) -> np.ndarray:
         """The predicted classes, which `predict_confidence` speaks of.
 
         Parameters
         ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
+        scores : array
+        features : array, or a list of them
 
         Returns
         -------
         array of shape (N,)
         """
-        return self._remapped(self._read_new(scores)).top.copy()
+        outputs = self._read_new(scores, features, self.reads_features and not self.keeps_class)
+        return self._classes(self._remapped(outputs)).copy()
 
-    def predict_confidence(self, scores: Scores) -> np.ndarray:
+    def predict_confidence(self, scores: Scores, *, features: Features | None = None) -> np.ndarray:
         """The chance that each predicted class is right.
 
         Parameters
         ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
+        scores : array
+        features : array, or a list of them
 
         Returns
         -------
@@ -107,9 +266,10 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
             Strictly between 0 and 1. Under heavy shift it can be below 1/K, which
             `predict_proba` can't express.
         """
-        return self._bounded_confidence(self._remapped(self._read_new(scores)))
+        outputs = self._read_new(scores, features, self.reads_features)
+        return self._bounded_confidence(self._remapped(outputs))
 
-    def predict_proba(self, scores: Scores) -> np.ndarray:
+    def predict_proba(self, scores: Scores, *, features: Features | None = None) -> np.ndarray:
         """Calibrated probabilities.
 
         Where a method gives only a confidence, the row is mixed with the uniform or the one-hot
@@ -117,39 +277,66 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
 
         Parameters
         ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
+        scores : array
+        features : array, or a list of them
 
         Returns
         -------
-        array of the same shape
+        array of the same shape as ``scores``
         """
-        outputs = self._remapped(self._read_new(scores))
+        outputs = self._remapped(self._read_new(scores, features, self.reads_features))
         return outputs.finish(self._proba(outputs))
 
-    def estimate_accuracy(self, scores: Scores) -> AccuracyEstimate:
-        """The accuracy on unlabelled rows, which here is their mean confidence.
+    def predict_top_k_confidence(self, scores: Scores) -> np.ndarray:
+        """The chance that the true class is among the calibrator's ``top_k`` highest.
 
         Parameters
         ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
+        scores : array
+
+        Returns
+        -------
+        array of shape (N,)
+        """
+        self.require("gives_top_k")
+        return self._top_k_confidence(self._read_new(scores))
+
+    def estimate_accuracy(
+        self, scores: Scores, *, features: Features | None = None, y: ArrayLike | None = None
+    ) -> AccuracyEstimate:
+        """The accuracy on rows that have no labels, or only a few. One that adapts does so first.
+
+        Parameters
+        ----------
+        scores : array
+        features : array, or a list of them
+        y : array of shape (N,), optional
+            As in `adapted_to`, but every calibrator takes it.
 
         Returns
         -------
         AccuracyEstimate
-            Its interval assumes that the rows are like those of the fit.
+            With labels, its interval is valid under any shift.
         """
-        return sampling_estimate(self.predict_confidence(scores), self.n_rows_, self.misfit_)
+        outputs = self._read_new(scores, features, self.takes_features)
+        return self._estimate(outputs, outputs.partial_labels(y))
 
     def evaluate(
-        self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None
+        self,
+        scores: Scores,
+        y: ArrayLike,
+        *,
+        sample_weight: ArrayLike | None = None,
+        features: Features | None = None,
     ) -> dict[str, float]:
         """Score the calibrated predictions on labelled rows.
 
         Parameters
         ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
+        scores : array
         y : array of shape (N,), or one-hot
         sample_weight : array of shape (N,), optional
+        features : array, or a list of them
 
         Returns
         -------
@@ -157,15 +344,9 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
             As from `est_cert.metrics.summarize`. The calibration errors are those of
             `predict_confidence`.
         """
-        outputs, labels = self._read_labelled(scores, y)
-        top, confidence = self.predict(outputs), self.predict_confidence(outputs)
-        if outputs.is_sigmoid:  # judged, as in summarize, on the probability of class 1
-            events = (labels == 1, np.where(top, confidence, 1 - confidence))
-        else:
-            events = (top == labels, confidence)
-        figures = summarize(labels, self.predict_proba(outputs), sample_weight=sample_weight)
-        errors = summarize_confidence(*events, sample_weight=sample_weight)
-        return figures | {name: errors[name] for name in ("ece", "aece", "amce")}
+        outputs = self._read_new(scores, features, self.reads_features)
+        weights = check_weights(sample_weight, len(outputs))
+        return self._evaluate(outputs, outputs.checked_labels(y), weights)
 
     def save(self, path: PathLike) -> None:
         """Write one file, which `est_cert.load` opens without Keras.
@@ -190,20 +371,59 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         tensors of shapes (N, K) and (N, 1)
             What `predict_proba` and `predict_confidence` give.
         """
-        self._require_own_graph()
+        if not is_registered(self):  # it may differ from the class whose graph it inherits
+            raise ValueError(f"{type(self).__name__} can't be exported: it is not est_cert's own.")
+        return self._graph(outputs)
+
+    # The hooks. Their input is checked, and holds only what the subclass declares that it takes.
+
+    @property
+    def _reads_features(self) -> bool:
+        return False
+
+    def _fit(
+        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
+    ) -> None:
+        raise NotImplementedError
+
+    def _adapted(
+        self, outputs: Outputs, labels: np.ndarray | None = None, reclassify: bool = False
+    ) -> Self:
+        """A copy for this batch. ``labels`` is -1 for the rows that have none."""
+        raise NotImplementedError
+
+    def _estimate(self, outputs: Outputs, labels: np.ndarray | None) -> AccuracyEstimate:
+        judge = self._adapted(outputs) if self.adapts else self
+        # Means of rows, since the labels of a multi-label head may all go wrong together.
+        confidence = judge.predict_confidence(outputs).reshape(len(outputs), -1).mean(axis=1)
+        if labels is None:
+            return sampling_estimate(confidence, self.n_rows_, self.misfit_)
+        is_known = labels.reshape(len(labels), -1)[:, 0] >= 0
+        correct = (judge.predict(outputs) == labels).reshape(len(labels), -1).mean(axis=1)
+        return labelled_estimate(confidence, confidence[is_known], correct[is_known])
+
+    def _evaluate(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> dict[str, float]:
+        top, confidence = self.predict(outputs), self.predict_confidence(outputs)
+        if outputs.is_sigmoid:  # judged, as in summarize, on the probability of class 1
+            events = (labels == 1, np.where(top, confidence, 1 - confidence))
+        else:
+            events = (top == labels, confidence)
+        figures = summarize(labels, self.predict_proba(outputs), sample_weight=weights)
+        errors = summarize_confidence(*events, sample_weight=weights)
+        return figures | {name: errors[name] for name in ("ece", "aece", "amce")}
+
+    def _top_k_confidence(self, outputs: Outputs) -> np.ndarray:
+        raise NotImplementedError
+
+    def _feature_widths(self) -> list[int] | None:
+        """The columns in each array of the fit's features."""
+        return None
+
+    def _graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
         outputs = self._remapped_graph(outputs)
         limits = (_FLOAT32_MARGIN, 1 - _FLOAT32_MARGIN)
         confidence = outputs.ops.clip(self._confidence_graph(outputs), *limits)
         return self._proba_graph(outputs, confidence), confidence
-
-    @property
-    def _reads_features(self) -> bool:
-        """Whether each row's confidence, as it stands, depends on that row's features."""
-        return False
-
-    def _require_own_graph(self) -> None:
-        if not is_registered(self):  # it may differ from the class whose graph it inherits
-            raise ValueError(f"{type(self).__name__} can't be exported: it is not est_cert's own.")
 
     def _remapped(self, outputs: Outputs) -> Outputs:
         """The outputs whose top class is the prediction. The hooks below get these."""
@@ -211,6 +431,9 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
 
     def _remapped_graph(self, outputs: GraphOutputs) -> GraphOutputs:
         return outputs
+
+    def _classes(self, outputs: Outputs) -> np.ndarray:
+        return outputs.top
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         raise NotImplementedError
@@ -263,16 +486,17 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         return [name for name in names if is_fitted or not name.endswith("_")]
 
     def _state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._fields(hasattr(self, "n_classes_"))}
+        names = [*self._fields(hasattr(self, "n_classes_")), *vars(self).keys() & _OPTIONAL_FIELDS]
+        return {name: getattr(self, name) for name in names}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
         restored = cls()
-        for name in cls._fields("n_classes_" in state):
+        for name in [*cls._fields("n_classes_" in state), *state.keys() & _OPTIONAL_FIELDS]:
             setattr(restored, name, state[name])
         return restored
 
-    def _read(self, scores: Scores) -> Outputs:
+    def _read(self, scores: Scores, features: Features | None = None) -> Outputs:
         outputs = Outputs.read(scores, self.from_logits, multi_label=self._multi_label)
         if outputs.multi_label != self._multi_label:
             raise ValueError(
@@ -280,22 +504,54 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
                 "(multi-label), and every other calibrator for a softmax or one sigmoid."
             )
         outputs.warn_if_probabilities()
+        if features is not None:
+            self.require("takes_features")
+        return outputs.with_features(features)
+
+    def _read_new(
+        self, scores: Scores, features: Features | None = None, needs_features: bool = False
+    ) -> Outputs:
+        check_is_fitted(self, "n_classes_")
+        outputs = self._read(scores, features)
+        outputs.require_classes(self.n_classes_)
+        if needs_features or features is not None:
+            self._require_features(outputs)
+            if widths := self._feature_widths():
+                require_widths(outputs.features, widths)
         return outputs
+
+    def _require_features(self, outputs: Outputs) -> None:
+        if not outputs.features:
+            raise ValueError(
+                f"{type(self).__name__} needs the images' features, of shape (N, D): pass "
+                "features=, or let CalibratedModel read them from the network."
+            )
+
+    def _read_shifted(self, shifted: Mapping[ShiftKey, Scores] | None, clean: Outputs) -> Shifted:
+        if not isinstance(shifted, Mapping | None) or (self.needs.corruptions and not shifted):
+            raise ValueError(
+                "shifted must map (corruption name, severity) to the outputs on the corrupted "
+                "images, and have at least one entry."
+            )
+        sets: Shifted = {}
+        for key, scores in (shifted or {}).items():
+            self.require("takes_shifted")
+            is_pair = isinstance(key, tuple) and len(key) == 2
+            if not (is_pair and isinstance(key[0], str) and isinstance(key[1], Real)):
+                raise ValueError(
+                    f"Keys of shifted must be (corruption name, severity); got {key!r}."
+                )
+            sets[key] = Outputs.read(scores, self.from_logits, f"shifted[{key!r}]")
+            if sets[key].values.shape != clean.values.shape:
+                raise ValueError(
+                    f"shifted[{key!r}] has shape {sets[key].given_shape}, but scores has "
+                    f"{clean.given_shape}. They must be outputs on the same images, row for row."
+                )
+        return sets
 
     def _read_labelled(self, scores: Scores, y: ArrayLike) -> tuple[Outputs, np.ndarray]:
         outputs = self._read(scores)
         return outputs, outputs.checked_labels(y)
-
-    def _read_weighted(
-        self, scores: Scores, y: ArrayLike, sample_weight: ArrayLike | None
-    ) -> tuple[Outputs, np.ndarray, Weights]:
-        """Rows that weigh nothing are left out."""
-        outputs, labels = self._read_labelled(scores, y)
-        weights = check_weights(sample_weight, len(labels))
-        if weights is None or weights.all():
-            return outputs, labels, weights
-        kept = weights > 0
-        return outputs[kept], labels[kept], weights[kept]
 
     def _fitted_on(self, outputs: Outputs, labels: np.ndarray, weights: Weights = None) -> Self:
         self.n_rows_, self.n_classes_ = len(outputs), outputs.n_classes
@@ -310,9 +566,3 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
 
         totals = map_blocks(total, row_blocks(len(outputs), outputs.n_classes))
         return sum(totals) / float(len(labels) if weights is None else weights.sum())
-
-    def _read_new(self, scores: Scores) -> Outputs:
-        check_is_fitted(self, "n_classes_")
-        outputs = self._read(scores)
-        outputs.require_classes(self.n_classes_)
-        return outputs

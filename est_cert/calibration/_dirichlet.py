@@ -1,14 +1,15 @@
 """Vector scaling and Dirichlet calibration: linear maps of the log-probabilities."""
 
 import warnings
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import row_blocks
+from est_cert._base.events import Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
-from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs, Scores, log_softmax
+from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs, log_softmax
+from est_cert.calibration._base import Shifted
 from est_cert.calibration._linear_map import Rows
 from est_cert.calibration._penalty_search import fit_by_cross_validation
 from est_cert.calibration._remapping import RemappingCalibrator
@@ -22,26 +23,9 @@ class _LinearCalibrator(RemappingCalibrator):
     saved_fields = ("coef_", "intercept_", "floor_")
     _mixes_classes: ClassVar[bool]
 
-    def __init__(self, *, from_logits: bool = False) -> None:
-        self.from_logits = from_logits
-
-    def fit(self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit on held-out scores. It learns their class balance, which should be that of new rows.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-            The network's outputs.
-        y : array of shape (N,), or one-hot
-            The true classes. A class without rows gets only the temperature, and a warning.
-        sample_weight : array of shape (N,), optional
-            How many rows each row counts as.
-
-        Returns
-        -------
-        self
-        """
-        outputs, labels, weights = self._read_weighted(scores, y, sample_weight)
+    def _fit(
+        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
+    ) -> None:
         temperature, n_classes = fit_temperature(outputs, labels, weights), outputs.n_classes
         self.floor_ = _LOWEST_TEMPERED * temperature
         if not outputs.are_logits:
@@ -52,7 +36,7 @@ class _LinearCalibrator(RemappingCalibrator):
             warnings.warn(
                 f"{n_classes - len(seen)} of the {n_classes} classes have no held-out row, so they "
                 "get only temperature scaling.",
-                stacklevel=2,
+                stacklevel=3,
             )
         dtype = np.float64 if outputs.values.size <= _MAX_DOUBLE_VALUES else np.float32
         tempered = np.empty((len(seen), len(outputs)), dtype)
@@ -69,7 +53,6 @@ class _LinearCalibrator(RemappingCalibrator):
             coef[(seen,) * coef.ndim] = found
         self.coef_, self.intercept_ = coef / temperature, np.zeros(n_classes)
         self.intercept_[seen] = intercept
-        return self._fitted_on(outputs, labels, weights)
 
     def _features(self, outputs: Outputs, dtype: type = np.float64) -> np.ndarray:
         features = log_softmax(outputs.logits, dtype)
@@ -99,6 +82,8 @@ class VectorScaling(_LinearCalibrator):
 
     From Guo et al., "On Calibration of Modern Neural Networks". A penalty, chosen by
     cross-validation, holds it near temperature scaling where the rows are too few to do better.
+    It learns the held-out rows' class balance, which should be that of new rows. A class without
+    rows gets only the temperature.
 
     Parameters
     ----------
@@ -131,7 +116,8 @@ class DirichletCalibration(_LinearCalibrator):
     From Kull et al., "Beyond Temperature Scaling: Obtaining Well-Calibrated Multiclass
     Probabilities with Dirichlet Calibration". Cross-validation chooses their penalty off the
     diagonal, and a second one for the offsets and the diagonal. So with few rows for each class it
-    falls back to vector scaling, and then to temperature scaling.
+    falls back to vector scaling, and then to temperature scaling. As there, the held-out rows
+    should have the class balance of new ones.
 
     Parameters
     ----------

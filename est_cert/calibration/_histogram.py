@@ -2,18 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_count
 from est_cert._base.bins import quantile_bins
 from est_cert._base.events import Weights, times, total_weight
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
-from est_cert._base.outputs import Outputs, Scores
+from est_cert._base.outputs import Outputs
 from est_cert._base.saving import Saved
-from est_cert.calibration._base import Calibrator
+from est_cert.calibration._base import Calibrator, Shifted
 
 _ROWS_PER_BIN = 10
 
@@ -83,27 +81,12 @@ class HistogramBinning(Calibrator):
         self.n_bins = n_bins
         self.from_logits = from_logits
 
-    def fit(self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit the bins on held-out scores.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-            The network's outputs.
-        y : array of shape (N,), or one-hot
-            The true classes.
-        sample_weight : array of shape (N,), optional
-            How many rows each row counts as.
-
-        Returns
-        -------
-        self
-        """
-        outputs, labels, weights = self._read_weighted(scores, y, sample_weight)
+    def _fit(
+        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
+    ) -> None:
         self.histogram_ = DoubtHistogram.fit(
             outputs.doubt(), outputs.top == labels, self.n_bins, weights
         )
-        return self._fitted_on(outputs, labels, weights)
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         return self.histogram_.accuracy[self.histogram_.bin_of(outputs.doubt())]

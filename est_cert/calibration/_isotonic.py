@@ -1,15 +1,12 @@
 """Isotonic regression of correctness on the top probability."""
 
-from typing import Self
-
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.optimize import isotonic_regression
 
-from est_cert._base.events import times
+from est_cert._base.events import Weights, times
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
-from est_cert._base.outputs import DOUBT_FLOOR, Outputs, Scores
-from est_cert.calibration._base import Calibrator
+from est_cert._base.outputs import DOUBT_FLOOR, Outputs
+from est_cert.calibration._base import Calibrator, Shifted
 
 
 class IsotonicCalibration(Calibrator):
@@ -38,26 +35,9 @@ class IsotonicCalibration(Calibrator):
     key, titles = "isotonic", {"isotonic": "Isotonic"}
     saved_fields = ("doubts_", "confidences_")
 
-    def __init__(self, *, from_logits: bool = False) -> None:
-        self.from_logits = from_logits
-
-    def fit(self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit the map on held-out scores.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-            The network's outputs.
-        y : array of shape (N,), or one-hot
-            The true classes.
-        sample_weight : array of shape (N,), optional
-            How many rows each row counts as.
-
-        Returns
-        -------
-        self
-        """
-        outputs, labels, weights = self._read_weighted(scores, y, sample_weight)
+    def _fit(
+        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
+    ) -> None:
         doubts, group = np.unique(outputs.doubt(), return_inverse=True)
         counts = np.bincount(group, weights)
         accuracy = np.bincount(group, times(outputs.top == labels, weights)) / counts
@@ -67,7 +47,6 @@ class IsotonicCalibration(Calibrator):
         margin = 0.5 / (counts.sum() + 1)
         self.doubts_ = doubts[corners]
         self.confidences_ = np.clip(fit.x[corners], margin, 1 - margin)
-        return self._fitted_on(outputs, labels, weights)
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         return np.interp(outputs.doubt(), self.doubts_, self.confidences_)

@@ -2,18 +2,15 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 from sklearn.base import clone
 
 from est_cert._base.arguments import check_choice
 from est_cert._base.events import Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
-from est_cert._base.outputs import Outputs, Scores
-from est_cert.calibration._accuracy import AccuracyEstimate, sampling_estimate
-from est_cert.calibration._base import Calibrator
+from est_cert._base.outputs import Outputs
+from est_cert.calibration._base import Calibrator, Shifted
 from est_cert.calibration._registry import CALIBRATORS
 from est_cert.calibration._temperature import TemperatureScaling
 
@@ -21,7 +18,9 @@ from est_cert.calibration._temperature import TemperatureScaling
 class PerLabel(Calibrator):
     """One calibrator for each sigmoid of a multi-label head.
 
-    A label is predicted where its calibrated probability is above a half.
+    A label is predicted where its calibrated probability is above a half. Scores, labels and
+    results all have shape (N, L). `evaluate` averages over the labels, and `estimate_accuracy` is
+    of all the yeses and noes. A label that never or always occurs in the fit is left as it is.
 
     Parameters
     ----------
@@ -52,133 +51,43 @@ class PerLabel(Calibrator):
         self.method = method
         self.from_logits = from_logits
 
-    def fit(self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit on held-out scores. A label that never or always occurs is left as it is.
-
-        Parameters
-        ----------
-        scores : array of shape (N, L)
-            The network's outputs.
-        y : array of shape (N, L)
-            1 where a label applies, and 0 where it doesn't.
-        sample_weight : array of shape (N,), optional
-            How many rows each row counts as.
-
-        Returns
-        -------
-        self
-        """
-        outputs, labels, weights = self._read_weighted(scores, y, sample_weight)
+    def _fit(
+        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
+    ) -> None:
         template = self._template().set_params(from_logits=outputs.are_logits)
-        options = {} if weights is None else {"sample_weight": weights}
         is_constant = labels.min(axis=0) == labels.max(axis=0)
         if is_constant.any():
             warnings.warn(
                 f"The labels in columns {np.flatnonzero(is_constant).tolist()} never occur in the "
                 "held-out rows, or always do, so they are left uncalibrated.",
-                stacklevel=2,
+                stacklevel=3,
             )
         self.calibrators_ = [
             _unchanged(one, column, weights)
             if constant
-            else clone(template).fit(one, column, **options)
+            else clone(template).fit(one, column, sample_weight=weights)
             for one, column, constant in zip(outputs.labels(), labels.T, is_constant)
         ]
-        return self._fitted_on(outputs, labels, weights)
+        self.keeps_class = all(one.keeps_class for one in self.calibrators_)
 
     def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
         return float(np.mean([one.misfit_ for one in self.calibrators_]))
 
-    def predict(self, scores: Scores) -> np.ndarray:
-        """Which labels apply.
+    def _classes(self, outputs: Outputs) -> np.ndarray:
+        return np.column_stack([own.predict(one) for own, one in self._pairs(outputs)])
 
-        Parameters
-        ----------
-        scores : array of shape (N, L)
+    def _proba(self, outputs: Outputs) -> np.ndarray:
+        return np.column_stack([own.predict_proba(one) for own, one in self._pairs(outputs)])
 
-        Returns
-        -------
-        zeros and ones of shape (N, L)
-        """
-        return np.column_stack([own.predict(one) for own, one in self._pairs(scores)])
+    def _confidence(self, outputs: Outputs) -> np.ndarray:
+        return np.column_stack([own.predict_confidence(one) for own, one in self._pairs(outputs)])
 
-    def predict_proba(self, scores: Scores) -> np.ndarray:
-        """Each label's calibrated probability.
-
-        Parameters
-        ----------
-        scores : array of shape (N, L)
-
-        Returns
-        -------
-        array of shape (N, L)
-        """
-        return np.column_stack([own.predict_proba(one) for own, one in self._pairs(scores)])
-
-    def predict_confidence(self, scores: Scores) -> np.ndarray:
-        """The chance that each yes or no of `predict` is right.
-
-        Parameters
-        ----------
-        scores : array of shape (N, L)
-
-        Returns
-        -------
-        array of shape (N, L)
-        """
-        return np.column_stack([own.predict_confidence(one) for own, one in self._pairs(scores)])
-
-    def estimate_accuracy(self, scores: Scores) -> AccuracyEstimate:
-        """The share of all the yeses and noes that are right, without labels.
-
-        Parameters
-        ----------
-        scores : array of shape (N, L)
-
-        Returns
-        -------
-        AccuracyEstimate
-            Its interval is wide enough even if a row's labels all go wrong together.
-        """
-        confidence = self.predict_confidence(scores).mean(axis=1)
-        return sampling_estimate(confidence, self.n_rows_, self.misfit_)
-
-    def evaluate(
-        self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None
-    ) -> dict[str, float]:
-        """Score the calibrated predictions, averaged over the labels.
-
-        Parameters
-        ----------
-        scores, y : arrays of shape (N, L)
-        sample_weight : array of shape (N,), optional
-
-        Returns
-        -------
-        dict
-            As from `est_cert.metrics.summarize_labels`, which also gives each label's figures.
-        """
-        outputs, labels = self._read_labelled(scores, y)
-        each = [
-            own.evaluate(one, column, sample_weight=sample_weight)
-            for (own, one), column in zip(self._pairs(outputs), labels.T)
-        ]
+    def _evaluate(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> dict[str, float]:
+        pairs = zip(self._pairs(outputs), labels.T)
+        each = [own._evaluate(one, column, weights) for (own, one), column in pairs]
         return {name: float(np.mean([one[name] for one in each])) for name in each[0]}
 
-    def to_graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
-        """Restate this calibrator in stock ops.
-
-        Parameters
-        ----------
-        outputs : the network's symbolic outputs
-            Their logits are each label's log-odds.
-
-        Returns
-        -------
-        two tensors of shape (N, L)
-            What `predict_proba` and `predict_confidence` give.
-        """
-        self._require_own_graph()
+    def _graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
         graphs = [own.to_graph(outputs.label(j)) for j, own in enumerate(self.calibrators_)]
         return (
             outputs.ops.concatenate([proba[:, 1:2] for proba, _ in graphs], axis=-1),
@@ -198,8 +107,7 @@ class PerLabel(Calibrator):
             )
         return template
 
-    def _pairs(self, scores: Scores) -> Iterator[tuple[Calibrator, Outputs]]:
-        outputs = self._read_new(scores)
+    def _pairs(self, outputs: Outputs) -> Iterator[tuple[Calibrator, Outputs]]:
         return zip(self.calibrators_, outputs.labels())
 
 

@@ -2,14 +2,13 @@
 
 import math
 import warnings
-from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from est_cert._base.events import Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
-from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs, Scores
+from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs
+from est_cert.calibration._base import Shifted
 from est_cert.calibration._remapping import RemappingCalibrator
 
 _MAX_STEPS = 100
@@ -42,9 +41,6 @@ class PlattScaling(RemappingCalibrator):
     key, titles = "platt", {"platt": "Platt"}
     saved_fields = ("slope_", "intercept_")
 
-    def __init__(self, *, from_logits: bool = False) -> None:
-        self.from_logits = from_logits
-
     @classmethod
     def suits(cls, outputs: Outputs) -> bool:
         """Whether the head is one sigmoid, or has two classes.
@@ -59,23 +55,9 @@ class PlattScaling(RemappingCalibrator):
         """
         return super().suits(outputs) and outputs.n_classes == 2
 
-    def fit(self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit the line on held-out scores.
-
-        Parameters
-        ----------
-        scores : array of shape (N, 2), (N, 1) or (N,)
-            The network's outputs.
-        y : array of shape (N,), or one-hot
-            The true classes.
-        sample_weight : array of shape (N,), optional
-            How many rows each row counts as.
-
-        Returns
-        -------
-        self
-        """
-        outputs, labels, weights = self._read_weighted(scores, y, sample_weight)
+    def _fit(
+        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
+    ) -> None:
         if not self.suits(outputs):
             raise ValueError(
                 f"Platt scaling is for a sigmoid or two classes, but there are "
@@ -85,12 +67,11 @@ class PlattScaling(RemappingCalibrator):
             warnings.warn(
                 f"Every row is of class {labels[0]}, so the scores are left as they are. "
                 "Fit on rows of both classes.",
-                stacklevel=2,
+                stacklevel=3,
             )
             self.slope_, self.intercept_ = 1.0, 0.0
         else:
             self.slope_, self.intercept_ = _fit_line(_log_odds(outputs), labels, weights)
-        return self._fitted_on(outputs, labels, weights)
 
     def _logits(self, outputs: Outputs) -> np.ndarray:
         odds = self.slope_ * _log_odds(outputs) + self.intercept_

@@ -5,20 +5,18 @@ from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_choice, check_count
 from est_cert._base.events import Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
-from est_cert._base.outputs import DOUBT_FLOOR, Outputs, Scores
+from est_cert._base.outputs import DOUBT_FLOOR, Outputs
 from est_cert._base.scored import CLEAN, Needs, ShiftKey
-from est_cert.calibration._base import Calibrator
+from est_cert.calibration._base import Calibrator, Shifted
 from est_cert.calibration._histogram import DoubtHistogram
-from est_cert.calibration._shift_base import ShiftCalibrator, Shifted
 from est_cert.calibration._temperature_solver import solve_temperature
 
 
-class SurrogateCalibration(ShiftCalibrator):
+class SurrogateCalibration(Calibrator):
     """The method of "Uncertainty for Deep Image Classifiers on Out-of-Distribution Data".
 
     The clean outputs are one calibration set, and each entry of ``shifted`` pooled with them is
@@ -35,7 +33,7 @@ class SurrogateCalibration(ShiftCalibrator):
     per_set : "bins" or "temperature", default="bins"
         Whether a_j comes from the bins, or from a temperature fitted to set j.
     top_k : int or None, default=None
-        Also fit `predict_top_k_confidence`.
+        Also fit `predict_top_k_confidence`, which has the top k's summed probability as p.
     from_logits : bool, default=False
         Whether the scores are logits rather than probabilities.
 
@@ -57,6 +55,7 @@ class SurrogateCalibration(ShiftCalibrator):
     """
 
     key, titles = "surrogate", {"single_image": "Single-image", "multi_image": "Multi-image"}
+    adapts, gives_top_k, takes_weights = True, True, False
     saved_fields = (
         *("n_bins", "per_set", "top_k", "sets_", "chosen_set_", "mean_confidences_"),
         *("accuracies_", "histograms_", "top_k_histograms_", "temperatures_"),
@@ -80,42 +79,27 @@ class SurrogateCalibration(ShiftCalibrator):
         """The paper's surrogate: contrast, at five severities."""
         return Needs(("contrast",), (1, 2, 3, 4, 5))
 
-    def fit(self, scores: Scores, y: ArrayLike, *, shifted: Shifted) -> Self:
-        """Fit on held-out scores, and on the scores of the same images once corrupted.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-            The network's outputs.
-        y : array of shape (N,), or one-hot
-            The true classes.
-        shifted : dict
-            Maps (corruption name, severity) to the scores of the corrupted images, row for row.
-
-        Returns
-        -------
-        self
-        """
+    def _fit(
+        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
+    ) -> None:
         check_choice("per_set", self.per_set, ("bins", "temperature"))
-        clean, labels = self._read_labelled(scores, y)
-        if self.top_k is not None and check_count("top_k", self.top_k) >= clean.n_classes:
+        if self.top_k is not None and check_count("top_k", self.top_k) >= outputs.n_classes:
             raise ValueError(
-                f"top_k must be below the {clean.n_classes} classes; got {self.top_k}."
+                f"top_k must be below the {outputs.n_classes} classes; got {self.top_k}."
             )
-        corrupted = self._read_shifted(shifted, clean)
-        parts = [clean, *corrupted.values()]
+        parts = [outputs, *shifted.values()]
         doubts = _pooled([part.doubt() for part in parts])
         correct = _pooled([part.top == labels for part in parts])
 
         self.histograms_ = [DoubtHistogram.fit(*pair, self.n_bins) for pair in zip(doubts, correct)]
-        self.sets_ = [CLEAN, *corrupted]
+        self.sets_ = [CLEAN, *shifted]
         self.mean_confidences_ = np.array([1 - doubt.mean() for doubt in doubts])
         self.accuracies_ = np.array([outcomes.mean() for outcomes in correct])
         self.chosen_set_: ShiftKey | None = None
         self.temperatures_: list[float] = []
         if self.per_set == "temperature":
             for part in parts:
-                logits = _pooled([clean.logits, part.logits])[part is not clean]
+                logits = _pooled([outputs.logits, part.logits])[part is not outputs]
                 self.temperatures_.append(
                     solve_temperature(logits, np.resize(labels, len(logits)))[0]
                 )
@@ -126,45 +110,20 @@ class SurrogateCalibration(ShiftCalibrator):
             self.top_k_histograms_ = [
                 DoubtHistogram.fit(*pair, self.n_bins) for pair in zip(_pooled(top_k_doubts), hits)
             ]
-        return self._fitted_on(clean, labels)
 
     def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
         """An estimate adapts first, so this does too."""
-        return Calibrator._misfit(self.adapted_to(outputs), outputs, labels, weights)
+        return Calibrator._misfit(self._adapted(outputs), outputs, labels, weights)
 
-    def adapted_to(self, scores: Scores) -> Self:
-        """The multi-image method for this unlabelled batch, as a new calibrator.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-            The network's outputs.
-
-        Returns
-        -------
-        SurrogateCalibration
-            With ``chosen_set_`` set. The original is left as it was.
-        """
-        mean_confidence = 1 - self._read_new(scores).doubt().mean()
+    def _adapted(
+        self, outputs: Outputs, labels: np.ndarray | None = None, reclassify: bool = False
+    ) -> Self:
+        mean_confidence = 1 - outputs.doubt().mean()
         adapted = copy.copy(self)
         adapted.chosen_set_ = self.sets_[np.abs(self.mean_confidences_ - mean_confidence).argmin()]
         return adapted
 
-    def predict_top_k_confidence(self, scores: Scores) -> np.ndarray:
-        """The chance that the true class is among the ``top_k`` highest: shape (N,).
-
-        It is the same method, with those classes' summed probability as p.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-            The network's outputs.
-
-        Returns
-        -------
-        array of shape (N,)
-        """
-        outputs = self._read_new(scores)
+    def _top_k_confidence(self, outputs: Outputs) -> np.ndarray:
         if self.top_k is None or not self.top_k_histograms_:
             raise ValueError("Top-k confidence needs a fit with top_k set, such as top_k=5.")
         doubt, _ = _top_k(outputs, self.top_k)

@@ -1,15 +1,13 @@
 """Temperature scaling."""
 
 import warnings
-from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from est_cert._base.events import Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
-from est_cert._base.outputs import Outputs, Scores
-from est_cert.calibration._base import Calibrator
+from est_cert._base.outputs import Outputs
+from est_cert.calibration._base import Calibrator, Shifted
 from est_cert.calibration._temperature_solver import solve_temperature
 
 
@@ -39,28 +37,10 @@ class TemperatureScaling(Calibrator):
     key, titles = "temperature", {"temperature": "Temperature"}
     saved_fields = ("temperature_",)
 
-    def __init__(self, *, from_logits: bool = False) -> None:
-        self.from_logits = from_logits
-
-    def fit(self, scores: Scores, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit T on held-out scores. A warning says when they can't determine it.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-            The network's outputs.
-        y : array of shape (N,), or one-hot
-            The true classes.
-        sample_weight : array of shape (N,), optional
-            How many rows each row counts as.
-
-        Returns
-        -------
-        self
-        """
-        outputs, labels, weights = self._read_weighted(scores, y, sample_weight)
+    def _fit(
+        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
+    ) -> None:
         self.temperature_ = fit_temperature(outputs, labels, weights)
-        return self._fitted_on(outputs, labels, weights)
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         return 1 - outputs.doubt(self.temperature_)
@@ -82,12 +62,12 @@ def fit_temperature(outputs: Outputs, labels: np.ndarray, weights: Weights = Non
             warnings.warn(
                 f"The scores are saturated: {n_lost} rows give their true class a probability of "
                 "exactly 0, which distorts the temperature. Pass logits if you can.",
-                stacklevel=3,
+                stacklevel=4,
             )
     temperature, problem = solve_temperature(outputs.logits, labels, weights)
     if problem:
         warnings.warn(
             f"These data cannot determine the temperature: {problem}. Using T = {temperature:.4g}.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return temperature

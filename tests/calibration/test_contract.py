@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import replace
-from inspect import signature
 from types import SimpleNamespace
 
 import numpy as np
@@ -65,7 +64,7 @@ def fitted(kind, data):
 
 
 def states_of(calibrator):
-    if not hasattr(calibrator, "adapted_to"):
+    if not calibrator.adapts:
         return [calibrator]
     batch = overconfident(4000, seed=1)[0] / 3 + np.arange(5)
     return [calibrator, calibrator.adapted_to(seen_by(calibrator, batch))]
@@ -127,12 +126,35 @@ def test_adapting_leaves_the_original_and_starts_from_the_fit(fitted, data):
     assert (fitted.predict_confidence(new) == before).all()
 
 
-def test_it_describes_itself_truly(fitted):
-    assert fitted.adapts == hasattr(fitted, "adapted_to")
+def test_it_takes_what_it_declares_and_refuses_the_rest(kind, fitted, data):
     assert len(fitted.titles) <= 1 + fitted.adapts
-    taken = signature(fitted.fit).parameters
-    assert bool(fitted.needs.severities) == ("shifted" in taken)
-    assert fitted.needs.features == ("features" in taken)
+    rows, y = seen_by(fitted, data.logits[:300]), data.y[:300]
+    shifted = {("a", 1): data.new[:300]}
+    needed = {"shifted": shifted} if fitted.needs.corruptions else {}
+    calls = {
+        "adapts": lambda: fitted.adapted_to(rows),
+        "learns_from_labels": lambda: fitted.adapted_to(rows, y=y),
+        "takes_features": lambda: fitted.predict(rows, features=data.logits[:300]),
+        "takes_shifted": lambda: clone(fitted).fit(rows, y, shifted=shifted),
+    }
+    if kind != "feature_aware":
+        calls["reclassifies"] = lambda: fitted.adapted_to(rows, reclassify=True)
+        calls["takes_weights"] = lambda: clone(fitted).fit(rows, y, sample_weight=y + 1, **needed)
+    for ability, call in calls.items():
+        if getattr(fitted, ability):
+            call()
+        else:
+            with pytest.raises(ValueError, match=f"The method '{fitted.key}' can't .* can"):
+                call()
+    assert fitted.is_shifted_ is None
+    assert (states_of(fitted)[-1].is_shifted_ is not None) == fitted.detects_shift
+
+
+def test_labels_correct_an_estimate_that_the_scores_cannot(fitted, data):
+    rows, y = seen_by(fitted, data.new), data.new_y.copy()
+    y[::2] = (y[::2] + 1) % data.k
+    estimate = fitted.estimate_accuracy(rows, y=np.where(np.arange(len(y)) < 200, y, -1))
+    assert estimate.low < np.mean(fitted.predict(rows) == y) < estimate.high < estimate.low + 0.2
 
 
 def test_evaluate_speaks_of_the_predicted_class(fitted, data):
@@ -163,7 +185,7 @@ def test_scikit_learn_cross_validates_it(kind, fitted, data):
 
 @pytest.mark.parametrize("kind", PLAIN, indirect=True)
 def test_a_weight_counts_as_copies_of_the_row(fitted, data):
-    if "sample_weight" not in signature(fitted.fit).parameters:
+    if not fitted.takes_weights:
         pytest.skip("it takes no weights")
     counts = np.random.default_rng(0).integers(3, size=len(data.y)) * (1 + (data.y == 0))
     copies = data.logits.repeat(counts, axis=0), data.y.repeat(counts)

@@ -26,7 +26,7 @@ def errors(calibrator, n_classes, strength, classes=None, n_rows=2000):
     for _ in range(5):
         y = network.labels(n_rows, classes)
         logits = network.logits(y, strength)
-        adapted = calibrator.adapted_to(logits) if hasattr(calibrator, "adapted_to") else calibrator
+        adapted = calibrator.adapted_to(logits) if calibrator.adapts else calibrator
         rows = (logits.argmax(axis=1) == y, adapted.predict_confidence(logits))
         found.append([expected_calibration_error(*rows, strategy="quantile"), brier_score(*rows)])
     return np.mean(found, axis=0)
@@ -76,7 +76,9 @@ def test_a_stated_mix_may_differ_from_that_of_the_fit():
 
 def test_a_stated_class_needs_an_example():
     with pytest.raises(ValueError, match="expects class 2, but y has no example"):
-        ShiftAwareCalibration(class_mix=[1, 1, 1]).fit(np.eye(3), [0, 1, 1], shifted={})
+        ShiftAwareCalibration(class_mix=[1, 1, 1]).fit(
+            np.eye(3), [0, 1, 1], shifted={("a", 1): np.eye(3)}
+        )
 
 
 def test_the_accuracy_interval_covers_the_truth():
@@ -94,7 +96,9 @@ def test_the_accuracy_interval_covers_the_truth():
 @pytest.mark.parametrize("class_mix", ["same", [0.5, 0.5], [1, 1, -1], [0, 0, 0]])
 def test_a_bad_class_mix_is_explained(class_mix):
     with pytest.raises(ValueError, match="class_mix"):
-        ShiftAwareCalibration(class_mix=class_mix).fit(np.eye(3), [0, 1, 2], shifted={})
+        ShiftAwareCalibration(class_mix=class_mix).fit(
+            np.eye(3), [0, 1, 2], shifted={("a", 1): np.eye(3)}
+        )
 
 
 @cache

@@ -1,7 +1,6 @@
 """Calibration that reads an unlabelled batch to see how the network is failing on it."""
 
 import copy
-import warnings
 from typing import Self
 
 import numpy as np
@@ -11,9 +10,10 @@ from est_cert._base.arguments import check_choice
 from est_cert._base.events import Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.inputs import as_numbers
-from est_cert._base.outputs import Outputs, Scores
+from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Needs
 from est_cert.calibration._accuracy import AccuracyEstimate, sampling_estimate
+from est_cert.calibration._base import MIN_BATCH, Calibrator, Shifted
 from est_cert.calibration._shift_aware._batch_reading import ExpectedBatch, read_batch
 from est_cert.calibration._shift_aware._class_matching import reweighted_confidence
 from est_cert.calibration._shift_aware._evidence import CleanReference
@@ -26,7 +26,6 @@ from est_cert.calibration._shift_aware._experts import (
 from est_cert.calibration._shift_aware._image_temperature import ImageTemperature
 from est_cert.calibration._shift_aware._regime_gate import REGIMES
 from est_cert.calibration._shift_aware._simulated_batches import simulate
-from est_cert.calibration._shift_base import MIN_BATCH, ShiftCalibrator, Shifted
 from est_cert.calibration._temperature import fit_temperature
 
 # From every family, so that the fit sees many ways for a network to fail. Rotation is left out:
@@ -37,12 +36,16 @@ _CORRUPTIONS = (
 )
 
 
-class ShiftAwareCalibration(ShiftCalibrator):
+class ShiftAwareCalibration(Calibrator):
     """Temperature scaling that `adapted_to` corrects for the shift in an unlabelled batch.
 
     Adapting first tests whether the images have changed, in a way that ignores the class mix.
     If they have, it takes confidence from the classes into which errors have piled, as far as a
     changed mix can't explain the pile. docs/degraded.md gives the method and its limits.
+
+    Fit on several families of corruption, each from mild to severe. The interval of
+    `estimate_accuracy` then allows for the errors made on families that were left out. A batch of a
+    hundred rows helps; under ten can't show a shift, and get plain temperature scaling.
 
     Parameters
     ----------
@@ -78,6 +81,7 @@ class ShiftAwareCalibration(ShiftCalibrator):
 
     key = "shift_aware"
     titles = {"shift_aware_single": "Shift-aware (one image)", "shift_aware": "Shift-aware"}
+    adapts, detects_shift, takes_weights = True, True, False
     saved_fields = (
         *("class_mix", "temperature_", "reference_", "expected_", "experts_", "interval_factor_"),
         *("image_temperature_", "adaptation_", "shift_score_", "regime_weights_"),
@@ -100,74 +104,34 @@ class ShiftAwareCalibration(ShiftCalibrator):
         """Whether the batch has shifted, or None until adapted."""
         return None if self.shift_score_ is None else shift_weight(self.shift_score_) > 0
 
-    def fit(self, scores: Scores, y: ArrayLike, *, shifted: Shifted) -> Self:
-        """Fit on held-out scores, and on the scores of the same images once corrupted.
-
-        Several families of corruption, each from mild to severe, work best.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-            The network's outputs.
-        y : array of shape (N,), or one-hot
-            The true classes.
-        shifted : dict
-            Maps (corruption name, severity) to the scores of the corrupted images, row for row.
-
-        Returns
-        -------
-        self
-        """
-        clean, labels = self._read_labelled(scores, y)
-        frequencies = self._stated_frequencies(labels, clean.n_classes)
-        corrupted = self._read_shifted(shifted, clean)
-        self.temperature_ = fit_temperature(clean, labels)
-        self.reference_ = CleanReference.fit(clean.logits, labels, self.temperature_)
-        rows = self.reference_.describe(clean.logits)
+    def _fit(
+        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
+    ) -> None:
+        frequencies = self._stated_frequencies(labels, outputs.n_classes)
+        self.temperature_ = fit_temperature(outputs, labels)
+        self.reference_ = CleanReference.fit(outputs.logits, labels, self.temperature_)
+        rows = self.reference_.describe(outputs.logits)
         self.expected_ = ExpectedBatch.fit(rows, labels, frequencies)
         # The simulated batches are drawn from these rows, so a stated mix doesn't apply to them.
-        trials = simulate(corrupted, labels, self.reference_, ExpectedBatch.fit(rows, labels))
+        trials = simulate(shifted, labels, self.reference_, ExpectedBatch.fit(rows, labels))
         self.experts_ = Experts.fit(trials, len(labels))
         self.interval_factor_ = interval_factor(trials, len(labels), self._mix_is_known)
         self.image_temperature_: ImageTemperature | None = None
-        if clean.pixel_statistics is not None:
+        if outputs.pixel_statistics is not None:
             self.image_temperature_ = ImageTemperature.fit(
-                self.temperature_, clean, labels, corrupted.values()
+                self.temperature_, outputs, labels, shifted.values()
             )
         self.adaptation_: Adaptation | None = None
         self.shift_score_: float | None = None
         self.regime_weights_: dict[str, float] | None = None
-        return self._fitted_on(clean, labels)
 
     def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
         """That of the plain temperature, which an unshifted batch gets; `_confidence` softens."""
         return float(np.mean(outputs.doubt(self.temperature_) - (outputs.top != labels)))
 
-    def adapted_to(self, scores: Scores) -> Self:
-        """A new calibrator for this unlabelled batch.
-
-        A hundred rows help. With under ten, the result is plain temperature scaling.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-            The network's outputs.
-
-        Returns
-        -------
-        ShiftAwareCalibration
-            With ``shift_score_`` and ``regime_weights_`` set. The original is left as it was.
-        """
-        outputs = self._read_new(scores)
-        if len(outputs) < MIN_BATCH:
-            warnings.warn(
-                f"Adapting needs at least {MIN_BATCH} images, but got {len(outputs)}, so this is "
-                "plain temperature scaling. If you don't adapt, each image is judged alone.",
-                stacklevel=2,
-            )
-        return self._adapted(outputs)
-
-    def _adapted(self, outputs: Outputs) -> Self:
+    def _adapted(
+        self, outputs: Outputs, labels: np.ndarray | None = None, reclassify: bool = False
+    ) -> Self:
         rows = self.reference_.describe(outputs.logits)
         reading = read_batch(rows, self.reference_, self.expected_)
         views = reweighted_confidence(rows.proba, rows.top, reading.class_weights)
@@ -179,23 +143,9 @@ class ShiftAwareCalibration(ShiftCalibrator):
         )
         return adapted
 
-    def estimate_accuracy(self, scores: Scores) -> AccuracyEstimate:
-        """The mean confidence after adapting to these rows, with a 95% interval.
-
-        The interval allows for the errors that the method made, during the fit, on families of
-        corruption that it had not seen. Under ten rows can't show a shift, so their interval
-        runs from 0 to 1.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-            The network's outputs.
-
-        Returns
-        -------
-        AccuracyEstimate
-        """
-        outputs = self._read_new(scores)
+    def _estimate(self, outputs: Outputs, labels: np.ndarray | None) -> AccuracyEstimate:
+        if labels is not None:
+            return super()._estimate(outputs, labels)
         adaptation = self._adapted(outputs).adaptation_
         assert adaptation is not None
         opinions = self._opinions(outputs, adaptation)
@@ -205,25 +155,13 @@ class ShiftAwareCalibration(ShiftCalibrator):
         misfit = self.misfit_ * float(adaptation.shares[0])  # the clean regime's say
         return sampling_estimate(opinions @ adaptation.shares, self.n_rows_, misfit, model_error)
 
-    def to_graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
-        """As `Calibrator.to_graph`, after each image's own temperature.
-
-        Parameters
-        ----------
-        outputs : GraphOutputs
-            The network's symbolic outputs.
-
-        Returns
-        -------
-        tensors of shapes (N, K) and (N, 1)
-            What `predict_proba` and `predict_confidence` give.
-        """
+    def _graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
         if self._softening is not None:
             heat = self._softening.temperatures(outputs.pixel_statistics, outputs.ops)
             outputs = GraphOutputs(
                 outputs.keras, outputs.logits / outputs.ops.expand_dims(heat, -1)
             )
-        return super().to_graph(outputs)
+        return super()._graph(outputs)
 
     @property
     def _softening(self) -> ImageTemperature | None:

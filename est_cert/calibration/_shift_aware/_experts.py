@@ -13,11 +13,11 @@ from scipy.special import expit
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.saving import Saved
 from est_cert.calibration._accuracy import Z_95
+from est_cert.calibration._base import MIN_BATCH
 from est_cert.calibration._shift_aware._batch_reading import MATCHED, PLAIN, REMIXED, BatchReading
 from est_cert.calibration._shift_aware._class_matching import ODDS_MARGIN, log_odds
 from est_cert.calibration._shift_aware._regime_gate import REGIME_PRIOR, REGIMES, STABLE, RegimeGate
 from est_cert.calibration._shift_aware._simulated_batches import Trial
-from est_cert.calibration._shift_base import MIN_BATCH
 
 # Below the first z-score a batch counts as clean, and above the second as wholly shifted.
 _CLEAN_SCORE, _SHIFTED_SCORE = 3.0, 5.5
