@@ -1,4 +1,4 @@
-"""What the two studies share."""
+"""What the jobs share."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -6,9 +6,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from est_cert.metrics import foreign_auroc
+
 Record = dict[str, Any]
 Settings = TypeVar("Settings")
 
+MIN_OUTCOMES = 5  # right answers, and wrong ones, for an AUROC to mean anything
 METHOD_NAMES = {
     "baseline": "Baseline",
     "vanilla": "Vanilla",
@@ -40,6 +43,18 @@ def mean_of(records: Iterable[Record], figure: str, **wanted: Any) -> float:
 
 def distinct(records: Iterable[Record], key: str) -> list[Any]:
     return list(dict.fromkeys(row[key] for row in records))
+
+
+def auroc(correct: np.ndarray, confidence: np.ndarray) -> float:
+    """The chance that a right answer gets more confidence than a wrong one."""
+    if min(correct.sum(), (~correct).sum()) < MIN_OUTCOMES:
+        return np.nan
+    return foreign_auroc(confidence[correct], confidence[~correct])
+
+
+def in_half_precision(features: np.ndarray) -> np.ndarray:
+    """For keeping on disk. Features beyond its range stay as they are."""
+    return features.astype(np.float16) if abs(features).max() < 6e4 else features
 
 
 def failure_notes(failures: Mapping[str, str]) -> list[str]:

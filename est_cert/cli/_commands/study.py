@@ -34,7 +34,7 @@ def add_to(commands: Any) -> None:
     add("--data", help=f"its held-out images: {flags.DATA_HELP}")
     flags.add_model_flags(parser)
 
-    purpose = "every calibrator, from each source of images to the others"
+    purpose = "the field test: from each source of images to seven kinds of batch from the others"
     parser = flags.add_command(studies, "natural", run_natural, purpose)
     add = parser.add_argument
     add("--data", required=True, nargs="+", metavar="FOLDER", help="trees of <domain>/<class>/")
@@ -42,9 +42,10 @@ def add_to(commands: Any) -> None:
     add("--backbone", help=f"{flags.BACKBONE_HELP} (default MobileNetV3, from KerasHub)")
     flags.add_witness(parser)
     add("--image-size", type=flags.count, nargs=2, metavar=("H", "W"), help="default 160 160")
-    for part, size in (("train", 400), ("calibration", 200), ("test", 200)):
-        add(f"--{part}-size", type=flags.count, metavar="N", help=f"from a source (default {size})")
-    add("--clean-only", action="store_true", help="skip the methods that need corrupted copies")
+    add("--max-images", type=flags.count, metavar="N", help="of each domain (default all)")
+    for part, size in (("train", "half"), ("calibration", "a quarter"), ("test", "a quarter")):
+        add(f"--{part}-size", type=flags.count, metavar="N", help=f"of a source (default {size})")
+    add("--clean-only", action="store_true", help="skip the methods that need altered images")
     flags.add_seed(parser)
 
 

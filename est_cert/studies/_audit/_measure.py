@@ -15,16 +15,14 @@ from est_cert.metrics import (
     classwise_calibration_error,
     ece_noise_floor,
     expected_calibration_error,
-    foreign_auroc,
     summarize_confidence,
 )
 from est_cert.studies._recalibrations import REGISTERED_WAYS, Recalibrations
-from est_cert.studies._study import Record
+from est_cert.studies._study import Record, auroc
 
 _N_RESAMPLES = 400
 _COVERAGES = (0.9, 0.95, 0.99)
 _MAX_ROWS_TO_CERTIFY = 100_000
-MIN_OUTCOMES = 5  # right answers, and wrong ones, for an AUROC to mean anything
 
 
 class Audit:
@@ -157,13 +155,6 @@ def leaders(losses: Mapping[str, np.ndarray]) -> list[str]:
     return [
         name for name, own in losses.items() if np.mean(own - best) <= reach * np.std(own - best)
     ]
-
-
-def auroc(correct: np.ndarray, confidence: np.ndarray) -> float:
-    """The chance that a right answer gets more confidence than a wrong one."""
-    if min(correct.sum(), (~correct).sum()) < MIN_OUTCOMES:
-        return np.nan
-    return foreign_auroc(confidence[correct], confidence[~correct])
 
 
 def _rows_to_certify(correct: np.ndarray, confidence: np.ndarray, max_error: float) -> int | None:

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from est_cert.studies._audit._measure import CLEAN, MIN_OUTCOMES, Audit
+from est_cert.studies._audit._measure import CLEAN, Audit
 from est_cert.studies._audit._new_images import NewImages
 from est_cert.studies._recalibrations import FLAG_NAMES
-from est_cert.studies._study import Record, mean_of
+from est_cert.studies._study import MIN_OUTCOMES, Record, mean_of
 
 _NEGLIGIBLE_ECE = 0.02  # a real gap below two points rarely changes a decision
 _BLIND_ECE = 0.05  # where noise alone can reach this, finding no gap shows little

@@ -1,1 +1,1 @@
-"""Every calibrator under natural shift: from one source of images to the others."""
+"""The field test: calibrators under natural shift, on batches as people really have them."""

@@ -1,130 +1,166 @@
-"""The figures of one source and one test set, from outputs alone."""
+"""The field test's figures, from features alone."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
-from scipy.optimize import brentq
+import pandas as pd
 
 from est_cert._base.outputs import Outputs
+from est_cert._base.progress import say
 from est_cert._base.scored import Scored
 from est_cert.calibration import AccuracyEstimate, ConformalSets, TemperatureScaling
-from est_cert.metrics import expected_calibration_error, foreign_auroc
+from est_cert.studies._natural._baselines import Thresholds, blended, pseudocal
+from est_cert.studies._natural._pairs import KINDS, UNSHIFTED, WHOLE, Domain, Sizes, Source
 from est_cert.studies._recalibrations import RECALIBRATION_NAMES, REGISTERED_WAYS, Recalibrations
-from est_cert.studies._study import Record
+from est_cert.studies._study import Record, auroc
 
 N_LABELS, COVERAGE = 50, 0.9
-_N_BINS = 10
-_LOG_TEMPERATURES = (-7, 7)
-
+HARM = 0.2  # how much further from the accuracy than temperature scaling a harmed batch is
+MAIN = ("temperature", "feature_aware")
 TITLES = {name: RECALIBRATION_NAMES[name] for name in REGISTERED_WAYS} | {
     "witness": "Feature-aware, with the witness",
-    "thresholded": "Average thresholded confidence",
+    "thresholded": "ATC",
+    "cott": "COTT",
+    "pseudocal": "PseudoCal",
+    "pseudocal_features": "PseudoCal, on features",
     "temperature_labels": f"Temperature, on {N_LABELS} labels",
     "feature_aware_labels": f"Feature-aware, with {N_LABELS} labels",
     "witness_labels": f"Feature-aware, with the witness and {N_LABELS} labels",
     "oracle": "Temperature, on all the labels (an oracle)",
 }
+_MOST_BINS, _FEWEST_IN_A_BIN = 10, 20
+_USUAL_SIZES = Sizes()
 
 
-class Source:
-    """All the methods, fitted on one domain. Features after the first are a witness's."""
+def field_test(
+    family: str,
+    domains: Mapping[str, Domain],
+    sizes: Sizes = _USUAL_SIZES,
+    *,
+    main_only: bool = False,
+    seed: int = 0,
+    progress: bool = False,
+) -> Iterator[Record]:
+    """A record for each method on each batch. ``main_only`` keeps to the methods in `MAIN`."""
+    for name in sizes.sources({name: domain.labels for name, domain in domains.items()}):
+        if progress:
+            say(f"Calibrating on {name}")
+        source = Source(domains[name], sizes)
+        trial = _Trial(source, main_only, seed)
+        for target, domain in domains.items():
+            batches = source.batches(domain, f"{name} > {target}", seed)
+            for kind, batch in [(UNSHIFTED, source.test)] if target == name else batches:
+                about = {"family": family, "source": name, "target": target, "kind": kind}
+                yield from (about | one for one in trial.records(kind, batch, domain.blends))
 
-    def __init__(self, held_out: Scored) -> None:
-        self._held_out = held_out
-        self._fits = {
-            "feature_aware": Recalibrations(replace(held_out, clean=_own(held_out.clean)))
-        }
+
+def means_by_kind(records: list[Record]) -> pd.DataFrame:
+    """Indexed by method and kind. Each family counts alike, however many pairs it has."""
+    by_family = pd.DataFrame(records).groupby(["method", "kind", "family"]).mean(numeric_only=True)
+    return by_family.groupby(["method", "kind"]).mean().reindex(KINDS, level="kind")
+
+
+class _Trial:
+    """All the methods, fitted on one source."""
+
+    def __init__(self, source: Source, main_only: bool, seed: int) -> None:
+        self._source, self._main_only, self._seed = source, main_only, seed
+        held_out = source.held_out
+        self._own = Recalibrations(replace(held_out, clean=_own(held_out.clean)))
+        self._fits = {"feature_aware": self._own}
         if len(held_out.clean.features) > 1:
-            self._fits["witness"] = Recalibrations(held_out)
+            self._fits["witness"] = Recalibrations(replace(held_out, shifted={}))
         self._sets = ConformalSets(from_logits=True).fit(held_out.clean, held_out.labels)
+        self._thresholds = Thresholds(held_out)
 
-    def records(self, outputs: Outputs, labels: np.ndarray, seed: int) -> list[Record]:
+    def records(self, kind: str, batch: Scored, blends: np.ndarray | None) -> list[Record]:
+        outputs, labels = batch.clean, batch.labels
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            found = [*self._unlabelled(outputs, labels), *self._labelled(outputs, labels, seed)]
-        return sorted(found, key=lambda row: list(TITLES).index(row["method"]))
+            plain = self._plain("temperature", outputs, labels)
+            found = [plain | _of_sets(self._sets, outputs, labels)]
+            found += [self._adapted("feature_aware", outputs, labels)]
+            if not self._main_only:
+                found += self._baselines(_own(outputs), labels)
+            if not self._main_only and kind == WHOLE:
+                found += self._on_whole_domain(outputs, labels, blends)
+        limit = plain["accuracy_error"] + HARM
+        return [one | {"harmed": float(one["accuracy_error"] > limit)} for one in found]
 
-    def _unlabelled(self, outputs: Outputs, labels: np.ndarray) -> Iterator[Record]:
-        own = self._fits["feature_aware"]
-        ways = [(name, name, own, _own(outputs)) for name in filter(own.can_fit, REGISTERED_WAYS)]
-        if "witness" in self._fits:
-            ways.append(("witness", "feature_aware", self._fits["witness"], outputs))
-        for method, name, fits, seen in ways:
-            predicted, confidence = fits.predictions(name, seen)
-            record = _figures(method, predicted == labels, confidence)
-            if name == "temperature":
-                record |= _of_sets(self._sets, seen, labels)
-            elif name in ("feature_aware", "shift_aware"):
-                adapted = fits.calibrator(name).adapted_to(seen)
-                record |= _of_sets(self._sets.adapted_to(seen, adapted), seen, labels)
-                record |= _of_interval(adapted.estimate_accuracy(seen), predicted == labels)
-                record["shifted"] = adapted.is_shifted_
-            yield record
-        yield _figures("thresholded", outputs.top == labels, self._thresholded(outputs))
+    def _plain(self, method: str, outputs: Outputs, labels: np.ndarray) -> Record:
+        predicted, confidence = self._own.predictions(method, _own(outputs))
+        return _figures(method, predicted == labels, confidence)
 
-    def _labelled(self, outputs: Outputs, labels: np.ndarray, seed: int) -> Iterator[Record]:
-        """Each is judged on the images whose labels it has not seen, but for the oracle."""
+    def _adapted(
+        self, method: str, outputs: Outputs, labels: np.ndarray, y: np.ndarray | None = None
+    ) -> Record:
+        """It is judged on the images whose labels it has not seen, but the interval on all."""
+        outputs = outputs if method == "witness" else _own(outputs)
+        fitted, correct = self._fits[method].calibrator("feature_aware"), outputs.top == labels
+        adapted = fitted.adapted_to(outputs, y=y)
+        rest = np.arange(len(labels)) if y is None else np.flatnonzero(y < 0)
+        name = method if y is None else f"{method}_labels"
+        return (
+            _figures(name, correct[rest], adapted.predict_confidence(outputs[rest]))
+            | _of_interval(fitted.estimate_accuracy(outputs, y=y), correct)
+            | _of_sets(self._sets.adapted_to(outputs, adapted, y), outputs[rest], labels[rest])
+            | {"shifted": float(adapted.is_shifted_)}
+        )
+
+    def _baselines(self, outputs: Outputs, labels: np.ndarray) -> Iterator[Record]:
+        correct, thresholds = outputs.top == labels, self._thresholds
+        for method, estimate in (("thresholded", thresholds.atc), ("cott", thresholds.cott)):
+            yield _figures(method, correct, thresholds.confidence(outputs, estimate(outputs)))
+        (features,) = outputs.features
+        blends = self._source.outputs(blended(features, np.roll(features, 1, axis=0)))
+        yield _figures("pseudocal_features", correct, pseudocal(outputs, blends))
+
+    def _on_whole_domain(
+        self, outputs: Outputs, labels: np.ndarray, blends: np.ndarray | None
+    ) -> Iterator[Record]:
         correct = outputs.top == labels
+        for method in filter(self._own.can_fit, REGISTERED_WAYS):
+            if method not in MAIN:
+                yield self._plain(method, outputs, labels)
+        if blends is not None:
+            yield _figures("pseudocal", correct, pseudocal(outputs, self._source.outputs(blends)))
+        if "witness" in self._fits:
+            yield self._adapted("witness", outputs, labels)
         oracle = TemperatureScaling(from_logits=True).fit(outputs, labels)
         yield _figures("oracle", correct, oracle.predict_confidence(outputs))
         if len(labels) < 2 * N_LABELS:
             return
-        known, rest = np.split(np.random.default_rng(seed).permutation(len(labels)), [N_LABELS])
-        refitted = TemperatureScaling(from_logits=True).fit(outputs[known], labels[known])
-        confidence = refitted.predict_confidence(outputs[rest])
-        yield _figures("temperature_labels", correct[rest], confidence)
-        y = np.full(len(labels), -1)
-        y[known] = labels[known]
-        for name, fits in self._fits.items():
-            seen = outputs if name == "witness" else _own(outputs)
-            adapted = fits.calibrator("feature_aware").adapted_to(seen, y=y)
-            yield (
-                _figures(f"{name}_labels", correct[rest], adapted.predict_confidence(seen[rest]))
-                | _of_interval(adapted.estimate_accuracy(seen, y=y), correct)
-                | _of_sets(self._sets.adapted_to(seen, adapted, y), seen[rest], labels[rest])
-            )
-
-    def _thresholded(self, outputs: Outputs) -> np.ndarray:
-        """Garg et al., "Leveraging Unlabeled Data to Predict Out-of-Distribution Performance".
-
-        That estimates only the accuracy, so the confidence is at the temperature that agrees.
-        """
-        clean, fits = self._held_out.clean, self._fits["feature_aware"]
-        error_rate = np.mean(clean.top != self._held_out.labels)
-        threshold = np.quantile(fits.confidence("temperature", clean), error_rate)
-        accuracy = np.mean(fits.confidence("temperature", outputs) >= threshold)
-
-        def excess(log_temperature: float) -> float:
-            return 1 - outputs.doubt(np.exp(log_temperature)).mean() - accuracy
-
-        ends = [excess(end) for end in _LOG_TEMPERATURES]
-        nearest = _LOG_TEMPERATURES[np.abs(ends).argmin()]
-        root = brentq(excess, *_LOG_TEMPERATURES) if ends[0] * ends[1] < 0 else nearest
-        return 1 - outputs.doubt(np.exp(root))
+        is_known = np.random.default_rng(self._seed).permutation(len(labels)) < N_LABELS
+        refitted = TemperatureScaling(from_logits=True).fit(outputs[is_known], labels[is_known])
+        confidence = refitted.predict_confidence(outputs[~is_known])
+        yield _figures("temperature_labels", correct[~is_known], confidence)
+        for method in self._fits:
+            yield self._adapted(method, outputs, labels, np.where(is_known, labels, -1))
 
 
 def _own(outputs: Outputs) -> Outputs:
+    """Without a witness's features."""
     return replace(outputs, features=outputs.features[:1])
 
 
 def _figures(method: str, correct: np.ndarray, confidence: np.ndarray) -> Record:
-    can_rank = 0 < correct.sum() < len(correct)
+    gaps, n_bins = confidence - correct, np.clip(len(correct) // _FEWEST_IN_A_BIN, 1, _MOST_BINS)
+    bins = np.array_split(gaps[np.argsort(confidence, kind="stable")], n_bins)
     return {
         "method": method,
         "accuracy": correct.mean(),
         "confidence": confidence.mean(),
-        "ece": expected_calibration_error(correct, confidence, n_bins=_N_BINS, strategy="quantile"),
-        "top_label_brier": np.mean((confidence - correct) ** 2),
-        "accuracy_error": abs(confidence.mean() - correct.mean()),
-        "auroc": foreign_auroc(confidence[correct], confidence[~correct]) if can_rank else None,
-        **dict.fromkeys(("covered", "width", "set_coverage", "set_size", "shifted")),
+        "ece": sum(abs(one.sum()) for one in bins) / len(gaps),
+        "top_label_brier": np.mean(gaps**2),
+        "accuracy_error": abs(gaps.mean()),
+        "auroc": auroc(correct, confidence),
     }
 
 
 def _of_interval(estimate: AccuracyEstimate, correct: np.ndarray) -> Record:
-    covered = bool(estimate.low <= correct.mean() <= estimate.high)
-    return {"covered": covered, "width": estimate.high - estimate.low}
+    covered = estimate.low <= correct.mean() <= estimate.high
+    return {"covered": float(covered), "width": estimate.high - estimate.low}
 
 
 def _of_sets(sets: ConformalSets, outputs: Outputs, labels: np.ndarray) -> Record:

@@ -1,78 +1,107 @@
-"""The natural-shift study's page."""
+"""The field test's page."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from est_cert._base.plot_style import add_legend, finish, series_style
 from est_cert.report import Number, Picture, Report, Section, Table
-from est_cert.studies._natural._protocol import COVERAGE, TITLES
-from est_cert.studies._study import Record, distinct, mean_of, select
+from est_cert.studies._natural._pairs import WHOLE, Sizes
+from est_cert.studies._natural._protocol import COVERAGE, HARM, MAIN, TITLES, means_by_kind
+from est_cert.studies._study import Record, distinct, select
 
 _FIGURES = {
     "ece": ("ECE", ".3f"),
     "top_label_brier": ("Top-label Brier", ".3f"),
     "accuracy_error": ("Accuracy error", ".1%"),
     "auroc": ("AUROC", ".3f"),
-}
-_GUARANTEES = {
+    "harmed": ("Harmed", ".0%"),
     "shifted": ("Shift found", ".0%"),
-    "covered": ("Interval holds the accuracy", ".0%"),
+    "covered": ("Interval holds", ".0%"),
     "width": ("Its width", ".1%"),
-    "set_coverage": ("Sets' coverage", ".1%"),
+    "set_coverage": ("Sets hold", ".1%"),
     "set_size": ("Their size", ".2f"),
+    "accuracy": ("Network right", ".1%"),
+    "reclassified": ("Reclassified right", ".1%"),
 }
-_SHOWN = ("temperature", "shift_aware", "feature_aware", "witness")
+_ERRORS, _PROMISES = list(_FIGURES)[:4], list(_FIGURES)[4:]
+_ON_EVERY_KIND = ("temperature", "thresholded", "cott", "pseudocal_features", "feature_aware")
+_PLOTTED = {"temperature": 0, "cott": 2, "feature_aware": 1, "witness": 4}  # with their styles
 
 
-def natural_report(records: list[Record], settings: Record, sizes: dict[str, int]) -> Report:
-    shifted = [row for row in records if row["source"] != row["target"]]
-    unshifted = [row for row in records if row["source"] == row["target"]]
-    before, after = (mean_of(shifted, "ece", method=m) for m in ("temperature", "feature_aware"))
+def natural_report(records: list[Record], settings: Record, sizes: Sizes) -> Report:
+    means, whole = means_by_kind(records), select(records, kind=WHOLE)
+    before, after = (means.loc[(method, WHOLE), "ece"] for method in MAIN)
     opening = (
-        f"Over {len(select(shifted, method='none'))} pairs of domains, the mean ECE is "
-        f"{before:.3f} with temperature scaling, and {after:.3f} with feature-aware calibration."
+        f"On {len(select(whole, method='temperature'))} whole domains from a new source, the ECE "
+        f"is {before:.3f} with temperature scaling, and {after:.3f} with feature-aware "
+        "calibration. Each family counts alike."
     )
-    caption = "Means over the pairs. ECE has 10 bins of equal count; only AUROC is better high."
-    aims = f"Intervals aim at 95%, and prediction sets at {COVERAGE:.0%}."
-    picture = Picture.draw("natural", "Each point is a pair.", (5.6, 5.2), partial(paint, shifted))
-    sections = [
-        Section("Confidence against accuracy", [picture]),
-        Section("Intervals and sets", [_means("guarantees", aims, shifted, _GUARANTEES)]),
-        Section("Without shift", [_means("unshifted", caption, unshifted, _FIGURES)]),
-        Section("Each pair", [_pairs(shifted)]),
+    aims = (
+        f"Feature-aware. A batch is harmed if its accuracy is misjudged by {100 * HARM:g} points "
+        f"more than with temperature scaling. Intervals aim at 95%, and sets at {COVERAGE:.0%}."
+    )
+    by_method = means.xs(WHOLE, level="kind").reindex(list(TITLES)).dropna(how="all").rename(TITLES)
+    picture = Picture.draw("natural", "Each point is a pair.", (5.6, 5.2), partial(_paint, whole))
+    pairs = pd.DataFrame(whole).set_index(["method", "family", "source", "target"]).sort_index()
+    shown = [method for method in _PLOTTED if method in distinct(whole, "method")]
+    summary: list[str | Table] = [
+        opening,
+        *(_compared(key, key, means, _ON_EVERY_KIND) for key in ("ece", "top_label_brier")),
+        _figures("promises", aims, means.loc["feature_aware"], _PROMISES),
     ]
-    results = {"job": "natural", "settings": settings, "sizes": sizes, "figures": records}
-    summary: list[str | Table] = [opening, _means("shifted", caption, shifted, _FIGURES)]
-    return Report("Calibration under natural shift", summary, sections, results)
+    on_whole = [
+        _figures(
+            "methods",
+            "Without labels, unless named. Only AUROC is better high.",
+            by_method,
+            _ERRORS,
+        ),
+        _figures(
+            "guarantees",
+            "Feature-aware's intervals, sets and classes",
+            by_method.dropna(subset="covered"),
+            _PROMISES[2:],
+        ),
+        picture,
+    ]
+    sections = [
+        Section("Every method, on whole domains", on_whole),
+        Section("Each pair", [_compared("pairs", "ece", pairs, shown)]),
+    ]
+    results = {"job": "natural", "settings": settings, "sizes": sizes._asdict(), "figures": records}
+    return Report("The field test", summary, sections, results)
 
 
-def _means(name: str, caption: str, records: list[Record], figures: dict) -> Table:
-    rows = []
-    for method, title in TITLES.items():
-        means = [
-            Number(mean_of(records, key, method=method), one[1]) for key, one in figures.items()
-        ]
-        if any(str(mean) != "-" for mean in means):
-            rows.append([title, *means])
-    return Table(name, caption, ["Method", *(title for title, _ in figures.values())], rows)
+def _figures(name: str, caption: str, frame: pd.DataFrame, keys: Sequence[str]) -> Table:
+    """A column for each figure."""
+    return _table(name, caption, frame.reindex(columns=keys), {key: _FIGURES[key] for key in keys})
 
 
-def _pairs(records: list[Record]) -> Table:
-    methods = [method for method in _SHOWN if method in distinct(records, "method")]
-    rows = []
-    for first in select(records, method="none"):
-        pair = {key: first[key] for key in ("family", "source", "target")}
-        errors = (Number(mean_of(records, "ece", method=m, **pair), ".3f") for m in methods)
-        rows.append([*pair.values(), Number(first["accuracy"], ".1%"), *errors])
-    header = ["Family", "Source", "Target", "Accuracy", *(TITLES[method] for method in methods)]
-    return Table("pairs", "ECE", header, rows, n_label_columns=3)
+def _compared(name: str, key: str, frame: pd.DataFrame, methods: Sequence[str]) -> Table:
+    """One figure, with a column for each method."""
+    title, style = _FIGURES[key]
+    columns = pd.DataFrame({method: frame.loc[method][key] for method in methods})
+    return _table(name, title, columns, {method: (TITLES[method], style) for method in methods})
 
 
-def paint(records: list[Record], figure: Figure) -> None:
+def _table(
+    name: str, caption: str, frame: pd.DataFrame, columns: Mapping[str, tuple[str, str]]
+) -> Table:
+    titles, styles = zip(*columns.values())
+    labels = frame.index.to_frame()
+    rows = [
+        [*own, *map(Number, values, styles)] for own, values in zip(labels.values, frame.values)
+    ]
+    return Table(name, caption, [*labels.columns.str.title(), *titles], rows, labels.shape[1])
+
+
+def _paint(records: list[Record], figure: Figure) -> None:
     ax = figure.subplots()
     handles, labels = ax.plot([0, 1], [0, 1], color="black", linewidth=1), ["Trustworthy"]
-    for method, style in zip(_SHOWN, (0, 2, 1, 4)):
+    for method, style in _PLOTTED.items():
         if own := select(records, method=method):
             points = ([row[key] for row in own] for key in ("accuracy", "confidence"))
             handles += ax.plot(
