@@ -19,6 +19,7 @@ PIXEL_SCALES = {
     "signed": "from -1 to 1, as for MobileNet and Inception",
     "imagenet": "standardised by ImageNet's mean and deviation, as for DenseNet and timm",
     "caffe": "BGR less ImageNet's mean, as for VGG and ResNet50",
+    "0-65535": "the counts of 16-bit images",
 }
 RESIZINGS = {
     "bilinear": "as Keras's image_dataset_from_directory does",

@@ -39,6 +39,11 @@ def without_numbers(names: Sequence[str]) -> list[str]:
     return [by_number[k] for k in sorted(by_number)] if is_numbered else list(names)
 
 
+def in_natural_order(names: Sequence[str]) -> list[str]:
+    """Alphabetical, except that 2 comes before 10."""
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
+
+
 def find(names: Iterable[object], class_names: Sequence[str]) -> np.ndarray:
     """Each name's output, or -1. Spelling counts only where it tells two classes apart."""
     wanted = list(names)

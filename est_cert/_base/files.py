@@ -16,7 +16,29 @@ import numpy as np
 
 PathLike = str | os.PathLike[str]
 
-_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)]
+_NO_ROOM = {
+    os.strerror(errno.ENOSPC): "the disk is full",
+    os.strerror(errno.EDQUOT): "the disk's quota is used up",
+    os.strerror(errno.EFBIG): "the disk, or a limit on this process, allows no file so large",
+}
+
+
+class WriteError(OSError):
+    """A failed write whose message names its place already."""
+
+
+@contextmanager
+def writing_to(place: object) -> Iterator[None]:
+    """Name the place if there is no room. TensorFlow and HDF5 say that in errors of their own."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except Exception as error:
+        for words, cause in _NO_ROOM.items():
+            if words in str(error):
+                raise WriteError(f"Can't write {place}: {cause} ({words}).") from error
+        raise
 
 
 @contextmanager
@@ -33,9 +55,11 @@ def scratch_folder(parent: PathLike | None = None) -> Iterator[Path]:
         scratch.mkdir(0o700 if parent is None else 0o777)  # the system's space is shared
     except OSError as error:
         cause = "it is a file" if home.is_file() else error.strerror
-        raise OSError(f"Can't write to the folder {home}: {cause}.") from error
+        raise WriteError(f"Can't write to the folder {home}: {cause}.") from error
+    place = f"to {home}" if parent else f"to the scratch folder {home}, which TMPDIR sets"
     try:
-        yield scratch
+        with writing_to(place):
+            yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -70,27 +94,19 @@ def atomic_path(path: PathLike, *, folder: bool = False) -> Iterator[Path]:
     with scratch_folder(target.parent) as scratch:
         draft, previous = scratch / target.name, scratch / f"{target.name}.previous"
         try:
-            yield draft
-            if folder and target.exists():
-                target.replace(previous)  # a rename can't land on a folder that has content
-            draft.replace(target)
-        except Exception as error:
-            if cause := _write_failure(error, scratch):
-                raise OSError(f"Can't write {target}: {cause}.") from error
-            raise
+            with writing_to(target):
+                yield draft
+                if folder and target.exists():
+                    target.replace(previous)  # a rename can't land on a folder that has content
+                draft.replace(target)
+        except OSError as error:
+            if isinstance(error, WriteError) or scratch.name not in str(error.filename or scratch):
+                raise
+            cause = error.strerror or str(error).rstrip(".")
+            raise WriteError(f"Can't write {target}: {cause}.") from error
         finally:
             if previous.exists() and not target.exists():
                 previous.replace(target)
-
-
-def _write_failure(error: Exception, scratch: Path) -> str | None:
-    """Why the write failed, or None if the error is about something else."""
-    # TensorFlow and HDF5 report a full disk in errors of their own.
-    if no_room := next((words for words in _NO_ROOM if words in str(error)), None):
-        return no_room
-    if isinstance(error, OSError) and (not error.filename or scratch.name in str(error.filename)):
-        return error.strerror or str(error).rstrip(".")
-    return None
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -7,12 +7,15 @@ before the next is read, so a data set may reshuffle on every pass.
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
 from est_cert._base.blocks import row_blocks
+from est_cert._base.class_names import class_indices, find, is_text, outputs_of
 from est_cert._base.inputs import as_numbers
 
 CHUNK_VALUES = 2**24  # 64 MB of float32: 5,461 CIFAR images, or 111 at 224 px
@@ -30,6 +33,46 @@ _KEYS = {
 }
 
 
+@dataclass(frozen=True)
+class _Renumbered:
+    """A data set whose labels are read as those of a model with these classes."""
+
+    source: Images
+    class_names: Sequence[str]
+    places: np.ndarray | None  # each of the data set's own classes among them
+
+    def labels(self, given: np.ndarray) -> np.ndarray:
+        if self.places is None or is_text(given):
+            return class_indices(given, self.class_names, "the data set")
+        if given[0].size == 1:
+            return self.places[given.astype(np.intp)]
+        columns = np.zeros((len(given), len(self.class_names)), given.dtype)
+        columns[:, self.places] = given
+        return columns
+
+
+def stated_class_names(x: Images) -> list[str] | None:
+    """What the labels of a data set from Keras's loaders stand for."""
+    numbers = getattr(x, "class_indices", {})  # from flow_from_directory
+    names = getattr(x, "class_names", None) or sorted(numbers, key=numbers.__getitem__)
+    # Given a list of labels, the loader keeps them as they are, and still calls them class names.
+    paths = getattr(x, "file_paths", None)
+    if paths and not set(names) & set(Path(paths[0]).parts):
+        return None
+    return [str(name) for name in names] or None
+
+
+def in_model_order(x: Images, class_names: Sequence[str] | None) -> Images:
+    """A data set's own classes, or its text labels, are matched to these names. Arrays stay."""
+    if not (class_names and is_data_set(x)):
+        return x
+    own = stated_class_names(x)
+    # As many classes under quite other names, such as "n01440764" for "tench", keep their order.
+    if own is None or (len(own) == len(class_names) and (find(own, class_names) < 0).all()):
+        return x if hasattr(x, "shape") else _Renumbered(x, class_names, None)  # ours are right
+    return _Renumbered(x, class_names, outputs_of(own, class_names, "the data set"))
+
+
 def read_chunks(x: Images, y: Any = None, *, labelled: bool = False) -> Iterator[Chunk]:
     """Yield (images, labels). The labels are None unless ``labelled``."""
     for images, labels, weights in read_weighted_chunks(x, y, labelled=labelled):
@@ -42,6 +85,9 @@ def read_weighted_chunks(
     x: Images, y: Any = None, sample_weight: Any = None, *, labelled: bool = False
 ) -> Iterator[Columns]:
     """Yield (images, labels, weights). The weights are None if the images have none."""
+    if isinstance(x, _Renumbered):
+        chunks = read_weighted_chunks(x.source, y, sample_weight, labelled=labelled)
+        return ((one, x.labels(own) if labelled else None, w) for one, own, w in chunks)
     if (items := _items_of_data_set(x)) is None:
         if isinstance(x, tuple | dict | Iterator):
             raise ValueError(
@@ -60,7 +106,9 @@ def read_weighted_chunks(
 
 def is_data_set(x: Images) -> bool:
     tf = sys.modules.get("tensorflow")  # if it was never imported, x is none of its types
-    return isinstance(x, keras.utils.PyDataset) or bool(tf and isinstance(x, tf.data.Dataset))
+    return isinstance(x, keras.utils.PyDataset | _Renumbered) or bool(
+        tf and isinstance(x, tf.data.Dataset)
+    )
 
 
 def _items_of_data_set(x: Images) -> Iterable[Any] | None:

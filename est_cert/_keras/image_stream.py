@@ -15,7 +15,8 @@ _BATCH_SIZE = 64
 class ImageStream(keras.utils.PyDataset):
     """Decodes each batch when it is asked for, so that a large folder never sits in memory.
 
-    The pixels run from 0 to 255, and are float32 where resizing has left fractions.
+    The pixels run from 0 to 255, and are float32 where resizing or a greater depth has left
+    fractions.
     """
 
     def __init__(
@@ -24,9 +25,10 @@ class ImageStream(keras.utils.PyDataset):
         shape: ImageShape,
         rows: np.ndarray,
         prepare: Callable[[np.ndarray], np.ndarray] = np.asarray,
+        advance: Callable[[int], None] | None = None,
     ) -> None:
         super().__init__()
-        self.images, self.rows, self.prepare = images, rows, prepare
+        self.images, self.rows, self.prepare, self.advance = images, rows, prepare, advance
         self.shape = (len(rows), *shape)  # as an array has, which gives progress bars their total
 
     def __len__(self) -> int:
@@ -36,11 +38,17 @@ class ImageStream(keras.utils.PyDataset):
         rows = self.rows[index * _BATCH_SIZE : (index + 1) * _BATCH_SIZE]
         raw = self.images.read(self.shape[1:], rows, rounded=False, decoder=_decode_as_keras_does)
         pixels = self.prepare(raw)
+        if self.advance:
+            self.advance(len(rows))
         return (pixels,) if self.images.labels is None else (pixels, self.images.labels[rows])
 
     def as_bytes(self, places: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """These of the images, or all at once, rounded to uint8 and not prepared."""
-        return self.images.read(self.shape[1:], self.rows[places], decoder=_decode_as_keras_does)
+        """These of the images, or all, not prepared: uint8, or float32 if they are deeper."""
+        rows, rounded = self.rows[places], not self.images.is_deep
+        pixels = self.images.read(
+            self.shape[1:], rows, rounded=rounded, decoder=_decode_as_keras_does
+        )
+        return pixels if rounded else pixels.astype(np.float32, copy=False)
 
 
 def _decode_as_keras_does(content: bytes, channels: int) -> np.ndarray:

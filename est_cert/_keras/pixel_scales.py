@@ -1,7 +1,7 @@
 """From the raw pixels of image files to the size and scale that a model expects."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
@@ -10,8 +10,8 @@ from keras import layers
 from est_cert._base.arguments import check_choice
 from est_cert._base.choices import PIXEL_SCALES
 from est_cert._base.options import option
-from est_cert._base.pixels import ImageShape
-from est_cert._keras.graph import Shape
+from est_cert._base.pixels import ImageShape, ValueRange
+from est_cert._keras.graph import Shape, leading_layers
 from est_cert._keras.seeding import seeded
 from est_cert.data import ImageSet
 
@@ -20,7 +20,21 @@ _IMAGENET_MEAN, _IMAGENET_DEVIATION = (
     np.array([0.229, 0.224, 0.225]),
 )
 _CAFFE_MEAN_BGR = np.array([103.939, 116.779, 123.68])
-
+_GAINS_AND_OFFSETS = {
+    "0-1": (1 / 255, 0.0),
+    "signed": (1 / 127.5, -1.0),
+    "0-65535": (65535 / 255, 0.0),
+    "imagenet": (
+        (1 / (255 * _IMAGENET_DEVIATION)).tolist(),
+        (-_IMAGENET_MEAN / _IMAGENET_DEVIATION).tolist(),
+    ),
+}
+_RANGES: dict[ValueRange | None, str] = {
+    (0, 255): "0-255",
+    (0, 1): "0-1",
+    (-1, 1): "signed",
+    (0, 65535): "0-65535",
+}
 _MAX_ASSUMED_SIDE = 512
 
 
@@ -35,15 +49,8 @@ def preprocessing_for(
         )
     steps: list[keras.Layer] = []
     with seeded(0):
-        if pixel_scale in ("0-1", "signed"):
-            steps = [
-                layers.Rescaling(1 / 255)
-                if pixel_scale == "0-1"
-                else layers.Rescaling(1 / 127.5, -1)
-            ]
-        elif pixel_scale == "imagenet":
-            gain, offset = 1 / (255 * _IMAGENET_DEVIATION), -_IMAGENET_MEAN / _IMAGENET_DEVIATION
-            steps = [layers.Rescaling(gain.tolist(), offset.tolist())]
+        if pixel_scale in _GAINS_AND_OFFSETS:
+            steps = [layers.Rescaling(*_GAINS_AND_OFFSETS[pixel_scale])]
         elif pixel_scale == "caffe":
             steps = [layers.Conv2D(3, 1, trainable=False, name="to_centred_bgr")]
             steps[0].build((None, *shape))
@@ -51,6 +58,48 @@ def preprocessing_for(
         if expected is not None and len(expected) < 3 and (steps or len(expected) == 1):
             steps.append(layers.Reshape((-1,) if len(expected) == 1 else tuple(shape[:2])))
         return keras.Sequential([keras.Input(tuple(shape)), *steps]) if steps else None
+
+
+def scaling_for(
+    expected: Shape | None, pixel_scale: str, shape: Sequence[int]
+) -> Callable[[np.ndarray], np.ndarray]:
+    """`preprocessing_for`, as a function of arrays."""
+    steps = preprocessing_for(expected, pixel_scale, shape)
+    return np.asarray if steps is None else lambda x: keras.ops.convert_to_numpy(steps(x))
+
+
+def scale_of_fit(
+    value_range: ValueRange | None, pixel_range: ValueRange | None, given: str | None
+) -> str | None:
+    """The scale that a calibrated model takes. None if it is not fitted, and states none."""
+    stated = _RANGES.get(value_range)
+    if stated and given not in (None, stated):
+        raise ValueError(
+            f"The file already holds its pixel scaling, and takes the scale {stated}. "
+            f"Leave {option('pixel_scale')} out."
+        )
+    if stated or given or not (extremes := value_range or pixel_range):
+        return stated or given
+    if value_range is None and extremes[0] >= 0 and 16 < extremes[1] <= 255:
+        return "0-255"
+    raise ValueError(
+        f"The model takes pixels from {extremes[0]:.4g} to {extremes[1]:.4g}, so image files need "
+        f"scaling first. Say how, with {option('pixel_scale')} or {option('value_range')}."
+    )
+
+
+def rescalings_of(steps: Sequence[keras.Layer]) -> Iterator[layers.Rescaling]:
+    """Those that the pixels pass before any weights."""
+    for step in steps:
+        yield from (one for one in leading_layers(step) if isinstance(one, layers.Rescaling))
+        if step.weights:
+            return
+
+
+def size_it_resizes_to(network: keras.Model) -> tuple[int, int] | None:
+    """Files of this size pass the network's own resizing unchanged."""
+    resizings = (one for one in leading_layers(network) if isinstance(one, layers.Resizing))
+    return next(((layer.height, layer.width) for layer in resizings), None)
 
 
 def shape_to_read(

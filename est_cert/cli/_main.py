@@ -1,7 +1,9 @@
 """Running one command, and turning a mistake into one line."""
 
+import errno
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -45,7 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
         except Exception as error:
-            if os.environ.get("EST_CERT_DEBUG") or (message := _message_for(error)) is None:
+            message = _message_for(error)
+            if os.environ.get("EST_CERT_DEBUG") or message is None:
                 raise
             say(f"est-cert: error: {one_line(message)}")
             return _USER_MISTAKE
@@ -59,17 +62,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _message_for(error: Exception) -> str | None:
     """None for what is our fault, and so deserves its traceback."""
     # By name, since TensorFlow's and JAX's errors can't be imported cheaply.
-    if (
-        isinstance(error, MemoryError)
-        or type(error).__name__ == "ResourceExhaustedError"
-        or "RESOURCE_EXHAUSTED" in str(error)
-    ):
+    on_device = "ResourceExhausted" in type(error).__name__ or "RESOURCE_EXHAUSTED" in str(error)
+    if isinstance(error, MemoryError) and "keras" not in sys.modules:
+        return "Out of memory for this table. Close other programs, or give a part of its rows."
+    if on_device or isinstance(error, MemoryError):
         has_batch_size = ("batch_size", None) in FLAGS.get()
         remedy = "Lower --batch-size" if has_batch_size else "Use smaller images or a smaller model"
-        return (
-            f"Out of memory. {remedy}, or close other programs. If the GPU is full, set "
-            "CUDA_VISIBLE_DEVICES=-1 to run on the CPU."
-        )
+        advice = " If the GPU is full, set CUDA_VISIBLE_DEVICES=-1 to run on the CPU." * on_device
+        return f"Out of memory. {remedy}, or close other programs.{advice}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        place = error.filename or f"standard output, or to {tempfile.gettempdir()}"
+        return f"There is no room to write to {place}: {error.strerror}."
     return str(error) if isinstance(error, ValueError | OSError | ImportError) else None
 
 

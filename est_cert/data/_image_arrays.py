@@ -7,6 +7,7 @@ from est_cert._base.options import option
 from est_cert.data._class_names import composed, number_classes
 from est_cert.data._image_set import ImageSet
 
+_FLOAT_ERROR = 1e-3  # of a level of 255. A 16-bit count is 4e-3.
 _ARRAY_NAMES = (
     ("x", "y"),
     ("images", "labels"),
@@ -36,7 +37,7 @@ def from_arrays(
             f"it holds {', '.join(arrays) or 'none'}."
         )
     notes = [f"Read the array {x_key!r} of {path}."] if len(arrays) > 2 else []
-    pixels, is_unit_scale = _as_bytes(arrays[x_key], f"{path}, array {x_key!r}", notes)
+    pixels, is_unit_scale = _on_byte_scale(arrays[x_key], f"{path}, array {x_key!r}", notes)
     labels = None
     if labelled and y_key and multi_label:
         if (y := arrays[y_key]).ndim != 2:
@@ -50,10 +51,13 @@ def from_arrays(
     height, width, channels = pixels.shape[1:]
     shape = (height, width, min(channels, 3))
     names = [str(row) for row in range(len(pixels))]
-    return ImageSet(names, labels, class_names, shape, is_unit_scale, pixels, notes)
+    is_deep = pixels.dtype != np.uint8
+    return ImageSet(
+        names, labels, class_names, shape, is_unit_scale, pixels, notes, is_deep=is_deep
+    )
 
 
-def _as_bytes(x: np.ndarray, where: str, notes: list[str]) -> tuple[np.ndarray, bool]:
+def _on_byte_scale(x: np.ndarray, where: str, notes: list[str]) -> tuple[np.ndarray, bool]:
     x = x[..., None] if x.ndim == 3 else x
     if x.ndim != 4 or x.shape[3] not in (1, 3, 4) or not x.size or x.dtype.kind not in "uif":
         raise ValueError(
@@ -71,8 +75,10 @@ def _as_bytes(x: np.ndarray, where: str, notes: list[str]) -> tuple[np.ndarray, 
             f"{where} runs from {darkest:.4g} to {brightest:.4g}. Save raw pixels, from 0 to 255 "
             f"or 0 to 1, and give the model's own scale with {option('pixel_scale')}."
         )
-    notes.append(f"Read the {x.dtype} values as pixels from 0 to {white}, and rounded to 8 bits.")
-    return np.rint(x.astype(np.float32) * (255 / white)).astype(np.uint8), white == 1
+    notes.append(f"Read the {x.dtype} values as pixels from 0 to {white}.")
+    pixels = (x.astype(np.float32) / np.float32(white / 255)).clip(0, 255)
+    whole = np.rint(pixels).astype(np.uint8)
+    return whole if np.abs(pixels - whole).max() < _FLOAT_ERROR else pixels, white == 1
 
 
 def _npz_labels(

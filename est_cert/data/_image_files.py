@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from est_cert._base.choices import RESIZINGS
@@ -22,6 +23,8 @@ SUFFIXES = frozenset(
     (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 )
 _EXIF_ORIENTATION = 0x0112
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_SAME_COLOUR = 8  # levels of 255
 _WARNING_FILTERS = threading.Lock()  # they are process-wide, and images are read in threads
 
 
@@ -45,9 +48,10 @@ def _open_image(path: Path) -> Iterator[Image.Image]:
         raise ValueError(f"{path} can't be read as an image: {error}.") from error
 
 
-def shape_of(path: Path) -> ImageShape:
+def header_of(path: Path) -> tuple[ImageShape, bool]:
+    """The image's shape, and whether it has more than 8 bits."""
     with _open_image(path) as image:
-        return image.height, image.width, 1 if _is_grey(image) else 3
+        return (image.height, image.width, 1 if _is_grey(image) else 3), _bits(image) > 8
 
 
 def read_image(
@@ -55,76 +59,103 @@ def read_image(
 ) -> tuple[np.ndarray, list[str]]:
     """The pixels, and what had to be done to them."""
     with _open_image(path) as image:
+        # A PNG's own getexif would decode it, to look behind its pixels.
+        orientation = Image.Image.getexif(image).get(_EXIF_ORIENTATION, 1)
+        changes = ["turned upright by their EXIF data"] * (orientation != 1)
+        changes += _conversion(_is_grey(image), shape)
         suits_decoder = image.format in ("JPEG", "MPO", "PNG") and image.mode != "CMYK"
-        if decoder and suits_decoder and resize not in PILLOW_FILTERS:
-            # A PNG's own getexif would decode it, to look behind its pixels.
-            orientation = Image.Image.getexif(image).get(_EXIF_ORIENTATION, 1)
-            upright = _turned(decoder(path.read_bytes(), shape[2]), orientation)
-            pixels = resized(upright, shape, resize)
-            changes = _conversions(image, shape) + _resizing(upright.shape[:2], shape, resize)
+        if _bits(image) > 8:
+            pixels = _deep_pixels(image, path, changes)
+        elif image.has_transparency_data and _is_drawing(rgba := np.asarray(image.convert("RGBA"))):
+            pixels = rgba
         else:
-            orientation = image.getexif().get(_EXIF_ORIENTATION, 1)
-            ImageOps.exif_transpose(image, in_place=True)
-            pixels, changes = fit_image(image, shape, resize)
-    return pixels, changes + ["turned upright by their EXIF data"] * (orientation != 1)
+            changes += ["stripped of transparency"] * image.has_transparency_data
+            if decoder and suits_decoder and resize not in PILLOW_FILTERS:
+                pixels = decoder(path.read_bytes(), shape[2])
+            else:
+                solid = image.convert("RGBA") if image.has_transparency_data else image
+                pixels = np.atleast_3d(np.asarray(solid.convert("L" if shape[2] == 1 else "RGB")))
+        if image.format != "TIFF":  # which its decoders have turned already
+            pixels = _turned(pixels, orientation)
+    pixels, fitting = fit_pixels(pixels, shape, resize)
+    return pixels, list(dict.fromkeys(changes + fitting))
 
 
-def fit_image(image: Image.Image, shape: ImageShape, resize: str) -> tuple[np.ndarray, list[str]]:
-    changes = _conversions(image, shape) + _resizing((image.height, image.width), shape, resize)
-    if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
-        values = np.asarray(image)
-        white = 65535 if _has_16_bits(image) else _white_of(values)
-        changes += [f"read as 32-bit values from 0 to {white}"] * (not _has_16_bits(image))
-        image = Image.fromarray(np.rint(values.clip(0, white) / (white / 255)).astype(np.uint8))
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-    if image.mode != (mode := "L" if shape[2] == 1 else "RGB"):
-        image = image.convert(mode)
-    if resize in PILLOW_FILTERS:
-        image = image.resize((shape[1], shape[0]), PILLOW_FILTERS[resize])
-    return resized(np.atleast_3d(np.asarray(image)), shape, resize), changes
+def fit_pixels(pixels: np.ndarray, shape: ImageShape, resize: str) -> tuple[np.ndarray, list[str]]:
+    """From uint8 or float32 pixels with 1, 3 or 4 channels."""
+    changes = _conversion(pixels.shape[2] == 1, shape) if pixels.shape[2] != 4 else []
+    if pixels.shape[2] == 4:
+        is_drawing = _is_drawing(pixels)
+        changes += ["drawn on a plain background" if is_drawing else "stripped of transparency"]
+        pixels = _on_background(pixels) if is_drawing else pixels[..., :3]
+    if pixels.shape[2] < shape[2]:
+        pixels = pixels.repeat(3, axis=2)
+    elif pixels.shape[2] > shape[2]:
+        grey = (pixels @ _LUMA)[..., None]
+        pixels = np.rint(grey).astype(np.uint8) if pixels.dtype == np.uint8 else grey
+    if pixels.shape[:2] != tuple(shape[:2]):
+        changes += [f"resized to {shape[0]}x{shape[1]} ({resize}: {RESIZINGS[resize]})"]
+    return resized(pixels, shape, resize), changes
+
+
+def _is_drawing(rgba: np.ndarray) -> bool:
+    """Whether dropping the alpha channel, as Keras's loader does, would drop the picture."""
+    is_hidden = rgba[..., 3] < rgba[..., 3].max() / 2
+    if not is_hidden.any():
+        return False
+    hidden, shown = rgba[is_hidden, :3], rgba[~is_hidden, :3]
+    vanishes = np.abs(shown - np.median(hidden, axis=0)).max(axis=1) < _SAME_COLOUR
+    return bool(vanishes.all() or (is_hidden.mean() > 0.5 and vanishes.mean() > 0.75))
+
+
+def _on_background(rgba: np.ndarray) -> np.ndarray:
+    """White for dark strokes, and black for light ones."""
+    colour, alpha = rgba[..., :3], rgba[..., 3:] / np.float32(255)
+    background = 255 * (np.median(colour[alpha[..., 0] < alpha.max() / 2]) < 128)
+    blend = (alpha * colour + (1 - alpha) * background).astype(np.float32)
+    return np.rint(blend).astype(np.uint8) if rgba.dtype == np.uint8 else blend
 
 
 def _is_grey(image: Image.Image) -> bool:
     return image.mode[0] in "1LIF"
 
 
-def _has_16_bits(image: Image.Image) -> bool:
-    """Pillow widens some 16-bit files to its mode for 32 bits."""
-    is_wide_tiff = isinstance(image, TiffImageFile) and image.tag_v2.get(BITSPERSAMPLE) == (32,)
-    return image.mode[0] == "I" and not is_wide_tiff
+def _conversion(is_grey: bool, shape: ImageShape) -> list[str]:
+    return [f"converted to {'RGB' if is_grey else 'grey'}"] * (is_grey != (shape[2] == 1))
 
 
-def _white_of(values: np.ndarray) -> int:
-    """32 bits are only a container, so the scale is the smallest usual one that fits."""
+def _bits(image: Image.Image) -> int:
+    """Of each channel in the file. Pillow's mode can have fewer, or more."""
+    if isinstance(image, TiffImageFile):
+        return int(np.max(image.tag_v2.get(BITSPERSAMPLE, 1)))
+    is_deep_png = image.format == "PNG" and any(";16" in str(tile.args) for tile in image.tile)
+    return 16 if is_deep_png or image.mode[0] in "IF" else 8
+
+
+def _deep_pixels(image: Image.Image, path: Path, changes: list[str]) -> np.ndarray:
+    """As float32 from 0 to 255. 32 bits are only a container: the smallest usual scale fits."""
+    if image.mode[0] in "IF":
+        values = np.atleast_3d(np.asarray(image))
+    else:  # Pillow would keep only the high bytes of colours
+        bgr = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+        if bgr is None:
+            raise ValueError("it is damaged or truncated")
+        values = bgr[..., [2, 1, 0, 3][: bgr.shape[2]]]
     darkest, brightest = float(values.min()), float(values.max())
-    for white in (1, 255, 65535) if values.dtype.kind == "f" else (255, 65535):
+    whites = (1, 255, 65535) if values.dtype.kind == "f" else (255, 65535)
+    for white in whites if _bits(image) > 16 or image.mode == "F" else (65535,):
         if darkest >= -0.001 * white and brightest <= 1.001 * white:
-            return white
+            changes += [f"read as values from 0 to {white}"]
+            return (values.clip(0, white) / (white / 255)).astype(np.float32)
     raise ValueError(
-        f"its 32-bit pixels run from {darkest:.4g} to {brightest:.4g}, so their scale is unknown. "
-        "Save it with 8 or 16 bits"
+        f"its pixels run from {darkest:.4g} to {brightest:.4g}, so their scale is unknown. "
+        "Save it with 8 or 16 bits, unsigned"
     )
 
 
 def _turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    if orientation == 1:
-        return pixels
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    image.getexif()[_EXIF_ORIENTATION] = orientation
-    return np.atleast_3d(np.asarray(ImageOps.exif_transpose(image)))
-
-
-def _conversions(image: Image.Image, shape: ImageShape) -> list[str]:
-    wants_grey = shape[2] == 1
-    happened = {
-        "reduced from 16 to 8 bits": _has_16_bits(image),
-        "stripped of transparency": image.has_transparency_data,
-        f"converted to {'grey' if wants_grey else 'RGB'}": _is_grey(image) != wants_grey,
-    }
-    return [change for change, did in happened.items() if did]
-
-
-def _resizing(size: tuple[int, ...], shape: ImageShape, resize: str) -> list[str]:
-    change = f"resized to {shape[0]}x{shape[1]} ({resize}: {RESIZINGS[resize]})"
-    return [change] * (size != tuple(shape[:2]))
+    """EXIF's 5 to 8 are 1 to 4 after swapping the axes."""
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    flipped = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}.get(orientation, ())
+    return np.ascontiguousarray(np.flip(pixels, flipped))

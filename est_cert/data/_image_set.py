@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.class_names import outputs_of
 from est_cert._base.pixels import ImageShape
-from est_cert.data._image_files import Decoder, fit_image, read_image
+from est_cert.data._image_files import Decoder, fit_pixels, read_image
 
 _CHECKED_AT_ONCE = 64
 
@@ -32,6 +32,10 @@ class ImageSet:
         As given to `open_images`.
     unreadable : dict of int to str, or None
         With ``skip_unreadable``: the rows that have failed to decode so far, each with the cause.
+    is_deep : bool
+        Whether the pixels have more than 8 bits. ``read`` keeps them if not ``rounded``.
+    is_order_assumed : bool
+        Whether ``class_names`` are in alphabetical order only because no other was given.
 
     Examples
     --------
@@ -51,9 +55,22 @@ class ImageSet:
     _changes: dict[int, list[str]] = field(default_factory=dict)
     resize: str = "bilinear"
     unreadable: dict[int, str] | None = None
+    is_deep: bool = False
+    is_order_assumed: bool = False
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def renumber(self, class_names: Sequence[str]) -> None:
+        """Number the labels by a model's classes.
+
+        Parameters
+        ----------
+        class_names : list of str
+            They must include the images' own.
+        """
+        self.labels = outputs_of(self.class_names or [], class_names, "the images")[self.labels]
+        self.class_names, self.is_order_assumed = list(class_names), False
 
     def read(
         self,
@@ -72,7 +89,7 @@ class ImageSet:
         rows : array of int or None, default=None
             None reads all.
         rounded : bool, default=True
-            If False, resized pixels keep their fractions, as in Keras's loader.
+            If False, resized pixels keep their fractions, as in Keras's loader, and deep ones too.
         decoder : callable or None, default=None
             ``decoder(content, channels)`` gives the pixels of a JPEG or PNG file in place of
             Pillow, unless the resizing is Pillow's too ("antialiased" or "nearest").
@@ -80,12 +97,13 @@ class ImageSet:
         Returns
         -------
         array of shape (rows, height, width, channels)
-            uint8, or float32 if not ``rounded`` and some pixels were interpolated.
+            From 0 to 255: uint8, or float32 if not ``rounded`` and some pixels have fractions.
         """
         shape = shape or self.own_shape
         wanted = np.arange(len(self)) if rows is None else np.asarray(rows)
         if isinstance(self._items, np.ndarray) and self._items.shape[1:] == shape:
-            return self._items[wanted]
+            own = self._items[wanted]
+            return np.rint(own).astype(np.uint8) if rounded and self.is_deep else own
         pixels = np.empty((len(wanted), *shape), np.uint8 if rounded else np.float32)
 
         def fill(place: slice) -> bool:
@@ -100,8 +118,7 @@ class ImageSet:
     def _read_one(self, row: int, shape: ImageShape, decoder: Decoder | None) -> np.ndarray:
         item = self._items[row]
         if not isinstance(item, Path):
-            image = Image.fromarray(item[..., 0] if item.shape[-1] == 1 else item)
-            pixels, self._changes[row] = fit_image(image, shape, self.resize)
+            pixels, self._changes[row] = fit_pixels(item, shape, self.resize)
             return pixels
         try:
             pixels, self._changes[row] = read_image(item, shape, self.resize, decoder)

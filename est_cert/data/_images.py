@@ -1,6 +1,7 @@
 """Users' images, from a folder or an .npz file, read on demand."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,17 +12,22 @@ from numpy.typing import ArrayLike
 from est_cert._base.archives import read_npz
 from est_cert._base.arguments import check_choice
 from est_cert._base.choices import RESIZINGS
+from est_cert._base.class_names import listed
 from est_cert._base.files import PathLike
 from est_cert._base.options import option
-from est_cert._base.pixels import ImageShape
 from est_cert.data._class_names import composed, number_classes, read_class_names
 from est_cert.data._image_arrays import from_arrays
-from est_cert.data._image_files import SUFFIXES, shape_of
+from est_cert.data._image_files import SUFFIXES, header_of
 from est_cert.data._image_set import ImageSet
 from est_cert.data._label_columns import read_label_columns
 from est_cert.data._label_files import labels_of, read_label_table
 
-_JUNK = ("__MACOSX", "Thumbs.db", "desktop.ini")
+# What file managers, network drives and editors leave in folders, beside hidden files.
+_JUNK = re.compile(
+    r"[.].*|__macosx|__pycache__|thumbs\.db|desktop\.ini|lost\+found|system volume information"
+    r"|@(eadir|tmp|recycle|recently-snapshot|__thumb|transcode)|#(recycle|snapshot)|\$recycle\.bin",
+    re.IGNORECASE,
+)
 
 
 def open_images(
@@ -88,13 +94,16 @@ def open_images(
     elif labelled:
         raise ValueError(f"{source} is neither an .npz file nor a folder of images.")
     else:
-        images = ImageSet([source.name], None, None, shape_of(source), False, [source], [])
+        images = _of_files({source.name: source}, None, None, [], False)
     images.resize, images.unreadable = resize, {} if skip_unreadable else None
+    images.is_order_assumed = names is None and images.class_names == sorted(
+        images.class_names or []
+    )
     return images
 
 
 def _is_junk(name: str) -> bool:
-    return name.startswith(".") or name in _JUNK
+    return bool(_JUNK.fullmatch(name))
 
 
 def _files_under(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Path]:
@@ -128,14 +137,16 @@ def _from_folder(
                 "The head has several sigmoids, so it is multi-label, and class folders can't hold "
                 f"its labels. Give a CSV of each file's labels with {option('labels')}."
             )
-        listed, labels, class_names = read_label_columns(table, list(files), class_names, notes)
-        unlisted = sorted(files[name] for name in files.keys() - set(listed))
+        kept, labels, class_names = read_label_columns(table, list(files), class_names, notes)
+        unlisted = sorted(files[name] for name in files.keys() - set(kept))
         notes += _skipped(unlisted, f"that {table} doesn't list")
-        files = {name: files[name] for name in listed}
+        files = {name: files[name] for name in kept}
     elif labelled:
         if table is None:
             classes = {name: composed(name.split("/")[0]) for name in files if "/" in name}
             class_names = class_names or [composed(name) for name in _subfolders(root)]
+            if empty := sorted({*map(composed, _subfolders(root))} - {*classes.values()}):
+                notes.append(f"The class folder(s) {listed(empty)} of {root} hold no images.")
         else:
             classes = labels_of(list(files), read_label_table(table, notes), table, notes)
         if not classes:
@@ -149,11 +160,7 @@ def _from_folder(
         labels, class_names = number_classes(
             list(classes.values()), class_names, str(table or root), may_be_indices=bool(table)
         )
-    paths = list(files.values())
-    shape = _first_shape(paths, skip_unreadable)
-    return ImageSet(
-        list(files), labels, class_names if labelled else None, shape, False, paths, notes
-    )
+    return _of_files(files, labels, class_names if labelled else None, notes, skip_unreadable)
 
 
 def _subfolders(root: Path) -> list[str]:
@@ -164,10 +171,18 @@ def _skipped(files: list[Path], why: str) -> list[str]:
     return [f"Skipped {len(files):,} file(s) {why}, such as {files[0]}."] if files else []
 
 
-def _first_shape(files: list[Path], skip_unreadable: bool) -> ImageShape:
-    for file in files if skip_unreadable else ():
-        with suppress(ValueError):
-            return shape_of(file)
-    # Headers are cheap, and a bad one should stop the job before it starts.
-    first, *_ = map(shape_of, files)
-    return first
+def _of_files(
+    files: dict[str, Path],
+    labels: np.ndarray | None,
+    class_names: list[str] | None,
+    notes: list[str],
+    skip_unreadable: bool,
+) -> ImageSet:
+    """Headers are cheap, and a bad one should stop the job before it starts."""
+    paths, headers = list(files.values()), []
+    for path in paths:
+        with suppress(*[ValueError] * skip_unreadable):
+            headers.append(header_of(path))
+    shape = (headers or [header_of(paths[0])])[0][0]
+    is_deep = any(is_deep for _, is_deep in headers)
+    return ImageSet(list(files), labels, class_names, shape, False, paths, notes, is_deep=is_deep)

@@ -11,10 +11,14 @@ _CUBIC_STEPS = 1024  # TensorFlow looks its cubic weights up in a table of this 
 
 
 def resized(pixels: np.ndarray, shape: ImageShape, how: str) -> np.ndarray:
-    """From uint8 to float32, unless the size is right already."""
+    """To float32, unless the size is right already, or the filter is Pillow's."""
     height, width = shape[:2]
     if pixels.shape[:2] == (height, width):
         return pixels
+    if how in PILLOW_FILTERS:  # which take floats only one channel at a time
+        is_rgb = pixels.dtype == np.uint8 and pixels.shape[2] == 3
+        channels = map(Image.fromarray, [pixels] if is_rgb else np.moveaxis(pixels, 2, 0))
+        return np.dstack([one.resize((width, height), PILLOW_FILTERS[how]) for one in channels])
     if how == "bicubic":
         return _cubic_rows(_cubic_rows(pixels, height).swapaxes(0, 1), width).swapaxes(0, 1)
     if how == "pad":

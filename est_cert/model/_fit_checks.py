@@ -2,93 +2,131 @@
 
 import warnings
 
-import keras
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
+from est_cert._base.class_names import listed
 from est_cert._base.options import option
 from est_cert._base.pixels import BYTE_RANGE, ValueRange, is_another_scale, is_far_smaller
 from est_cert._base.scored import Scored
-from est_cert._keras.graph import leading_layers
-from est_cert._keras.scorer import Scorer, is_runtime_file, is_sampler, networks_of
+from est_cert._keras.chunks import Images
+from est_cert._keras.image_stream import ImageStream
+from est_cert._keras.pixel_scales import rescalings_of
+from est_cert._keras.scorer import Scorer, networks_of
 
+RAW_PIXEL_GAIN = 0.02  # a Rescaling that shrinks more than this was made for raw pixels
 _MIN_USEFUL_DROP = 0.1  # of the way from the clean accuracy to chance
 _NEAR_CHANCE = 0.1  # of the way from chance to 100%
-_RAW_PIXEL_GAIN = 0.02  # a Rescaling that shrinks more than this was made for raw pixels
+_BLIND = 0.05  # how little probabilities vary between images that all look black
+_ROWS_FOR_ORDER = 2000
+_IMAGES_THAT_SHOW_A_RANGE = 10
 
 
 def check_fit(scored: Scored, scorer: Scorer, class_names: list[str] | None) -> None:
     n_classes = scored.clean.n_classes
     if class_names is not None and len(class_names) != n_classes:
         raise ValueError(
-            f"There are {len(class_names)} class names, but the model has {n_classes} classes."
+            f"There are {len(class_names)} class names, but the model has {n_classes} classes. "
+            f"List them all, in its order, with {option('class_names')}."
         )
-    scorer.check_logits(scored.clean)
-    chance = not scorer.multi_label and near_chance(
-        np.mean(scored.clean.top == scored.labels), n_classes
+    check_answers(scored, scorer, class_names)
+    if problem := _harmlessness(scored):
+        warnings.warn(problem, stacklevel=3)
+
+
+def check_answers(scored: Scored, scorer: Scorer, class_names: list[str] | None) -> str | None:
+    """Refuse a pixel scale or a class order that is plainly wrong. Return any warning's text."""
+    outputs, labels = scored.clean, np.asarray(scored.labels)
+    scorer.check_logits(outputs)
+    parts = list(outputs.labels()) if outputs.multi_label else [outputs]
+    if reaching := _scaled_twice(scorer, scored.pixel_range):
+        # A network that was trained on pixels that were scaled twice still tells them apart.
+        is_blind = max(part.proba().std(axis=0).max() for part in parts) < _BLIND
+        if is_blind or not (outputs.multi_label or _is_skilled(outputs.top == labels, labels)):
+            raise ValueError(
+                "The model rescales raw pixels itself, but those that reach it already run from "
+                f"{reaching[0]:.4g} to {reaching[1]:.4g}. Give it the pixel scale 0-255: raw "
+                f"pixels, with no {option('pixel_scale')} or other scaling before it."
+            )
+    if outputs.multi_label:
+        return None
+    _check_class_order(outputs.top, labels, class_names)
+    if not near_chance(accuracy := np.mean(outputs.top == labels), outputs.n_classes):
+        return None
+    message = (
+        f"Accuracy is {accuracy:.1%}, near chance ({1 / outputs.n_classes:.1%}), and the "
+        "confidence will say so. If the model should do better, check the pixel scale, the "
+        "resizing and the class order."
     )
-    causes = "The likely causes are the pixel scale, the resizing and the class order."
-    for problem in (
-        scaled_twice(scorer, scored.pixel_range),
-        chance and f"{chance} {causes}",
-        _saturation(scored, scorer),
-        _harmlessness(scored),
-    ):
-        if problem:
-            warnings.warn(problem, stacklevel=3)
+    warnings.warn(message, stacklevel=4)
+    return message
+
+
+def check_new_scale(
+    x: Images, scored: Scored, fitted: ValueRange, value_range: ValueRange | None
+) -> None:
+    """Refuse new images that are on another scale than those of the fit."""
+    found, n_images = scored.pixel_range, len(scored.clean)
+    are_bytes = getattr(x, "dtype", None) == np.uint8 and fitted[0] >= 0 and 16 < fitted[1] <= 255
+    if isinstance(x, ImageStream) or are_bytes:  # however dark, their scale is known
+        return
+    if n_images < _IMAGES_THAT_SHOW_A_RANGE and not is_far_smaller(found, fitted):
+        found = min(found[0], fitted[0]), max(found[1], fitted[1])  # only an excess counts
+    if is_another_scale(found, fitted) and is_another_scale(found, value_range or fitted):
+        raise ValueError(
+            "These pixels run from {:.4g} to {:.4g}, but those of the fit ran from {:.4g} to "
+            "{:.4g}. Bring them to the pixel scale of the fit. If they are on it, set the model's "
+            "value_range to theirs.".format(*scored.pixel_range, *fitted)
+        )
 
 
 def check_scale(found: ValueRange, fitted: ValueRange, value_range: ValueRange | None) -> None:
-    """Warn if new images are on another scale than those of the fit."""
     if is_another_scale(found, fitted) and is_another_scale(found, value_range or fitted):
-        warnings.warn(
-            f"These pixels run from {found[0]:.4g} to {found[1]:.4g}, but those of the fit ran "
-            f"from {fitted[0]:.4g} to {fitted[1]:.4g}. On another pixel scale, the classes and "
-            "confidences mean nothing.",
-            stacklevel=5,
+        warnings.warn("These pixels are on another scale than those of the fit.", stacklevel=5)
+
+
+def near_chance(accuracy: float, n_classes: int) -> bool:
+    return bool(accuracy <= 1 / n_classes + _NEAR_CHANCE * (1 - 1 / n_classes))
+
+
+def is_clearly_better(right: np.ndarray, other: np.ndarray, sigmas: float = 3) -> bool:
+    """McNemar's test of two sets of answers for the same images."""
+    gains = np.subtract(right, other, dtype=float)
+    return bool(gains.sum() > sigmas * np.linalg.norm(gains))
+
+
+def _is_skilled(right: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether it makes under half the mistakes of always naming the commonest class."""
+    return bool(2 * np.sum(~right) < len(labels) - np.bincount(labels).max())
+
+
+def _check_class_order(top: np.ndarray, labels: np.ndarray, names: list[str] | None) -> None:
+    """Half of the rows find the best match of outputs to labels, and the other half judge it."""
+    rows = np.random.default_rng(0).permutation(len(top))[:_ROWS_FOR_ORDER]
+    classes, codes = np.unique([top[rows], labels[rows]], return_inverse=True)
+    learning, (said, true) = np.array_split(codes.reshape(2, -1), 2, axis=1)
+    counts = np.eye(len(classes)) / 2  # a tie leaves a class where it is
+    np.add.at(counts, tuple(learning), 1)
+    meant = linear_sum_assignment(counts, maximize=True)[1]
+    right = meant[said] == true
+    if is_clearly_better(right, said == true) and _is_skilled(right, true):
+        order = [names[k] if names else k for k in classes[meant]]
+        raise ValueError(
+            f"The model is {np.mean(said == true):.0%} right, but {right.mean():.0%} if its class "
+            f"order is {listed(order)}. List its classes in their order with "
+            f"{option('class_names')}, or renumber the labels."
         )
 
 
-def near_chance(accuracy: float, n_classes: int) -> str | None:
-    chance = 1 / n_classes
-    if accuracy > chance + _NEAR_CHANCE * (1 - chance):
-        return None
-    return f"Accuracy is {accuracy:.1%}, near chance ({chance:.1%})."
-
-
-def scaled_twice(scorer: Scorer, pixel_range: ValueRange) -> str | None:
+def _scaled_twice(scorer: Scorer, extremes: ValueRange) -> ValueRange | None:
     """Follow the pixels' extremes to a layer that expects raw ones, and gets scaled ones."""
-    darkest, brightest = pixel_range
     steps = [] if scorer.preprocess is None else [scorer.preprocess]
-    for step in steps + networks_of(scorer.model)[:1]:
-        for layer in leading_layers(step):
-            if not isinstance(layer, keras.layers.Rescaling):
-                continue
-            scale, offset = np.asarray(layer.scale), np.asarray(layer.offset)
-            is_for_raw = np.abs(scale).max() < _RAW_PIXEL_GAIN
-            if is_for_raw and is_far_smaller((darkest, brightest), BYTE_RANGE):
-                return (
-                    "The model rescales raw pixels itself, but those that reach it already run "
-                    f"from {darkest:.4g} to {brightest:.4g}. Check the pixel scale."
-                )
-            darkest, brightest = (
-                np.min(darkest * scale + offset),
-                np.max(brightest * scale + offset),
-            )
-        if step.weights:  # what those make of the extremes is unknown
-            break
+    for layer in rescalings_of(steps + networks_of(scorer.model)[:1]):
+        scale, offset = np.asarray(layer.scale), np.asarray(layer.offset)
+        if np.abs(scale).max() < RAW_PIXEL_GAIN and is_far_smaller(extremes, BYTE_RANGE):
+            return extremes
+        extremes = np.min(extremes[0] * scale + offset), np.max(extremes[1] * scale + offset)
     return None
-
-
-def _saturation(scored: Scored, scorer: Scorer) -> str | None:
-    if scorer.gives_logits or (is_sampler(scorer.model) and not is_runtime_file(scorer.model)):
-        return None
-    if not (share := (scored.clean.values == 0).any(axis=1).mean()):
-        return None
-    return (
-        f"The model's logits can't be read from a graph, and {share:.1%} of its output rows are "
-        "saturated at exactly 0 or 1. Make it return logits, and set "
-        f"{option('from_logits', True)}."
-    )
 
 
 def _harmlessness(scored: Scored) -> str | None:

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 import est_cert
+from est_cert._keras.pixel_scales import preprocessing_for
 from est_cert.cli import main
-from est_cert.model._user._pixel_scales import preprocessing_for
 from tests.support import digits, trained_cnn
 
 NAMES = ["0 <b>", "1 $x$", "2 é", *"3456", "=7", "a8", "b9"]  # in alphabetical order
@@ -117,11 +117,12 @@ def test_pixel_scales_are_those_of_keras_applications(scale, module):
     np.testing.assert_allclose(preprocessing_for(None, scale, x.shape[1:])(x), expected, atol=1e-4)
 
 
-@pytest.mark.filterwarnings("default")
-def test_accuracy_near_chance_names_the_likely_causes(run, files):
-    (files / "order.txt").write_text("\n".join(np.roll(NAMES, 1)), encoding="utf-8")
-    output = run("calibrate model.keras --data images --class-names order.txt --out wrong.estcert")
-    assert all(words in output.err for words in ("near chance", "pixel scale", "class order"))
+def test_a_wrong_class_order_is_refused_with_the_right_one(run, files):
+    swapped = [*NAMES[:7], NAMES[8], NAMES[7], NAMES[9]]
+    (files / "order.txt").write_text("\n".join(swapped), encoding="utf-8")
+    line = "calibrate model.keras --data images --class-names order.txt --out wrong.estcert"
+    assert "--class-names" in run(line, 2).err
+    assert not Path("wrong.estcert").exists()
 
 
 @pytest.mark.parametrize(

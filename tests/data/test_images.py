@@ -3,9 +3,10 @@ import struct
 import zipfile
 import zlib
 
+import cv2
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from est_cert.data import open_images
 
@@ -31,18 +32,24 @@ def test_a_folder_as_people_have_it(tmp_path):
     assert images.labels.tolist() == [0, 0, 1, 1, 2]
     assert np.abs(images.read((16, 12, 3)).astype(int) - 100).max() <= 1
     notes = " ".join(images.notes)
-    assert all(part in notes for part in ("5 resized to 16x12", "notes.txt", "1 reduced from 16"))
+    assert all(
+        part in notes
+        for part in ("5 resized to 16x12", "notes.txt", "1 read as values from 0 to 65535")
+    )
     named = open_images(tmp_path, class_names=["élan", "bee", "ant", "Zebra"])
     assert named.labels.tolist() == [3, 3, 2, 2, 0]
     with pytest.raises(ValueError, match="Zebra"):
         open_images(tmp_path, class_names=["élan", "ant"])
 
 
-def test_exif_rotation_is_undone(tmp_path):
-    upright, exif = np.arange(24, dtype=np.uint8).reshape(4, 6), Image.Exif()
-    exif[0x0112] = 6
-    path = save(Image.fromarray(np.rot90(upright)), tmp_path / "a.png", exif=exif)
-    assert (open_images(path, labelled=False).read((4, 6, 1))[0, :, :, 0] == upright).all()
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.webp"])
+def test_exif_rotation_is_undone(tmp_path, name, orientation):
+    stored = Image.fromarray(np.arange(0, 240, 10, np.uint8).reshape(4, 6)).convert("RGB")
+    stored.getexif()[0x0112] = orientation
+    path = save(stored, tmp_path / name, exif=stored.getexif(), lossless=True)
+    upright = np.asarray(ImageOps.exif_transpose(stored))
+    assert (open_images(path, labelled=False).read(upright.shape)[0] == upright).all()
 
 
 def test_broken_and_huge_images_are_named(tmp_path):
@@ -112,6 +119,45 @@ def test_a_tiff_of_unknown_scale_is_refused(tmp_path):
     path = save(Image.fromarray(np.full((4, 4), 10**6, np.int32)), tmp_path / "deep.tif")
     with pytest.raises(ValueError, match="deep.tif.*scale is unknown"):
         open_images(path, labelled=False).read()
+
+
+@pytest.mark.parametrize("resize", ["bilinear", "nearest", "antialiased"])
+@pytest.mark.parametrize("name", ["grey.png", "grey.tif", "colour.png", "colour.tif", "x.npz"])
+def test_sixteen_bits_are_kept(tmp_path, name, resize):
+    counts = (40_000 + np.arange(3 if "colour" in name else 1) * np.ones((6, 6, 1))).astype("u2")
+    if name == "x.npz":
+        np.savez(tmp_path / name, x=counts[None])
+    else:
+        cv2.imwrite(tmp_path / name, counts[..., ::-1])
+    images = open_images(tmp_path / name, labelled=False, resize=resize)
+    assert images.is_deep and (images.read() == 156).all()
+    found = images.read((4, 4, 3), rounded=False)[0] * 257
+    np.testing.assert_allclose(found, np.broadcast_to(counts[:4, :4], found.shape), atol=0.05)
+
+
+@pytest.mark.parametrize(("ink", "mode"), [(0, "RGBA"), (255, "RGBA"), (0, "LA")])
+def test_a_drawing_in_the_alpha_channel_shows(tmp_path, ink, mode):
+    alpha = np.diag([255, 255, 102, 255]).astype(np.uint8)
+    rgba = np.dstack([np.full((4, 4, 3), ink, np.uint8), alpha])
+    path = save(Image.fromarray(rgba).convert(mode), tmp_path / "a.png")
+    for images in (open_images(path, labelled=False), open_images((rgba[None], [0]))):
+        assert (images.read((4, 4, 1))[0, ..., 0] == (alpha if ink else 255 - alpha)).all()
+
+
+def test_a_photo_that_was_cut_out_keeps_the_pixels_of_kerass_loader(tmp_path):
+    rgba = np.zeros((6, 6, 4), np.uint8)
+    rgba[1:3, 1:3] = (200, 90, 30, 255)
+    path = save(Image.fromarray(rgba), tmp_path / "a.png")
+    assert (open_images(path, labelled=False).read()[0] == rgba[..., :3]).all()
+
+
+def test_thumbnails_are_no_images_and_an_empty_class_is_named(tmp_path):
+    for name in ("ant/1.png", "ant/@eaDir/1.png/THUMB.jpg", "#recycle/2.png", "$RECYCLE.BIN/3.png"):
+        save(Image.new("L", (4, 4)), tmp_path / name)
+    (tmp_path / "bee").mkdir()
+    images = open_images(tmp_path)
+    assert (images.names, images.class_names) == (["ant/1.png"], ["ant", "bee"])
+    assert "'bee'" in images.notes[0]
 
 
 @pytest.fixture

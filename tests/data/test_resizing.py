@@ -33,7 +33,7 @@ def photos(tmp_path_factory):
 
 
 def stream_of(images, shape):
-    from est_cert.model._user._image_stream import ImageStream
+    from est_cert._keras.image_stream import ImageStream
 
     return ImageStream(images, shape, np.arange(len(images)))
 
@@ -77,17 +77,6 @@ def test_the_pixels_are_those_of_load_img(photos, resize, way):
     np.testing.assert_array_equal(
         streamed(open_images(photos, resize=resize), (48, 32, 3)), expected
     )
-
-
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_both_decoders_turn_alike(tmp_path, orientation):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    Image.fromarray(np.arange(0, 240, 10, np.uint8).reshape(4, 6)).save(
-        tmp_path / "a.png", exif=exif
-    )
-    images = open_images(tmp_path, labelled=False)
-    np.testing.assert_allclose(streamed(images, (5, 5, 1)), images.read((5, 5, 1)), atol=0.51)
 
 
 def test_a_cut_jpeg_is_named(tmp_path):

@@ -107,10 +107,12 @@ def test_wrong_scales_and_labels_get_warnings_and_right_ones_none():
     for images in (X / 255, X / 127.5 - 1, X - 120.0, X * 255.0):
         with pytest.warns(UserWarning, match="those of the fit ran from 0 to 255"):
             model.predict(images)
-    with pytest.warns(UserWarning, match="rescales raw pixels itself"):
+    with pytest.raises(ValueError, match="rescales raw pixels itself"):
         CalibratedModel(trained_cnn(), preprocess=layers.Rescaling(1 / 255)).fit(X, Y)
-    with pytest.warns(UserWarning, match=r"near chance \(10.0%\)"):
+    with pytest.raises(ValueError, match="if its class order is '1', '2', '3'"):
         CalibratedModel(trained_cnn()).fit(X, (Y + 1) % 10)
+    with pytest.warns(UserWarning, match=r"near chance \(10.0%\)"):
+        CalibratedModel(trained_cnn()).fit(X, np.random.default_rng(0).permutation(Y))
     with pytest.warns(UserWarning, match=r"likely setting is value_range=\(0, 1\)"):
         corrupt(X / 255, "contrast", 1, value_range=(0, 255))
 

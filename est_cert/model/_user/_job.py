@@ -1,7 +1,6 @@
 """Bringing a user's model and images together, with the checks that catch the usual mix-ups."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,26 +9,27 @@ from typing import Any
 import keras
 import numpy as np
 
-from est_cert._base.arguments import check_choice, check_count
-from est_cert._base.choices import RESIZINGS
+from est_cert._base.arguments import check_count
+from est_cert._base.class_names import listed
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_label_columns
 from est_cert._base.options import option
-from est_cert._base.pixels import BYTE_RANGE, ImageShape
+from est_cert._base.pixels import ImageShape
 from est_cert._keras.agreement import N_PROBED
 from est_cert._keras.backbones import open_backbone
-from est_cert._keras.graph import check_model
-from est_cert._keras.logits import LogitView
-from est_cert._keras.scorer import Classifier, Scorer, input_shape_of
+from est_cert._keras.image_stream import ImageStream
+from est_cert._keras.pixel_scales import (
+    preprocessing_for,
+    scale_of_fit,
+    scaling_for,
+    shape_to_read,
+    size_it_resizes_to,
+)
+from est_cert._keras.scorer import Classifier, Scorer, input_shape_of, networks_of
 from est_cert.data import ImageSet, open_images
-from est_cert.methods import Predictor
-from est_cert.model._fit_checks import near_chance, scaled_twice
+from est_cert.model._fit_checks import check_answers
+from est_cert.model._user._evidence import N_TRIED, find_pixel_scale, settle_class_order
 from est_cert.model._user._formats import load_user_model
-from est_cert.model._user._image_stream import ImageStream
-from est_cert.model._user._own_preprocessing import doubt_about_raw_pixels, size_it_resizes_to
-from est_cert.model._user._pixel_scales import preprocessing_for, shape_to_read
-
-_PROBED_IMAGES = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +50,7 @@ class UserJob:
         Runs the model on raw pixels. Its methods are internal.
     resize : str
         How files are brought to ``shape``.
+    from_logits : bool
 
     Examples
     --------
@@ -67,19 +68,20 @@ class UserJob:
     shape: ImageShape
     pixel_scale: str
     scorer: Scorer
-    resize: str = "bilinear"
+    resize: str
+    from_logits: bool
 
     @classmethod
     def open(
         cls,
-        model: PathLike | Classifier,
+        model: Any,
         data: Any,
         *,
         pixel_scale: str | None = None,
         from_logits: bool = False,
         class_names: PathLike | Sequence[str] | None = None,
         image_size: Sequence[int] | None = None,
-        resize: str = "bilinear",
+        resize: str | None = None,
         labels: PathLike | None = None,
         multi_label: bool = False,
         witness: PathLike | keras.Model | None = None,
@@ -88,22 +90,24 @@ class UserJob:
 
         Parameters
         ----------
-        model : keras.Model, Predictor or path
-            A trained classifier, or its file: .keras, .h5, .onnx, .tflite or a SavedModel.
+        model : keras.Model, Predictor, CalibratedModel or path
+            A trained classifier, or its file: .keras, .h5, .onnx, .tflite, .estcert or a
+            SavedModel. A calibrated model gives its network, and the defaults of what follows.
         data : path or (x, y)
             A folder with a subfolder for each class, an .npz file, or raw pixels and labels. The
             model must not have been trained on them.
-        pixel_scale : {"0-255", "0-1", "signed", "imagenet", "caffe"} or None, default=None
-            What the model expects. None means the images' own scale.
+        pixel_scale : {"0-255", "0-1", "signed", "imagenet", "caffe", "0-65535"}, optional
+            What the model expects. None means the images' own scale, unless the model's graph or
+            its accuracy shows another.
         from_logits : bool, default=False
             Whether the model gives logits.
         class_names : list of str, path or None, default=None
             The classes in the model's order, or a file with one on each line. None means the
-            subfolders' alphabetical order.
+            subfolders' alphabetical order, or their numbers' if the model's answers show that.
         image_size : (height, width) or None, default=None
             For a model that takes any size. If it resizes by itself, as a KerasHub classifier
             does, a folder is read at that size by default.
-        resize : str, default="bilinear"
+        resize : str or None, default=None
             How files are brought to that size, as in `est_cert.CalibratedModel`.
         labels : path or None, default=None
             A table of files and their classes, for a folder without subfolders.
@@ -117,64 +121,54 @@ class UserJob:
         -------
         UserJob
         """
-        check_choice("resize", resize, RESIZINGS)
-        if isinstance(data, str | os.PathLike) and not Path(data).exists():
+        is_path = isinstance(data, str | os.PathLike)
+        if is_path and not Path(data).exists():
             raise FileNotFoundError(f"{data} does not exist.")  # before the model's slow loading
         if isinstance(model, str | os.PathLike):
             model = load_user_model(model, from_logits)
-        network = model if isinstance(model, Predictor) else check_model(model)
-        multi_label |= not isinstance(network, Predictor) and LogitView(network).head == "sigmoids"
+        own_preprocess = expected = None
+        if getattr(model, "key", None) == "calibrated_model":  # whose module imports this one
+            fitted_range = getattr(model, "pixel_range_", None)
+            pixel_scale = scale_of_fit(model.value_range, fitted_range, pixel_scale)
+            class_names, resize = class_names or model.class_names, resize or model.resize
+            from_logits, multi_label = model.from_logits, model.multi_label
+            own_preprocess, expected = model.preprocess, getattr(model, "image_shape_", None)
+            witness, model = witness or model.witness, model.model
+        bare = Scorer(model, from_logits, own_preprocess, multi_label=multi_label)
+        network, multi_label, resize = bare.model, bare.multi_label, resize or "bilinear"
         images = open_images(
             data, class_names=class_names, resize=resize, labels=labels, multi_label=multi_label
         )
-        if not image_size and isinstance(data, str | os.PathLike) and Path(data).is_dir():
-            image_size = size_it_resizes_to(network)  # arrays go in as they are
-        shape = shape_to_read(expected := input_shape_of(network), images, image_size)
-        scale = pixel_scale or ("0-1" if images.is_unit_scale else "0-255")
-        if pixel_scale is None and scale == "0-255" and (doubt := doubt_about_raw_pixels(network)):
-            warnings.warn(
-                f"{doubt}, and is given raw pixels from 0 to 255. If it was trained on another "
-                f"scale, set {option('pixel_scale')}.",
-                stacklevel=3,
-            )
+        expected = expected or input_shape_of(network)
+        # Arrays go in as they are.
+        if not image_size and is_path and Path(data).is_dir() and None in (expected or ())[:2]:
+            image_size = next(map(size_it_resizes_to, networks_of(network)), None)
+        shape = shape_to_read(expected, images, image_size)
+        first = images.read(shape, np.arange(min(len(images), N_PROBED)))
+        n_classes = max(2, bare.scores(scaling_for(expected, "0-1", shape)(first)).shape[1])
+        _check_classes(images, n_classes, multi_label, data if is_path else "The data")
+        scale = find_pixel_scale(bare, images, shape, pixel_scale)
         if isinstance(witness, str | os.PathLike):
             witness = open_backbone(witness, shape)
+        steps = [one for one in (preprocessing_for(expected, scale, shape), own_preprocess) if one]
         scorer = Scorer(
             network,
             from_logits,
-            preprocessing_for(expected, scale, shape),
+            keras.Sequential([keras.Input(shape), *steps])
+            if steps[1:]
+            else next(iter(steps), None),
             multi_label=multi_label,
             reads_features=True,
-            witnesses=[] if witness is None else [witness],
+            witnesses=[] if witness is None else keras.tree.flatten(witness),
         )
-        first = images.read(shape, np.arange(min(len(images), N_PROBED)))
-        n_classes = max(2, scorer.scores(first).shape[1])
         scorer.verify(first)
+        if not multi_label:
+            settle_class_order(
+                images, lambda rows: scorer.score(ImageStream(images, shape, rows)).clean.top
+            )
         assert images.labels is not None
-        source = "The data" if isinstance(data, tuple) else data
-        if images.class_names is not None and len(images.class_names) != n_classes:
-            raise ValueError(
-                f"{source} has {len(images.class_names)} classes, but the model has {n_classes}. "
-                f"List all the model's classes, in its order, with {option('class_names')}."
-            )
-        if multi_label:
-            check_label_columns(images.labels, (len(images), n_classes), f"{source}'s labels")
-        elif images.labels.max() >= n_classes:
-            raise ValueError(
-                f"{source} has the label {images.labels.max()}, but the model's classes are 0 to "
-                f"{n_classes - 1}."
-            )
-        return cls(
-            network,
-            images,
-            images.labels,
-            images.class_names,
-            n_classes,
-            shape,
-            scale,
-            scorer,
-            resize,
-        )
+        found = images.labels, images.class_names, n_classes, shape, scale
+        return cls(network, images, *found, scorer, resize, from_logits)
 
     @staticmethod
     def scorer_for(
@@ -265,7 +259,7 @@ class UserJob:
         return ImageStream(self.images, self.shape, rows)
 
     def check_pixels(self, *parts: np.ndarray) -> str | None:
-        """Before the long work: decode these rows, and warn if the first are mostly misread.
+        """Before the long work: decode these rows, and stop if the first are plainly misread.
 
         Parameters
         ----------
@@ -275,22 +269,25 @@ class UserJob:
         Returns
         -------
         str or None
-            The warning's text, if there was one.
+            The warning's text, if the accuracy is near chance for no reason that shows.
         """
         rows = np.concatenate(parts)
         self.images.check(self.shape, rows)
-        some = rows[:_PROBED_IMAGES]
-        outputs = self.scorer.score(self.stream(some), labelled=False).clean
-        self.scorer.check_logits(outputs)
-        accuracy = 1 if outputs.multi_label else np.mean(outputs.top == self.labels[some])
-        if finding := near_chance(accuracy, self.n_classes):
-            message = (
-                f"{finding} The likely causes are the pixel scale (now {self.pixel_scale}; see "
-                f"{option('pixel_scale')}) and the class order (see {option('class_names')})."
-            )
-        elif finding := scaled_twice(self.scorer, BYTE_RANGE):
-            message = f"{finding} It is now {self.pixel_scale}; see {option('pixel_scale')}."
-        else:
-            return None
-        warnings.warn(message, stacklevel=3)
-        return message
+        scored = self.scorer.score(self.stream(rows[:N_TRIED]))
+        return check_answers(scored, self.scorer, self.class_names)
+
+
+def _check_classes(images: ImageSet, n_classes: int, multi_label: bool, source: object) -> None:
+    assert images.labels is not None
+    if (names := images.class_names) is not None and len(names) != n_classes:
+        raise ValueError(
+            f"{source} has {len(names)} classes, but the model has {n_classes}. List all the "
+            f"model's classes, in its order, with {option('class_names')}. Found {listed(names)}."
+        )
+    if multi_label:
+        check_label_columns(images.labels, (len(images), n_classes), f"{source}'s labels")
+    elif images.labels.max() >= n_classes:
+        raise ValueError(
+            f"{source} has the label {images.labels.max()}, but the model's classes are 0 to "
+            f"{n_classes - 1}."
+        )
