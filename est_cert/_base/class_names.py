@@ -33,10 +33,10 @@ def listed(names: Iterable[object]) -> str:
 
 
 def without_numbers(names: Sequence[str]) -> list[str]:
-    """The names in lines such as "0 pear" and "1 fig", in the numbers' order. Others stay."""
-    by_number = {int(found[1]): found[2] for found in map(_NUMBERED.fullmatch, names) if found}
-    is_numbered = sorted(by_number) in ([*range(len(names))], [*range(1, len(names) + 1)])
-    return [by_number[k] for k in sorted(by_number)] if is_numbered else list(names)
+    """The names in lines such as "0 pear" and "1 fig". Others stay as they are."""
+    found = [match for match in map(_NUMBERED.fullmatch, names) if match]
+    is_numbered = [int(one[1]) for one in found] in ([*range(k, len(names) + k)] for k in (0, 1))
+    return [one[2] for one in found] if is_numbered else list(names)
 
 
 def in_natural_order(names: Sequence[str]) -> list[str]:
@@ -73,6 +73,21 @@ def outputs_of(names: Sequence[object], class_names: Sequence[str], source: obje
     return places
 
 
+def number_classes(
+    labels: Any, class_names: list[str] | None, source: object, *, may_be_indices: bool = False
+) -> tuple[np.ndarray, list[str] | None]:
+    """Each text's output, and the class names, which by default are in alphabetical order."""
+    distinct, codes = np.unique([*map(composed, np.ravel(labels))], return_inverse=True)
+    names = distinct.tolist()
+    numbers = [int(name) for name in map(folded, names) if name.isdecimal()]
+    if may_be_indices and len(numbers) == len(names) and -1 in find(names, class_names or []):
+        return np.array(numbers)[codes], class_names
+    # "Cat" and "cat" are one class, but the letters "A" and "a" are two.
+    class_names = class_names or sorted({folded(n) if n[1:] else n: n for n in names}.values())
+    places = outputs_of(names, class_names, source)
+    return places[codes], class_names if {*names} & {*class_names} else without_numbers(class_names)
+
+
 def is_text(labels: Any) -> bool:
     first = np.asarray(labels).ravel()[:1].tolist()
     return bool(first) and isinstance(first[0], str | bytes)
@@ -92,8 +107,7 @@ def class_indices(y: Any, class_names: Sequence[str] | None, source: object = "y
             f"{source} holds text, but the model has no class names. Give it "
             f"{option('class_names')}, or number the labels."
         )
-    names, codes = np.unique([composed(label) for label in np.ravel(y)], return_inverse=True)
-    return outputs_of(names.tolist(), class_names, source)[codes]
+    return number_classes(y, list(class_names), source)[0]
 
 
 def column_names(table: Any) -> list[str] | None:

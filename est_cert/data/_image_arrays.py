@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from est_cert._base.class_names import is_text, number_classes
 from est_cert._base.inputs import check_label_columns, check_labels
 from est_cert._base.options import option
-from est_cert.data._class_names import composed, number_classes
 from est_cert.data._image_set import ImageSet
 
 _FLOAT_ERROR = 1e-3  # of a level of 255. A 16-bit count is 4e-3.
@@ -84,9 +84,8 @@ def _on_byte_scale(x: np.ndarray, where: str, notes: list[str]) -> tuple[np.ndar
 def _npz_labels(
     y: np.ndarray, n_images: int, class_names: list[str] | None, path: str
 ) -> tuple[np.ndarray, list[str] | None]:
-    if y.dtype.kind in "US":
-        texts = [composed(text) for text in y.astype(str).ravel().tolist()]
-        y, class_names = number_classes(texts, class_names, path)
+    if is_text(y):
+        y, class_names = number_classes(y, class_names, path)
     is_one_hot = y.ndim == 2 and y.shape[1] > 1
     n_classes = y.shape[1] if is_one_hot else np.iinfo(np.int32).max  # the model knows, later
     return check_labels(y, (n_images, n_classes), f"The label array of {path}"), class_names

@@ -12,15 +12,14 @@ from numpy.typing import ArrayLike
 from est_cert._base.archives import read_npz
 from est_cert._base.arguments import check_choice
 from est_cert._base.choices import RESIZINGS
-from est_cert._base.class_names import listed
+from est_cert._base.class_names import composed, listed, number_classes
 from est_cert._base.files import PathLike
 from est_cert._base.options import option
-from est_cert.data._class_names import composed, number_classes, read_class_names
 from est_cert.data._image_arrays import from_arrays
 from est_cert.data._image_files import SUFFIXES, header_of
 from est_cert.data._image_set import ImageSet
-from est_cert.data._label_columns import read_label_columns
-from est_cert.data._label_files import labels_of, read_label_table
+from est_cert.data._label_files import labelled_rows, read_class_names, read_labels, read_marks
+from est_cert.data._tables import Column, naming
 
 # What file managers, network drives and editors leave in folders, beside hidden files.
 _JUNK = re.compile(
@@ -55,7 +54,8 @@ def open_images(
         The classes in the model's order, or a file with one on each line. None means the
         subfolders' alphabetical order.
     labels : path or None, default=None
-        A CSV of file and class, for a folder of any layout.
+        A CSV of file and class, or with a column of 0 and 1 for each class, for a folder of any
+        layout. A file whose class is empty, NA or -1 is left out.
     resize : {"bilinear", "antialiased", "nearest", "bicubic", "crop", "pad"}, default="bilinear"
         How the model's training images were resized. The default is that of Keras's loader.
     skip_unreadable : bool, default=False
@@ -130,37 +130,42 @@ def _from_folder(
     files = {f.relative_to(root).as_posix(): f for f in everything if f.suffix.lower() in SUFFIXES}
     if not files:
         raise ValueError(f"{root} holds no images ({', '.join(sorted(SUFFIXES))}).")
-    labels = None
-    if labelled and multi_label:
-        if table is None:
-            raise ValueError(
-                "The head has several sigmoids, so it is multi-label, and class folders can't hold "
-                f"its labels. Give a CSV of each file's labels with {option('labels')}."
-            )
-        kept, labels, class_names = read_label_columns(table, list(files), class_names, notes)
-        unlisted = sorted(files[name] for name in files.keys() - set(kept))
-        notes += _skipped(unlisted, f"that {table} doesn't list")
-        files = {name: files[name] for name in kept}
-    elif labelled:
-        if table is None:
-            classes = {name: composed(name.split("/")[0]) for name in files if "/" in name}
-            class_names = class_names or [composed(name) for name in _subfolders(root)]
-            if empty := sorted({*map(composed, _subfolders(root))} - {*classes.values()}):
-                notes.append(f"The class folder(s) {listed(empty)} of {root} hold no images.")
-        else:
-            classes = labels_of(list(files), read_label_table(table, notes), table, notes)
-        if not classes:
+    if not labelled:
+        return _of_files(files, None, None, notes, skip_unreadable)
+    if table is None and multi_label:
+        raise ValueError(
+            "The head has several sigmoids, so it is multi-label, and class folders can't hold "
+            f"its labels. Give a CSV of each file's labels with {option('labels')}."
+        )
+    if table is None:
+        kept = [name for name in files if "/" in name]
+        classes, folders = [name.split("/")[0] for name in kept], _subfolders(root)
+        if not kept:
             raise ValueError(
                 f"{root} has no labels: put its images in one subfolder for each class, or give a "
                 f"CSV of file and class with {option('labels')}."
             )
-        why = "outside the class folders" if table is None else f"that {table} doesn't list"
-        notes += _skipped([file for name, file in files.items() if name not in classes], why)
-        files = {name: files[name] for name in classes}
+        if empty := sorted({*folders} - {*classes}):
+            notes.append(f"The class folder(s) {listed(empty)} of {root} hold no images.")
         labels, class_names = number_classes(
-            list(classes.values()), class_names, str(table or root), may_be_indices=bool(table)
+            classes, class_names or [*map(composed, folders)], root
         )
-    return _of_files(files, labels, class_names if labelled else None, notes, skip_unreadable)
+    elif multi_label:
+        marks = read_marks(table, list(files), class_names, notes)
+        kept, labels, class_names = list(marks.index), marks.to_numpy(), list(marks)
+    else:
+        found = read_labels(table, list(files), class_names, notes)
+        with naming(table):
+            found = found[labelled_rows(Column("label", found.to_numpy()), class_names, notes)]
+        if found.dtype == "category":
+            class_names = class_names or [name for name in found.cat.categories if name]
+        kept = list(found.index)
+        labels, class_names = number_classes(found, class_names, table, may_be_indices=True)
+    why = "outside the class folders" if table is None else f"that {table} has no label for"
+    notes += _skipped(sorted(files[name] for name in files.keys() - {*kept}), why)
+    return _of_files(
+        {name: files[name] for name in kept}, labels, class_names, notes, skip_unreadable
+    )
 
 
 def _subfolders(root: Path) -> list[str]:

@@ -1,40 +1,188 @@
-"""Labels that come in a table of their own, and their match to file names."""
+"""Class names and labels that come in files of their own, and the labels' match to file names."""
 
-import warnings
+import json
+import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from est_cert._base.class_names import column_order, composed, find, folded, listed, number_classes
 from est_cert._base.files import PathLike
-from est_cert.data._class_names import composed, number_classes
-from est_cert.data._column import Column, canonical_label, role_of
-from est_cert.data._text_table import read_table
+from est_cert._base.options import option
+from est_cert._base.progress import one_line, say
+from est_cert.data._tables import Column, naming, read_table, read_text, role_of
+
+_NO_LABEL = ("", "-1", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
+_TAG = re.compile(r"""\s*(?:"((?:[^"]|"")*)"|'([^']*)'|([^;|,]*[^;|,\s]))""")
 
 
-def read_label_table(path: PathLike, notes: list[str], *, partial: bool = False) -> dict[str, str]:
-    """Each file's class. With ``partial``, a row whose class is empty is left out."""
-    try:
-        columns = read_table(path, notes, all_text=True)
-        if partial and len(columns) == 1:
-            raise ValueError("no label is filled in yet.")
-        files, classes = _two_columns(columns)
-        listed: dict[str, str] = {}
-        for row, (file, label) in enumerate(zip(files.texts(), classes.texts())):
-            if partial and not label:
-                continue
-            if not (file and label):
-                raise (classes if file else files).error(row, "the cell is empty.")
-            if listed.setdefault(file, label) != label:
-                raise classes.error(row, f"{file} is listed before, as {listed[file]!r}.")
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-    notes.append(f"Took the files from {files.name!r} and their classes from {classes.name!r}.")
-    numbers = {label: canonical_label(label) for label in set(listed.values())}
-    # A spreadsheet may write 3 as 3.0. But 03 is likely a class's name, and stays.
-    names = {a: b if b.isdecimal() and a.startswith(b) else composed(a) for a, b in numbers.items()}
-    return {file: names[label] for file, label in listed.items()}
+def read_class_names(given: PathLike | Sequence[str]) -> list[str]:
+    """From a list; or from a text or a file, with a name on each line, with commas, or in JSON."""
+    if not isinstance(given, str | os.PathLike):
+        return [composed(name) for name in given]
+    is_list = isinstance(given, str) and "," in given and not os.path.exists(given)  # noqa: PTH110
+    text = (str(given) if is_list else read_text(given)).strip()
+    with naming(given):
+        names = text.splitlines() if re.search(r"[\r\n]", text) else text.split(",")
+        if re.match(r'[\[{]\s*"', text) and isinstance(names := json.loads(text), dict):
+            pairs = [
+                (k, v) if k.isdecimal() and isinstance(v, str) else (v, k) for k, v in names.items()
+            ]
+            name_of = {str(number): name for number, name in pairs}
+            names = [name_of.get(str(number), "") for number in range(len(names))]
+            names *= all(names)
+        if not (names := [name for one in names if (name := composed(one).strip())]):
+            raise ValueError("it lists no class names. Write one on each line.")
+    return names
+
+
+def labelled_rows(labels: Column, classes: Sequence[str] | None, notes: list[str]) -> np.ndarray:
+    """Which rows have a label. NA, -1 and the like say that there is none, unless it is a class."""
+    codes, texts = labels.classes
+    marks = (*_NO_LABEL, "none") if classes else _NO_LABEL
+    is_none = np.isin([*map(folded, texts)], marks) & (find(texts, classes or []) < 0)
+    if is_none.any():
+        shown = listed(np.array(texts)[is_none])
+        if len(kept := np.array(texts)[~is_none]) == 0 or [*map(folded, kept)] == ["1"]:
+            raise ValueError(f"{shown} means no label, and leaves too few. Number classes from 0.")
+        notes.append(f"Left out {is_none[codes].sum():,} row(s) with no label: {shown}.")
+    return ~is_none[codes]
+
+
+def read_labels(
+    path: PathLike, files: Sequence[str], class_names: list[str] | None, notes: list[str]
+) -> "pd.Series[str]":
+    """The text of each listed file's class. A one-hot table's columns are the categories."""
+    with naming(path):
+        names, columns, marks = _label_columns(path, class_names, notes)
+        is_one_hot = marks.shape[1] > 1 and marks.sum(axis=1).max() == 1
+        if is_one_hot and (len(columns) != 1 or columns[0].name in marks):
+            labels = pd.Series(pd.Categorical(marks.idxmax(axis=1), [*marks, ""]))
+            labels[marks.sum(axis=1) == 0] = ""
+            notes.append(f"Took the files from {names.name!r}, and {listed(marks)} as classes.")
+        elif len(columns) == 1:
+            labels = pd.Series(columns[0].texts())
+            notes.append(
+                f"Took the files from {names.name!r}, and classes from {columns[0].name!r}."
+            )
+        else:
+            raise ValueError(
+                "expected one column of classes, named 'label', or a column for each class with "
+                f"one 1 in each row; found {listed(column.name for column in columns) or 'none'}."
+            )
+        first = labels.groupby(names.texts()).transform("first")
+        names.require((labels == first).to_numpy(), "a file not listed before with another class")
+    labels = labels.set_axis(names.texts())
+    return of_files(files, labels[~labels.index.duplicated()], path, notes)
+
+
+def read_marks(
+    path: PathLike, files: Sequence[str], class_names: list[str] | None, notes: list[str]
+) -> pd.DataFrame:
+    """For a multi-label head: a 0 or 1 for each listed file and each label."""
+    with naming(path):
+        names, columns, marks = _label_columns(path, class_names, notes)
+        if len(columns) == 1 and columns[0].name not in marks:
+            marks = _from_tags(columns[0], class_names)
+        elif marks.empty or (class_names and len(class_names) != marks.shape[1]):
+            raise ValueError(
+                "expected a column named 'labels', or one of 0 and 1 for each of the labels "
+                f"{listed(class_names or ())}; found {listed(column.name for column in columns)}."
+            )
+        elif class_names:
+            marks = pd.DataFrame(marks.to_numpy()[:, column_order([*marks], class_names)])
+            marks.columns = class_names
+    notes.append(f"Took {marks.shape[1]} labels, in this order: {listed(marks)}.")
+    return of_files(files, marks.groupby(names.texts()).max(), path, notes)
+
+
+def _label_columns(
+    path: PathLike, class_names: list[str] | None, notes: list[str]
+) -> tuple[Column, list[Column], pd.DataFrame]:
+    """The files; the columns that may hold their labels; and the columns of 0 and 1."""
+    columns = read_table(path, notes, all_text=True)
+    files = [column for column in columns if column.names_files]
+    if len(files := files or [c for c in columns if role_of(c.name) == "file"]) != 1:
+        found = listed(column.name for column in columns)
+        raise ValueError(f"expected one column of files. Name it 'file'; found {found}.")
+    files[0].require(np.array(files[0].texts()) != "", "a file")
+    others = [column for column in columns if column is not files[0]]
+    classes = [
+        c for c, k in zip(others, find([c.name for c in others], class_names or [])) if k >= 0
+    ]
+    if len(classes) < max(2, len(class_names or ())):
+        classes = [column for column in others if role_of(column.name) not in ("file", "other")]
+    bits = {c: find(c.classes[1], ["0", "1"])[c.classes[0]] for c in classes}
+    marks = {column: found for column, found in bits.items() if np.mean(found >= 0) > 0.5}
+    classes = [column for column in classes if role_of(column.name) == "label"] or classes
+    for column in [column for column in marks if marks[column].min() < 0]:
+        if len(classes) > 1:
+            column.require(marks[column] >= 0, "0 or 1")
+        del marks[column]
+    return files[0], classes, pd.DataFrame({column.name: marks[column] for column in marks})
+
+
+def _from_tags(column: Column, class_names: list[str] | None) -> pd.DataFrame:
+    """From cells such as "cat|dog", "cat dog" and "['cat', 'dog']"."""
+    codes, cells = column.classes
+    lists = [re.sub(r"^[\[({](.*)[\])}]$", r"\1", cell) for cell in cells]
+    tags = [["".join(found).replace('""', '"') for found in _TAG.findall(cell)] for cell in lists]
+    if class_names:
+        is_class = find(cells, class_names) >= 0
+        tags = [[cell] if whole else some for cell, whole, some in zip(cells, is_class, tags)]
+    spaced = {tag for some in tags for tag in some if " " in tag}
+    if spaced and max(map(len, tags)) == 1 and (find(spaced, class_names or []) < 0).all():
+        tags = [" ".join(some).split() for some in tags]
+        if not class_names and len({tag for some in tags for tag in some}) >= len(cells):
+            raise ValueError(
+                f"{min(spaced)!r} could be one label or several. Give {option('class_names')}."
+            )
+    every = [tag for some in tags for tag in some]
+    places, names = number_classes(every, class_names, "its labels", may_be_indices=True)
+    marks = np.zeros((len(cells), max(len(names or ()), places.max() + 1)), np.intp)
+    marks[np.repeat(np.arange(len(cells)), [*map(len, tags)]), places] = 1
+    return pd.DataFrame(marks[codes], columns=names or [str(k) for k in range(marks.shape[1])])
+
+
+def of_files(files: Sequence[str], labels: Any, source: PathLike, notes: list[str]) -> Any:
+    """The rows of these files, by their names. One path may end the other, or lack its suffix."""
+    by_name: dict[tuple[str, ...], dict[tuple[str, ...], str]] = defaultdict(dict)
+    for entry in labels.index:
+        by_name[_parts(entry)[:1]][_parts(entry)] = entry
+    owners: dict[str, str] = {}
+    for file in dict.fromkeys(files):
+        own = _parts(file)
+        forms = {own, (PurePosixPath(own[0]).stem, *own[1:])}
+        if own in by_name[own[:1]]:
+            fitting = [by_name[own[:1]][own]]
+        else:
+            fitting = [
+                entry
+                for form in forms
+                for parts, entry in by_name[form[:1]].items()
+                if parts[: len(form)] == form[: len(parts)]
+            ]
+        if len(fitting) > 1 or (fitting and fitting[0] in owners):
+            raise ValueError(
+                f"{source} lists {fitting[0]}, but more than one file has that name. Write each "
+                "path in full, from the images' folder on."
+            )
+        owners |= dict.fromkeys(fitting, file)
+    if not owners:
+        raise ValueError(f"{source} lists files such as {labels.index[0]}, but not {files[0]}.")
+    if absent := [entry for entry in labels.index if entry not in owners]:
+        notes.append(f"{len(absent):,} file(s) of {source} are missing, such as {absent[0]}.")
+    return labels.loc[list(owners)].set_axis(list(owners.values()))
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    """The file's name, and then its folders, going up."""
+    return PurePosixPath(composed(path).replace("\\", "/")).parts[::-1] or ("",)
 
 
 def read_some_labels(
@@ -45,7 +193,7 @@ def read_some_labels(
     Parameters
     ----------
     path : path
-        A row whose class is empty counts as not listed.
+        A row whose class is empty, NA or -1 counts as not listed.
     files : list of str
         The batch's images, as in `ImageSet`'s ``names``.
     class_names : list of str, optional
@@ -62,93 +210,13 @@ def read_some_labels(
     >>> read_some_labels("some.csv", ["a.png", "b.png", "c.png"], ["cat", "dog"])
     array([-1,  1, -1])
     """
-    missing: list[str] = []
-    found = labels_of(files, read_label_table(path, [], partial=True), path, missing)
-    for note in missing:
-        warnings.warn(note, stacklevel=2)
-    by_folded = {name.casefold(): name for name in class_names or ()}
-    if len(by_folded) == len(class_names or ()):  # typed by hand, so in any letter case
-        found = {file: by_folded.get(label.casefold(), label) for file, label in found.items()}
-    labels, names = number_classes(
-        list(found.values()), class_names, str(path), may_be_indices=True
-    )
-    if names != class_names:
+    notes: list[str] = []
+    found = read_labels(path, files, class_names, notes)
+    for note in notes:
+        if "are missing" in note:
+            say(one_line(note))
+    found = found[labelled_rows(Column("label", found.to_numpy()), class_names, [])]
+    labels, names = number_classes(found.tolist(), class_names, path, may_be_indices=True)
+    if names and not class_names:
         raise ValueError(f"The model holds no class names, so {path} must give class numbers.")
-    label_of = dict(zip(found, labels.tolist()))
-    return np.array([label_of.get(file, -1) for file in files])
-
-
-def _two_columns(columns: list[Column]) -> tuple[Column, Column]:
-    files, others = split_off_files(columns)
-    if len(classes := [c for c in others if role_of(c.name) == "label"] or others) != 1:
-        raise _unclear(columns)
-    return files, classes[0]
-
-
-def split_off_files(columns: list[Column]) -> tuple[Column, list[Column]]:
-    """The column of files, and those that may hold labels."""
-
-    def is_file_name(cell: str) -> bool:
-        return Column("", np.array([cell])).names_rows
-
-    if len(columns) == 2 and any(is_file_name(column.name) for column in columns):  # no header
-        columns = [
-            Column(f"#{i + 1}", np.insert(c.cells, 0, c.name), c.lines.insert(0, c.lines[0] - 1))
-            for i, c in enumerate(columns)
-            if c.lines is not None
-        ]
-    files = [c for c in columns if is_file_name(str(c.cells[0]))]
-    files = files or [c for c in columns if role_of(c.name) == "file"]
-    others = [
-        c for c in columns if c not in files and role_of(c.name) not in ("file", "other", "measure")
-    ]
-    if len(files) != 1 or not others:
-        raise _unclear(columns)
-    return files[0], others
-
-
-def _unclear(columns: list[Column]) -> ValueError:
-    return ValueError(
-        "expected one column of files and one of classes. Name them 'file' and 'label'; "
-        f"found {', '.join(repr(column.name) for column in columns)}."
-    )
-
-
-def labels_of(
-    names: Sequence[str], listed: dict[str, str], source: PathLike, notes: list[str]
-) -> dict[str, str]:
-    """The class of each name that is listed. One path may end the other, or lack its suffix."""
-    paths = {file: _parts(file) for file in listed}
-    by_name = defaultdict(list)
-    for file, parts in paths.items():
-        by_name[parts[-1:]].append(file)
-    by_path = {parts: file for file, parts in paths.items()}
-    owners: dict[str, str] = {}
-    for name in names:
-        own = _parts(name)
-        bare = (*own[:-1], PurePosixPath(own[-1]).stem)
-        fitting = (
-            [by_path[own]]
-            if own in by_path
-            else [
-                file
-                for parts in dict.fromkeys([own, bare])
-                for file in by_name.get(parts[-1:], ())
-                if all(a == b for a, b in zip(reversed(parts), reversed(paths[file])))
-            ]
-        )
-        if len(fitting) > 1 or (fitting and fitting[0] in owners):
-            raise ValueError(
-                f"{source} lists {fitting[0]}, but more than one file has that name. Write each "
-                "path in full, from the images' folder on."
-            )
-        owners |= dict.fromkeys(fitting, name)
-    if not owners:
-        raise ValueError(f"{source} lists files such as {next(iter(listed))}, but not {names[0]}.")
-    if absent := [file for file in listed if file not in owners]:
-        notes.append(f"{len(absent):,} file(s) of {source} are missing, such as {absent[0]}.")
-    return {name: listed[file] for file, name in owners.items()}
-
-
-def _parts(path: str) -> tuple[str, ...]:
-    return PurePosixPath(composed(path).replace("\\", "/")).parts or ("",)
+    return pd.Series(labels, found.index).reindex(files, fill_value=-1).to_numpy()

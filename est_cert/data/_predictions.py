@@ -4,18 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.special import expit
 
+from est_cert._base.class_names import find, folded
 from est_cert._base.files import PathLike
-from est_cert._base.inputs import check_probabilities
+from est_cert._base.inputs import check_label_columns
 from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
-from est_cert.data._class_matching import agreement
-from est_cert.data._class_names import read_class_names
-from est_cert.data._column import plain_name
-from est_cert.data._prediction_columns import VAGUE_HEADERS, Contents, probabilities
-from est_cert.data._prediction_files import naming, read_contents
-from est_cert.data._scores import scores_in
-from est_cert.metrics import summarize, summarize_confidence
+from est_cert.data._label_files import labelled_rows, read_class_names
+from est_cert.data._prediction_files import Contents, read_contents, stacked, vague_header
+from est_cert.data._scores import checked_scores, join_labels, scores_in
+from est_cert.data._tables import Column, naming, role_of
+from est_cert.metrics import summarize, summarize_confidence, summarize_labels
+
+_FEW_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +26,8 @@ class Predictions:
 
     Attributes
     ----------
-    y_true : array of shape (N,)
-        Class indices.
+    y_true : array of shape (N,), or (N, L) for a multi-label head
+        Class indices, or a 0 or 1 for each label. Rows that have no label are left out.
     y_proba : array of shape (N, K) or (N,)
         Probabilities.
     top_label_only : bool
@@ -40,7 +42,7 @@ class Predictions:
     notes: list[str] = field(default_factory=list)
 
     def summarize(self, n_bins: int = 15) -> dict[str, float]:
-        """`summarize` or `summarize_confidence`, whichever the file allows.
+        """`summarize`, `summarize_confidence` or `summarize_labels`, whichever suits the file.
 
         Parameters
         ----------
@@ -52,6 +54,8 @@ class Predictions:
         dict of str to float
             The metrics, by name.
         """
+        if self.y_true.ndim == 2:
+            return summarize_labels(self.y_true, self.y_proba, n_bins=n_bins)
         summary = summarize_confidence if self.top_label_only else summarize
         return summary(self.y_true, self.y_proba, n_bins=n_bins)
 
@@ -97,9 +101,14 @@ def read_predictions(
     notes: list[str] = []
     names = None if class_names is None else read_class_names(class_names)
     with naming(path):
-        found = read_contents(path, from_logits, labels, label_column, score_columns, True, notes)
-        if found.scores is None or "label" not in found.roles:
+        found = read_contents(path, from_logits, label_column, score_columns, not labels, notes)
+        join_labels(found, labels, label_column, names, notes)
+        if found.scores is None or found.roles.keys() & {"label", "correct"} == {"correct"}:
             return _from_top_label(found, names or [], notes)
+        if (truth := found.roles.get("label")) and truth.cells.ndim == 2:
+            marks = check_label_columns(truth.cells, found.scores.shape, "the label array")
+            values = Outputs.read(found.scores, found.from_logits, multi_label=True).values
+            return Predictions(marks, expit(values) if found.from_logits else values, False, notes)
         scores = scores_in(found, names, True, notes)
         proba = scores.values
         if scores.from_logits:
@@ -119,23 +128,71 @@ def _from_top_label(found: Contents, class_names: list[str], notes: list[str]) -
             f"confidence. Set {option('label_column')} and {option('score_columns')}, or give the "
             f"true labels with {option('labels')}."
         )
-    confidence = check_probabilities(probabilities([roles["confidence"]]), "the confidence")
-    if has_both:
-        correct = agreement(roles["label"], roles["predicted"], class_names, notes)
-    else:
-        correct = roles["correct"].indices({"0": 0, "1": 1}, "true, false, 1 or 0") == 1
-    if len(correct) != len(confidence):
-        raise ValueError(f"there are {len(correct)} labels, but {len(confidence)} confidences.")
-    if has_both and len(set(roles["predicted"].classes[1])) <= 2 and confidence.min() < 0.5:
+    if len({len(column.cells) for column in roles.values()}) > 1:
+        raise ValueError(f"its arrays differ in length: {[len(c.cells) for c in roles.values()]}.")
+    classes = [*class_names, *roles["predicted"].classes[1]] if has_both else ["0", "1"]
+    rows = labelled_rows(
+        roles["label" if has_both else "correct"], [*filter(None, dict.fromkeys(classes))], notes
+    )
+    roles = roles if rows.all() else {role: column.take(rows) for role, column in roles.items()}
+    column = [roles["confidence"]]
+    confidence = checked_scores(Contents({}, stacked(column), False, column), notes)
+    if not has_both:
+        codes, marks = roles["correct"].classes
+        roles["correct"].require(
+            (correct := find(marks, classes)[codes]) >= 0, "true, false, 1 or 0"
+        )
+        return Predictions(correct == 1, confidence, True, notes)
+    correct, (codes, said) = (
+        _agreement(roles["label"], roles["predicted"], class_names),
+        roles["predicted"].classes,
+    )
+    if len(said) <= 2 and confidence.min() < 0.5:
         # The top one of two classes is never below a half, so this may be one class's probability.
-        codes, is_high = roles["predicted"].classes[0], confidence > 0.5
-        follows = codes.any() and len(np.unique((codes ^ is_high)[confidence != 0.5])) == 1
-        if follows and len(set(roles["label"].classes[1])) <= 2:
+        follows = (
+            codes.any() and len(np.unique((codes ^ (confidence > 0.5))[confidence != 0.5])) == 1
+        )
+        if follows and len(roles["label"].classes[1]) <= 2:
             notes.append("The confidence is one class's probability, so it was read as that.")
-            return Predictions((correct == is_high).astype(np.intp), confidence, False, notes)
-        if plain_name(roles["confidence"].name) in VAGUE_HEADERS:
-            raise ValueError(
-                f"if {roles['confidence'].name!r} is the confidence, name it 'confidence'. If it "
-                f"is the probability of class 1, give it as {option('score_columns')}."
+            return Predictions(
+                (correct == (confidence > 0.5)).astype(np.intp), confidence, False, notes
             )
+        if role_of(column[0].name) != "confidence":
+            raise ValueError(vague_header(column[0]))
     return Predictions(correct, confidence, True, notes)
+
+
+def _agreement(truth: Column, guess: Column, class_names: list[str]) -> np.ndarray:
+    """Whether each prediction is right. Refuses labels that are plainly written in two ways."""
+    guess.require(np.array([*map(bool, guess.classes[1])])[guess.classes[0]], "a class")
+    # A class is known by its number if it has one. Letter case tells only single letters apart.
+    spelt = []
+    for texts in (truth.classes[1], guess.classes[1]):
+        places = find(texts, class_names)
+        keys = [folded(text) if text[1:] else text for text in texts]
+        spelt.append(
+            np.array(keys)
+            if -1 in places and all(map(str.isdecimal, keys))
+            else np.where(places < 0, keys, places.astype(str))
+        )
+    true, said = spelt
+    codes = np.unique([*true, *said], return_inverse=True)[1].astype(np.int32)
+    correct = codes[truth.classes[0]] == codes[len(true) :][guess.classes[0]]
+    are_numbers, is_many = (
+        [all(map(str.isdecimal, side)) for side in spelt],
+        len(correct) > _FEW_ROWS,
+    )
+    if not {*true} & {*said} and (are_numbers[0] != are_numbers[1] or (is_many and len(true) > 1)):
+        raise ValueError(
+            f"no true label (such as {truth.classes[1][0]!r}) is ever predicted (such as "
+            f"{guess.classes[1][0]!r}). Write both alike, or give {option('class_names')}."
+        )
+    if all(are_numbers) and is_many and correct.mean() < 0.5:
+        gaps = true.astype(int)[truth.classes[0]] - said.astype(int)[guess.classes[0]]
+        first, other = true.astype(int).min(), said.astype(int).min()
+        if np.mean(gaps == first - other) > 2 * correct.mean():
+            raise ValueError(
+                f"the true labels seem to count from {first}, and the predicted ones from "
+                f"{other}. Number both in the same way."
+            )
+    return correct

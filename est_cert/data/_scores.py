@@ -1,19 +1,32 @@
 """A model's scores as they were saved, for a calibrator to fit or to correct."""
 
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
+from est_cert._base.archives import read_npy, read_npz
+from est_cert._base.class_names import column_order, find, folded, listed, number_classes
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_labels, check_logits, check_probabilities
 from est_cert._base.options import option
 from est_cert._base.outputs import logits_advice
-from est_cert.data import _class_matching as matching
-from est_cert.data._class_names import read_class_names
-from est_cert.data._column import canonical_label
-from est_cert.data._prediction_columns import Contents
-from est_cert.data._prediction_files import naming, read_contents
+from est_cert.data._images import open_images
+from est_cert.data._label_files import (
+    labelled_rows,
+    of_files,
+    read_class_names,
+    read_labels,
+    read_marks,
+)
+from est_cert.data._prediction_files import SCORE_WORD, Contents, label_array, read_contents
+from est_cert.data._tables import Column, naming, role_of
+
+_ENOUGH_ROWS, _FEW_CLASSES = 10, 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,10 +90,52 @@ def read_scores(
     notes: list[str] = []
     names = None if class_names is None else read_class_names(class_names)
     with naming(path):
-        found = read_contents(
-            path, from_logits, labels, label_column, score_columns, labelled, notes
-        )
+        holds_labels = labelled and labels is None
+        found = read_contents(path, from_logits, label_column, score_columns, holds_labels, notes)
+        join_labels(found, labels, label_column, names, notes)
         return scores_in(found, names, labelled, notes)
+
+
+def join_labels(
+    found: Contents,
+    source: PathLike | None,
+    label_column: str | None,
+    class_names: list[str] | None,
+    notes: list[str],
+) -> None:
+    """Add labels that lie elsewhere: an array's by row, and others by the files' names."""
+    if source is None:
+        return
+    if label_column is not None:
+        raise ValueError(f"give either {option('labels')} or {option('label_column')}.")
+    notes.append(f"Took the true labels from {source}.")
+    if (suffix := (source := Path(source)).suffix.lower()) in (".npy", ".npz"):
+        arrays = read_npz(source) if suffix == ".npz" else {"y": read_npy(source)}
+        if len(keys := [key for key in arrays if role_of(key) == "label"]) != 1:
+            raise ValueError(f"{source} must hold one array of labels, named y or labels.")
+        found.roles["label"] = label_array(source.name, arrays[keys[0]])
+        return
+    if not (files := found.roles.get("file")):
+        raise ValueError(f"it needs a column 'file', to be matched with {source}.")
+    if source.is_dir():
+        images = open_images(source, skip_unreadable=True)
+        classes = pd.Series([name.split("/")[0] for name in images.names], images.names)
+        labels = of_files(files.texts(), classes, source, notes)
+    elif found.multi_label:
+        names = _classes_in(found.columns, [])
+        labels = read_marks(
+            source, files.texts(), class_names if _are_numbers(names) else names, notes
+        )
+    else:
+        labels = read_labels(source, files.texts(), class_names, notes)
+    files.require(pd.Index(files.texts()).isin(labels.index), f"a file that {source} lists")
+    found.roles["label"] = Column(source.name, labels.loc[files.texts()].to_numpy(), files.lines)
+    if (
+        labels.ndim == 1
+        and labels.dtype == "category"
+        and _are_numbers(_classes_in(found.columns, []))
+    ):
+        found.roles["label"] = label_array(source.name, labels.cat.codes[files.texts()].to_numpy())
 
 
 def scores_in(
@@ -92,29 +147,150 @@ def scores_in(
         )
     if labelled and "label" not in found.roles:
         raise ValueError(f"it has no true labels. Give them with {option('labels')}.")
-    if found.from_logits:
-        values = check_logits(found.scores, "the score array")
-    else:
-        values = check_probabilities(found.scores, "the score array", logits_advice=logits_advice())
-    n_classes, column = max((2, *values.shape[1:])), found.roles["label"] if labelled else None
+    values, column = checked_scores(found, notes), found.roles["label"] if labelled else None
+    n_classes = max((2, *values.shape[1:]))
     if class_names and len(class_names) != n_classes:
         raise ValueError(f"it has scores for {n_classes} classes, not for {len(class_names)}.")
-    present = set(column.classes[1]) if column else set()
-    names = matching.classes_in(found.headers, {*map(canonical_label, class_names or present)})
-    header = "".join(found.headers[:1])
-    if class_names and names:
-        values = values[:, matching.order_of(names, class_names)]
-    elif class_names and values.ndim == 1:
-        if matching.named_by(header, class_names) == class_names[:1]:
-            raise ValueError(f"{header!r} must be the score of {class_names[1]!r}.")
-    elif column and values.ndim == 1 and not present <= {"0", "1"}:
-        names = matching.two_classes(column, header, values, notes)
+    if column and (column.cells.ndim > 1 or len(column.cells) != len(values)):
+        check_labels(np.zeros(column.cells.shape), values.shape, "the label array")  # it says why
+    names = _classes_in(found.columns, class_names or (column.classes[1] if column else []))
+    is_numbered = _are_numbers(names)
+    if class_names and names and not (is_numbered and -1 in find(names, class_names)):
+        values = values[:, column_order(names, class_names)]
+    elif is_numbered and "0" in names and names != (in_order := sorted(names, key=int)):
+        values, names = values[:, column_order(names, in_order)], in_order
     names, labels = class_names or names, None
     if column:
-        indices = matching.label_indices(column, list(map(canonical_label, names)), n_classes)
-        labels = check_labels(indices, values.shape, "the label array")
-        if found.from_logits and found.unvouched and not class_names:
-            matching.check_every_column_is_a_class(found.unvouched, values, labels, notes)
+        rows = labelled_rows(
+            column, names if n_classes > 2 or values.ndim > 1 else class_names, notes
+        )
+        values, column = (values, column) if rows.all() else (values[rows], column.take(rows))
+    if values.ndim == 1:
+        header = found.columns[0].name if found.columns else ""
+        names = _sigmoid_classes(header, class_names, column, values, notes)
+    if column:
+        labels = _indices(column, names, n_classes)
+        if found.from_logits and not (found.are_vouched_for or class_names or values.ndim == 1):
+            _check_every_column_is_a_class(found.columns, labels, notes)
     is_named = bool(names) and names != [str(k) for k in range(n_classes)]
     files = found.roles["file"].texts() if "file" in found.roles and not labelled else None
     return SavedScores(values, found.from_logits, labels, names if is_named else None, files, notes)
+
+
+def checked_scores(found: Contents, notes: list[str]) -> np.ndarray:
+    """Probabilities stay as they were written, so that a calibrator sees their rounding."""
+    assert found.scores is not None
+    if found.from_logits:
+        return check_logits(found.scores, "the score array")
+    values = found.scores[:, 0] if found.scores.shape[1:] == (1,) else found.scores
+    if found.columns[1:] and abs(np.median(values.sum(axis=1)) - 100) <= 5 and values.min() >= 0:
+        values = (values / 100).round(15)
+        notes.append("The rows sum to 100, so they were read as percentages.")
+    advice = f"Percentages need a % sign. {logits_advice()}"
+    try:
+        check_probabilities(values, "the score array", logits_advice=advice)
+    except ValueError as error:
+        if not found.columns or not (row := re.search(r"\brow (\d+)", str(error))):
+            raise
+        place = found.columns[0].place(int(row[1]))
+        message = f"{place}: {str(error).replace(row[0], 'this one')}"
+        raise ValueError(
+            f"{message} If a column is no class, set {option('score_columns')}."
+        ) from None
+    return values
+
+
+def _are_numbers(names: list[str]) -> bool:
+    """Whether they only count the columns, from 0 or from 1."""
+    return any({*names} == {str(k + first) for k in range(len(names))} for first in (0, 1))
+
+
+def _classes_in(columns: list[Column], known: list[str]) -> list[str]:
+    """The class that each header names: with or without what all share, whichever is ``known``."""
+    whole = [column.name for column in columns]
+    if len(whole) < 2 or any(re.fullmatch(r"#\d+", name) for name in whole):
+        return []
+    shared = [os.path.commonprefix([name[::step] for name in whole]) for step in (1, -1)]  # noqa: RUF071
+    start, end = (len(re.sub(r"[^\W_]*$", "", part)) for part in shared)
+    forms = [[name[start : len(name) - end] for name in whole], whole]
+    if all(map(SCORE_WORD.search, whole)) and not whole[0].endswith((")", "]")):
+        forms.insert(0, [SCORE_WORD.sub("", name, count=1) for name in whole])
+    numbers = [found[1] for name in whole if (found := re.fullmatch(r"\D*(\d+)\D*", name))]
+    if (
+        len(numbers) == len(whole)
+        and len({re.sub(r"\d+", "", name).lower() for name in whole}) == 1
+    ):
+        forms.insert(0, [folded(number) for number in numbers])
+    return max(forms, key=lambda form: np.sum(find(known, form) >= 0))
+
+
+def _indices(column: Column, names: list[str], n_classes: int) -> np.ndarray:
+    """By name where the labels are names, or else by position."""
+    codes, labels = column.classes
+    by_name, by_position = find(labels, names), find(labels, [str(k) for k in range(n_classes)])
+    could_be_names = -1 not in by_name or names != sorted(names, key=lambda name: name.zfill(9))
+    if (
+        names
+        and _are_numbers(names)
+        and "0" not in names
+        and could_be_names
+        and -1 not in by_position
+    ):
+        raise ValueError(
+            "the labels could be the score columns' numbers, which start at 1, or their "
+            "positions, which start at 0. Number the score columns from 0."
+        )
+    places = max(by_name, by_position, key=lambda found: np.sum(found >= 0))[codes]
+    expected = f"a class number from 0 to {n_classes - 1}, or the name of a score column"
+    column.require(places >= 0, expected)
+    return places
+
+
+def _sigmoid_classes(
+    header: str,
+    given: list[str] | None,
+    column: Column | None,
+    scores: np.ndarray,
+    notes: list[str],
+) -> list[str]:
+    """For one score: the other class, and then the class that is scored."""
+    if not given and (not column or -1 not in find(column.classes[1], ["0", "1"])):
+        return []
+    classes = (
+        given or number_classes(column.classes[1] if column else [], None, "the labels")[1] or []
+    )
+    if len(classes) != 2:
+        raise ValueError(f"one score is for two classes, but the labels are {listed(classes)}.")
+    words = [re.sub(r"[\W_]+", " ", f" {text.casefold()} ") for text in (header, *classes)]
+    # The longer name counts: "not dog" rather than "dog".
+    named = sorted((name for name, own in zip(classes, words[1:]) if own in words[0]), key=len)
+    positive = (named or classes)[-1]  # or else as Keras numbers them
+    if given and positive != given[1]:
+        raise ValueError(f"{header!r} must be the score of {given[1]!r}.")
+    if column and not given:
+        is_positive = (find(column.classes[1], [positive]) == 0)[column.classes[0]]
+        if not named and scores[is_positive].mean() < scores[~is_positive].mean():
+            raise ValueError(
+                f"the score seems to be for {classes[0]!r}, though Keras would give it for "
+                f"{positive!r}. Name the column after its class."
+            )
+        notes.append(f"Took the score to be for {positive!r}.")
+    return sorted(classes, key=positive.__eq__)
+
+
+def _check_every_column_is_a_class(
+    columns: list[Column], labels: np.ndarray, notes: list[str]
+) -> None:
+    """Logits have no sum that would give away a column of something else."""
+    if not (unused := [columns[k] for k in np.setdiff1d(range(len(columns)), labels)]):
+        return
+    # Few rows are bound to miss some of many classes. But a size or an age is never negative.
+    is_odd = min(c.numbers.min() for c in columns) < 0 <= max(c.numbers.min() for c in unused)
+    are_few = len(columns) <= _FEW_CLASSES and not columns[0].name.startswith("#")
+    names = listed(column.name for column in unused)
+    if is_odd or are_few or len(labels) >= _ENOUGH_ROWS * len(columns):
+        raise ValueError(
+            f"no label says that {names} is a class. Name all the classes' columns with "
+            f"{option('score_columns')}."
+        )
+    notes.append(f"Took {names} as a class, though no label says so.")

@@ -178,6 +178,8 @@ def flat(tmp_path):
         "file,class\nsub/03.png,dog\n01.png,dog\n02.png,cat\n",
         "01.png,dog\n02.png,cat\n03.png,dog\n",
         "01.png,1\n02.png,0\n03.png,1.0\n",
+        "file,cat,dog,remark\n01.png,0,1,x\n02.png,1.0,0,\n03.png,0,TRUE,y\n",
+        "file,label,is_valid\n01.png,Dog,1\n02.png,cat,0\n03.png,dog,0\n",
         "id,breed\n01,dog\n02,cat\n03,dog\n",
         "Labels\n\n;Label;Path;Site\n0;dog;flat\\01.png;a\n1;cat;flat\\02.png;b\n2;dog;sub\\03.png;a",
     ],
@@ -193,3 +195,36 @@ def test_a_table_of_labels_that_does_not_fit(flat):
     for rows, cause in (("01.png,a\n01.png,b", "line 3.*before"), ("x.png,a", "but not 01.png")):
         with pytest.raises(ValueError, match=f"labels.csv.*{cause}"):
             flat(f"file,label\n{rows}")
+
+
+def test_a_file_with_no_label_is_left_out(flat):
+    images = flat("file,label\n01.png,NA\n02.png,none\n03.png,dent\n")
+    assert (images.class_names, images.labels.tolist()) == (["dent", "none"], [1, 0])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["dog\ncat", "dog, cat", "1: dog\n2: cat", '{"cat": 1, "dog": 0}', '{"1": "cat", "0": "dog"}'],
+)
+def test_a_file_of_class_names(flat, tmp_path, text):
+    (names := tmp_path / "names.txt").write_text(text)
+    images = flat("file,label\n01.png,cat\n02.png,dog\n", class_names=names)
+    assert (images.class_names, images.labels.tolist()) == (["dog", "cat"], [1, 0])
+
+
+@pytest.mark.parametrize(
+    ("names", "both", "first"),
+    [
+        ("a,b", "b a", "a"),
+        ("a,b", "1 0", "0"),
+        ("a x,b", "['b', 'a x']", "['a x']"),
+        ("a x,b", '["a x", "b"]', "a x"),
+        ("a|x,b", '"a|x"|b', "a|x"),
+    ],
+)
+def test_tags_in_one_cell(flat, names, both, first):
+    table = f"file\ttags\n01.png\t{both}\n02.png\t{first}\n03.png\t\n".replace(
+        '\t"a|x"|b', '\t"""a|x""|b"'
+    )
+    images = flat(table, class_names=names, multi_label=True)
+    assert images.labels.tolist() == [[1, 1], [1, 0], [0, 0]]

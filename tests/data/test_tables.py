@@ -8,7 +8,7 @@ import pytest
 from scipy.special import softmax
 
 from est_cert.data import read_predictions, read_scores
-from est_cert.metrics import summarize, summarize_confidence
+from est_cert.metrics import summarize, summarize_confidence, summarize_labels
 
 N = 60
 RNG = np.random.default_rng(0)
@@ -57,6 +57,13 @@ FULL = {
     "an unnamed index": {"": range(N), "label": Y, **NUMBERED},
     "a counter": {"n": range(1, N + 1), "label": Y, **scores(PETS)},
     "epoch and loss": {"epoch": [20] * N, "label": Y, **scores(PETS), "loss": LOSS},
+    "a patient's id": {"patient_id": 7 * TOP + 100, "kind": Y, **scores(PETS)},
+    "whole numbers beside them": {"label": Y, "age": 40 + TOP, **scores(PETS)},
+    "percentages with no sign": {"label": Y, **scores(PETS, 100 * P)},
+    "a prefix, and names that start alike": {
+        "y": said("r_a r_b r_c"),
+        **scores("p_r_a p_r_b p_r_c"),
+    },
     "an unknown column of zeros": {"run": [0] * N, "label": Y, **NUMBERED},
     "an unknown column of fractions": {"label": Y, **NUMBERED, "margin": LOSS},
     "scores and the top label": {**TOP_LABEL, "confidence": SURE, **NUMBERED},
@@ -69,6 +76,7 @@ FROM_LOGITS = {
     "plain": {"label": said(PETS), **LOGITS},
     "a class named no": {"label": Y, **scores("yes no maybe", Z)},
     "a class named loss": {"label": Y, **scores("win loss draw", Z)},
+    "an id": {"PatientID": LOSS, "label": Y, **LOGITS},
     "an epoch": {"label": said(PETS), **LOGITS, "epoch": [20] * N},
     "a loss": {"label": Y, "loss": LOSS, **LOGITS},
     "probabilities beside them": {"label": Y, **NUMBERED, **scores("z0 z1 z2", Z)},
@@ -77,6 +85,7 @@ FROM_LOGITS = {
 }
 SIGMOID = {
     "y_true and y_pred": {"y_true": TWO, "y_pred": ONE},
+    "an id and an age": {"patient_id": TOP, "age": 50 * LOSS, "label": TWO, "prob": ONE},
     "booleans": {"label": TWO == 1, "score": ONE},
     "text labels": {"label": said("cat dog", TWO), "score": ONE},
     "the first class by name": {"label": said("dog cat", TWO), "p_cat": ONE},
@@ -228,7 +237,7 @@ def test_scores_alone_keep_their_ids_and_follow_the_class_order(tmp_path):
     found = read_scores(path, labelled=False, class_names=PETS.split())
     assert found.names == ids
     np.testing.assert_allclose(found.values, P)
-    with pytest.raises(ValueError, match="the scores are for 'fox'"):
+    with pytest.raises(ValueError, match="columns are for 'fox'"):
         read_scores(path, labelled=False, class_names=["cat", "dog", "owl"])
 
 
@@ -258,3 +267,38 @@ def test_another_separator_within_the_cells_is_only_text(mark, tmp_path):
     (path := tmp_path / "t.csv").write_text("\n".join(["label,pred,confidence,set", *rows]))
     found = read_predictions(path)
     np.testing.assert_allclose(found.summarize()["accuracy"], np.mean(Y == TOP))
+
+
+@pytest.mark.parametrize("mark", ["NA", "nan", "-1", "", "None", "#N/A"])
+@pytest.mark.parametrize("others", [scores(PETS), {"pred": said(PETS, TOP), "confidence": SURE}])
+def test_a_row_with_no_label_is_left_out(tmp_path, mark, others):
+    labels = [mark] * 20 + said(PETS)[20:].tolist()
+    found = read_predictions(written(tmp_path, {"label": labels, **others}))
+    assert found.summarize()["accuracy"] == pytest.approx(np.mean((Y == TOP)[20:]))
+    assert f"20 row(s) with no label: {mark!r}" in " ".join(found.notes)
+
+
+def test_minus_one_beside_one_is_no_missing_label(tmp_path):
+    with pytest.raises(ValueError, match="Number classes from 0"):
+        read_predictions(written(tmp_path, {"label": 2 * TWO - 1, "score": ONE}))
+    signs = {"label": 2 * TWO - 1, "pred": np.where(ONE > 0.5, 1, -1), "confidence": SURE * 0 + 0.8}
+    assert len(read_predictions(written(tmp_path, signs)).y_true) == N
+
+
+def test_rounded_probabilities_are_handed_on_as_written(tmp_path):
+    rounded = softmax(4 * Z, axis=1).round(2)
+    found = read_scores(written(tmp_path, {"label": Y, **scores(PETS, rounded)}))
+    np.testing.assert_array_equal(found.values, rounded)
+
+
+def test_a_multi_label_head_is_scored_by_its_labels_names(tmp_path):
+    sigmoids, marks = 1 / (1 + np.exp(-Z)), (Z + LOSS[:, None] > 1).astype(int)
+    expected = pytest.approx(summarize_labels(marks, sigmoids))
+    truth = written(tmp_path, {"file": FILES, **scores("fox cat dog", marks[:, [2, 0, 1]])})
+    truth = truth.rename(tmp_path / "truth.csv")
+    ours = {"file": FILES, "labels": ["cat"] * N, **scores("p_cat p_dog p_fox", sigmoids)}
+    assert read_predictions(written(tmp_path, ours), labels=truth).summarize() == expected
+    with pytest.raises(ValueError, match="no true labels"):
+        read_predictions(written(tmp_path, ours))
+    np.savez(tmp_path / "p.npz", y=marks, logits=Z)
+    assert read_predictions(tmp_path / "p.npz").summarize() == expected

@@ -193,9 +193,8 @@ class UserJob:
             As the attribute ``scorer``.
         """
         model = load_user_model(path, from_logits)
-        return Scorer(
-            model, from_logits, preprocessing_for(input_shape_of(model), pixel_scale, shape)
-        )
+        preprocess = preprocessing_for(input_shape_of(model), pixel_scale, shape)
+        return Scorer(model, from_logits, preprocess, reads_features=True)
 
     def split(
         self, calibration_size: int | None, test_size: int | None, seed: int

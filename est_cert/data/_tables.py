@@ -1,0 +1,209 @@
+"""Delimited text as people and spreadsheets save it, and what a column of it holds."""
+
+import csv
+import io
+import re
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+import pandas as pd
+from bs4 import UnicodeDammit
+
+from est_cert._base.class_names import composed
+from est_cert._base.csv_files import as_written
+from est_cert._base.files import PathLike, existing_file
+
+_HEADERS = {
+    "label": "label labels truelabel truelabels true y ytrue ytest target targets class trueclass "
+    "actual actuallabel actualclass groundtruth truth gt tags",
+    "predicted": "predlabel predlabels pred preds predicted prediction predictions predictedlabel "
+    "predictedclass predclass ypred",
+    "confidence": "confidence confidences conf maxprob pmax",
+    "correct": "correct iscorrect",
+    "file": "file files filename filenames filepath fname path image img imagepath imagename "
+    "imageid sampleid id",
+    "other": "unnamed0 index idx row no epoch step batch fold seed loss nll entropy weight time",
+}
+_ROLES = {name: role for role, names in _HEADERS.items() for name in names.split()}
+_ID = re.compile(r"(?i:(?!class|label|categ|p[\W_]|prob|logit|score)).*([\W_](?i:id)|[a-z]I[dD])")
+_NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?\s*%?")
+_FILE_NAME = re.compile(r".*\.[A-Za-z]{3,4}")
+# The first that fits, unless a byte-order mark names another. A guesser mangles short UTF-8 files.
+_ENCODINGS = ["utf-8", "cp1252", "latin-1"]
+_SAMPLE_ROWS, _SAMPLE_BYTES, _TITLE_ROWS = 200, 2**16, 10
+
+
+def role_of(header: str) -> str | None:
+    plain = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", header).casefold())
+    return _ROLES.get(plain, "other" if _ID.fullmatch(header) else None)
+
+
+def _text(cell: object) -> str:
+    return "" if pd.isna(cell) else as_written(composed(cell).strip().strip("\ufeff\u200b"))
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    name: str  # "#3" for the third, where there is no header
+    cells: np.ndarray
+    lines: pd.Index | None = None  # None for an array
+
+    def take(self, rows: np.ndarray | slice) -> "Column":
+        return Column(self.name, self.cells[rows], None if self.lines is None else self.lines[rows])
+
+    def place(self, row: int) -> str:
+        return f"row {row}" if self.lines is None else f"line {self.lines[row]}"
+
+    def require(self, is_good: np.ndarray, expected: str) -> None:
+        if not is_good.all():
+            cell = _text(self.cells[row := int(is_good.argmin())])
+            raise ValueError(
+                f"column {self.name!r}, {self.place(row)}: expected {expected}, but found "
+                f"{repr(cell) if cell else 'an empty cell'}."
+            )
+
+    @cached_property
+    def classes(self) -> tuple[np.ndarray, list[str]]:
+        """For each row a place in the list of distinct texts, and that list."""
+        codes, distinct = pd.factorize(self.cells, use_na_sentinel=False, size_hint=_SAMPLE_ROWS)
+        return codes.astype(np.int32), [_text(cell) for cell in distinct]
+
+    def texts(self) -> list[str]:
+        return np.array(self.classes[1], object)[self.classes[0]].tolist()
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """NaN for what is none. A comma is a decimal mark, and 95% or 95 under a % is 0.95."""
+        values, is_percent = self.cells, np.array("%" in self.name)
+        if values.dtype.kind not in "iuf":
+            text = pd.Series(self.texts()).str.replace("\N{MINUS SIGN}", "-").str.replace(",", ".")
+            is_percent = is_percent | text.str.endswith("%").to_numpy()
+            values = pd.to_numeric(text.str.rstrip("% \xa0\u202f"), "coerce").to_numpy(float)
+        return (
+            np.where(is_percent, (values / 100).round(15), values) if is_percent.any() else values
+        )
+
+    @cached_property
+    def sample(self) -> "Column":
+        return self.take(slice(_SAMPLE_ROWS))
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        """A few bad cells don't make it text: they are reported if it is read."""
+        return self.cells.dtype.kind in "iuf" or np.isfinite(self.sample.numbers).mean() > 0.5
+
+    @cached_property
+    def has_fractions(self) -> bool:
+        parts = (self.sample, self)  # the first rows nearly always tell
+        return self.is_numeric and any((np.floor(c.numbers) < c.numbers).any() for c in parts)
+
+    @property
+    def names_files(self) -> bool:
+        return not self.is_numeric and bool(_FILE_NAME.fullmatch(_text(self.cells[0])))
+
+
+@contextmanager
+def naming(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if str(path) in str(error):
+            raise
+        raise ValueError(f"{path}: {error}") from error
+
+
+def read_text(path: PathLike) -> str:
+    if not (content := existing_file(path).read_bytes()):
+        raise ValueError(f"{path} is empty.")
+    text = UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup or ""
+    if "\0" in text:  # pandas would cut a cell there, in silence
+        raise ValueError(f"{path} holds bytes that are not text. Save it as text, in UTF-8.")
+    return text.rstrip("\x1a")  # DOS ends a file so
+
+
+def read_table(path: PathLike, notes: list[str], *, all_text: bool = False) -> list[Column]:
+    """The columns that have content. The first rows give the layout, and pandas parses."""
+    stream = io.BytesIO(read_text(path).encode())
+    head = (stream.read(_SAMPLE_BYTES) + b"".join(islice(stream, 4))).splitlines(keepends=True)
+    delimiter, width, rows = _split([line.decode() for line in head[:_SAMPLE_ROWS]])
+    first_line, header = _find_header(rows, width)
+    if first_line > min(rows):
+        notes.append(f"Skipped the title above line {first_line}.")
+    if (first_line := first_line + bool(header)) > max(rows):
+        raise ValueError("it has a header, but no rows.")
+    stream.seek(sum(map(len, head[: first_line - 1])))
+    has_commas = delimiter != "," and any(re.fullmatch(r"-?\d*,\d+", c) for c in rows[max(rows)])
+    # The file 007 is not the file 7. Given even an empty dict, pandas 2 takes much more memory.
+    file_columns = {i: object for i, name in enumerate(header) if role_of(name) == "file"} or None
+    try:
+        with stream, warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            frame = pd.read_csv(
+                stream,
+                sep=r"\s+" if delimiter == " " else delimiter,
+                decimal="," if has_commas else ".",
+                names=range(max(map(len, rows.values()))),
+                dtype=object if all_text else file_columns,
+                keep_default_na=False,  # "None" and "NA" can be classes
+                na_values=[""],
+                skip_blank_lines=False,  # so that the rows keep their line numbers
+                skipinitialspace=True,
+            )
+    except pd.errors.ParserError as error:
+        cause = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + first_line - 1), str(error))
+        kind = MemoryError if "out of memory" in cause else ValueError
+        raise kind(cause.split("error: ")[-1].strip() + ".") from error
+    frame.index += first_line
+    is_filled = pd.notna(frame).to_numpy()
+    if header and (beyond := is_filled[:, len(header) :].any(axis=1)).any():
+        raise ValueError(
+            f"line {frame.index[beyond.argmax()]} has more cells than the header's {len(header)}. "
+            "If commas are decimal marks, separate with semicolons."
+        )
+    frame = frame if is_filled[:, 0].all() else frame[is_filled.any(axis=1)]
+    return [
+        Column((header and header[i]) or f"#{i + 1}", cells.to_numpy(), frame.index)
+        for (i, cells), has_content in zip(frame.items(), is_filled.any(axis=0))
+        if has_content
+    ]
+
+
+def _split(lines: list[str]) -> tuple[str, int, dict[int, list[str]]]:
+    """The delimiter that gives the most rows one width, that width, and the rows by their lines."""
+    tried = []
+    for delimiter in "\t;,| ":  # commas lose a tie to those that go with decimal commas
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        with suppress(csv.Error):  # a cell past the module's limit: this is not the delimiter
+            rows = dict((reader.line_num, row) for row in reader if "".join(row).strip())  # noqa: C402
+            widths = Counter(len(row) for row in reversed(rows.values())).most_common(1)
+            tried += [(count * (width > 1), (delimiter, width, rows)) for width, count in widths]
+    if not tried:
+        raise ValueError("it holds no table.")
+    delimiter, width, rows = max(tried, key=lambda entry: entry[0])[1]
+    return delimiter, width, {line: [*map(_text, row)] for line, row in rows.items()}
+
+
+def _find_header(rows: dict[int, list[str]], width: int) -> tuple[int, list[str]]:
+    """The table's first line, and its cells if they are a header."""
+    candidates = []
+    for line, row in islice(rows.items(), _TITLE_ROWS):
+        cells = row[row[0] == "#" and len(row) > width :]  # np.savetxt starts a header so
+        filled = [cell for cell in cells if cell]
+        values = [c for c in filled if _NUMBER.fullmatch(c) or _FILE_NAME.fullmatch(c)]
+        roles = {role_of(cell) for cell in filled if cell.casefold() != "true"}
+        is_title = len(filled) < min(2, width) and bool(cells[0])
+        if roles & {"label", "correct"} and not is_title and all(map(str.isdecimal, values)):
+            return line, cells
+        # pandas numbers the columns of a bare array. Two such cells could also be data.
+        is_numbered = filled == [str(i) for i in range(len(filled))] and (
+            len(filled) > 2 or not any(row[-1].isdecimal() for n, row in rows.items() if n > line)
+        )
+        if len(values) == len(filled) or not (is_title or len(cells) < width):
+            candidates.append((line, cells if not values or is_numbered or not cells[0] else []))
+    return candidates[0] if candidates else next(iter(rows.items()))
