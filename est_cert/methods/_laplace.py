@@ -7,7 +7,6 @@ import keras
 import numpy as np
 
 from est_cert._base.arguments import check_number
-from est_cert._base.inputs import check_labels
 from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
 from est_cert._keras.chunks import Images, read_chunks
@@ -36,7 +35,7 @@ class LastLayerLaplace(Predictor):
         Sequential or functional, with a dense layer or a 1x1 convolution as its head.
     x : images
         Those that it was trained on, as an array or a data set.
-    y : array of shape (N,), or one-hot
+    y : array of shape (N,) or (N, K)
         Left out if ``x`` is a data set.
     n_samples : int
     prior_precision : float, optional
@@ -80,13 +79,13 @@ class LastLayerLaplace(Predictor):
         if prior_precision is not None:
             prior_precision = check_number("prior_precision", prior_precision, 1e-12)
         self._set_up(model, n_samples, seed, from_logits, batch_size)
-        head = self._view.head
-        weights = np.vstack([np.reshape(w, (-1, self._view.n_scores)) for w in head.get_weights()])
-        if len(weights) > _MAX_FEATURES + 1:
+        n_features = self._view.network.output_shape[-1] - self._view.n_scores
+        if n_features > _MAX_FEATURES:
             raise ValueError(
-                f"The head takes {len(weights) - 1:,} features, and Laplace's limit is "
+                f"The head takes {n_features:,} features, and Laplace's limit is "
                 f"{_MAX_FEATURES:,}. Pool them before the head."
             )
+        weights = _weights_of(self._view.head, n_features)
         batches = self._checked_batches(x, y, weights)
         self._posterior = KroneckerPosterior.fit(batches, weights, prior_precision)
 
@@ -109,7 +108,7 @@ class LastLayerLaplace(Predictor):
         logits = self._logit_view.network
         with seeded(0):
             view = FeatureView.of(self.model if logits is None else logits)
-        if view is None or type(view.head) not in (keras.layers.Dense, keras.layers.Conv2D):
+        if view is None or not _is_linear_in_channels(view.head):
             raise ValueError(
                 f"The last layer of {self.model.name!r} can't be found. Laplace needs a Sequential "
                 "or functional model whose head is a dense layer or a 1x1 convolution."
@@ -132,15 +131,10 @@ class LastLayerLaplace(Predictor):
     def _checked_batches(
         self, x: Images, y: Any, weights: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for images, labels in read_chunks(x, y, labelled=True):
+        for images, _ in read_chunks(x, y, labelled=True):  # the Hessian ignores the labels
             inputs, logits = self._inputs_and_logits(images)
-            assert labels is not None
-            check_labels(labels, logits.shape, "y")  # the Hessian itself doesn't depend on them
             reach = _LINEAR_TOLERANCE * (1 + np.abs(logits[:8]).max())
-            if (
-                inputs.shape[1] != len(weights)
-                or np.abs(inputs[:8] @ weights - logits[:8]).max() > reach
-            ):
+            if np.abs(inputs[:8] @ weights - logits[:8]).max() > reach:
                 raise ValueError(
                     f"The model's logits are not those of its last weighted layer, "
                     f"{self._view.head.name!r}, so that layer's posterior would not describe them."
@@ -171,3 +165,16 @@ class LastLayerLaplace(Predictor):
         restored._set_up(**{name: state[name] for name in cls.saved_fields})
         restored._posterior = state["posterior"]
         return restored
+
+
+def _is_linear_in_channels(head: keras.Layer) -> bool:
+    if type(head) is keras.layers.Conv2D:
+        return head.kernel_size == (1, 1) and head.data_format == "channels_last"
+    return type(head) is keras.layers.Dense
+
+
+def _weights_of(head: keras.Layer, n_features: int) -> np.ndarray:
+    """The kernel over the bias, read from the head's answers, since LoRA and int8 store others."""
+    units = np.eye(n_features + 1, n_features, dtype=np.float32)[:, None, None]
+    answers = np.asarray(head(units), np.float64).reshape(len(units), -1)
+    return np.vstack([answers[:-1] - answers[-1], answers[-1:] if head.use_bias else answers[:0]])

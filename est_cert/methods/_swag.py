@@ -85,7 +85,30 @@ class SWAG(keras.callbacks.Callback):
             values = np.ravel(variable.numpy())
             snapshot[start : start + values.size] = values
             start += values.size
-        self._collect(snapshot, epoch)
+        if not np.isfinite(snapshot).all():
+            raise ValueError(
+                f"The weights are not finite after epoch {epoch}. Lower the learning rate."
+            )
+        self._collect(snapshot)
+
+    def keep_latest(self, n_snapshots: int) -> None:
+        """Forget the earlier snapshots, such as those from while the loss still fell.
+
+        Parameters
+        ----------
+        n_snapshots : int
+            How many to keep: at most ``rank``.
+        """
+        if check_count("n_snapshots", n_snapshots) > len(self._deviations):
+            raise ValueError(f"Only the last {len(self._deviations)} snapshots can be kept.")
+        mean, snapshots = self._mean, []
+        for count in range(self.n_snapshots, self.n_snapshots - n_snapshots, -1):
+            deviation = self._deviations.pop()
+            snapshots.append((mean + deviation).astype(np.float32))
+            mean = mean - deviation / max(1, count - 1)  # the running mean before this snapshot
+        self.n_snapshots, self._deviations = 0, deque()
+        for snapshot in reversed(snapshots):
+            self._collect(snapshot)
 
     def _state(self) -> list[np.ndarray]:
         """What a checkpoint needs."""
@@ -95,11 +118,7 @@ class SWAG(keras.callbacks.Callback):
         count, self._mean, self._variance, *deviations = state
         self.n_snapshots, self._deviations = int(count), deque(deviations)
 
-    def _collect(self, snapshot: np.ndarray, epoch: int) -> None:
-        if not np.isfinite(snapshot).all():
-            raise ValueError(
-                f"The weights are not finite after epoch {epoch}. Lower the learning rate."
-            )
+    def _collect(self, snapshot: np.ndarray) -> None:
         if not self.n_snapshots:
             self._mean, self._variance = np.zeros(len(snapshot)), np.zeros_like(snapshot)
         elif len(snapshot) != len(self._mean):

@@ -1,6 +1,8 @@
 """Prediction with weights drawn from a SWAG posterior."""
 
+import heapq
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, Self
 
 import keras
@@ -18,7 +20,7 @@ from est_cert.methods._predictor import Predictor
 from est_cert.methods._swag_posterior import SWAGPosterior
 
 _LARGE = 2.0**20
-_NORM_BATCH = 64
+_NORM_BATCH, _NORM_VALUES = 64, 2**27  # pixels kept for batch norm: 891 images of 224 px
 # Drawn weights that stay on the device. A CPU's passes are so slow that drawing again costs little.
 _KEPT_BYTES_ON_CPU, _KEPT_BYTES = 2**28, 2**31
 
@@ -42,8 +44,8 @@ class SWAGModel(Predictor):
     scale : float, default=0.5
         Multiplies the covariance. 0 gives SWA: one network, with the mean weights.
     batch_norm_data : array, data set or None, default=None
-        Training images, needed if the model has trainable batch norm. A few thousand shuffled
-        images suffice.
+        Training images, needed if the model has trainable batch norm. A few thousand suffice,
+        in any order.
     seed : int or None, default=None
         Repeats the draws; None gives new ones.
     diagonal : bool, default=False
@@ -167,18 +169,15 @@ class SWAGModel(Predictor):
         stand_ins = [self._weights, self._moving]
         probe = Inference([_Substituted(self.model, stand_ins, report_updates=True)])
         trained = np.concatenate([np.ravel(v.numpy()) for v in self._moving.originals])
-        totals, n_rows, gain = np.zeros((self.n_samples, len(trained))), 0, None
-        for images, _ in read_chunks(data):
-            images = conform(images, self.image_shape).astype(np.float32, copy=False)
-            batches = np.array_split(images, -(-len(images) // (self.batch_size or _NORM_BATCH)))
-            if gain is None:
-                gain = self._update_gain(probe, batches[0], trained)
-            self._moving.assign(np.where(gain > 0, 0, trained))
-            for sample in self._load_each_sample():
-                totals[sample] += sum(len(b) * probe.predict_on_batch(b) for b in batches)
-            n_rows += len(images)
-        assert gain is not None
-        refreshed = totals / n_rows / np.where(gain > 0, gain, 1)
+        images = conform(_random_sample(data, self.seed), self.image_shape)
+        batches = np.array_split(images, -(-len(images) // (self.batch_size or _NORM_BATCH)))
+        gain = self._update_gain(probe, batches[0], trained)
+        self._moving.assign(np.where(gain > 0, 0, trained))
+        totals = [
+            sum(probe.run(batch, len(batch)).sum(axis=0, dtype=np.float64) for batch in batches)
+            for _ in self._load_each_sample()
+        ]
+        refreshed = np.array(totals) / len(images) / np.where(gain > 0, gain, 1)
         return np.where(gain > 0, refreshed, trained).astype(np.float32)
 
     def _update_gain(self, probe: Inference, batch: np.ndarray, trained: np.ndarray) -> np.ndarray:
@@ -187,7 +186,7 @@ class SWAGModel(Predictor):
 
         def updated(start: np.ndarray) -> np.ndarray:
             self._moving.assign(start)
-            return probe.predict_on_batch(batch).astype(np.float64)
+            return probe.run(batch, len(batch))[0].astype(np.float64)
 
         sizes = [2 * _size([norm.moving_mean]) for norm in self._norms]
         changes = np.split(updated(trained) != trained, np.cumsum(sizes)[:-1])
@@ -205,6 +204,14 @@ class SWAGModel(Predictor):
         restored._set_up(**{name: state[name] for name in cls.saved_fields})
         restored._statistics = state["statistics"]
         return restored
+
+
+def _random_sample(data: Images, seed: int) -> np.ndarray:
+    """Shuffled, since batches of one class would give batch norm too little variance."""
+    rng = np.random.default_rng(seed)
+    rows = (image.copy() for images, _ in read_chunks(data) for image in images)
+    n_kept = max(_NORM_BATCH, _NORM_VALUES // (first := next(rows)).size)
+    return np.stack(heapq.nsmallest(n_kept, chain([first], rows), key=lambda _: rng.random()))
 
 
 def _size(variables: Sequence[keras.Variable]) -> int:
@@ -256,5 +263,6 @@ class _Substituted(keras.layers.Layer):
             if not self.report_updates:
                 return call_for_inference(self.model, x)
             self.model(x, training=True)
-        moving = self.stand_ins[-1].originals
-        return keras.ops.concatenate([keras.ops.ravel(scope.get_current_value(v)) for v in moving])
+        moving = [keras.ops.ravel(scope.get_current_value(v)) for v in self.stand_ins[-1].originals]
+        # A row for each image, as `Inference` expects.
+        return keras.ops.tile(keras.ops.concatenate(moving)[None], (keras.ops.shape(x)[0], 1))

@@ -94,6 +94,23 @@ def test_the_head_is_found_in_a_nested_model_and_as_a_convolution():
     np.testing.assert_allclose(first.predict(X), second.predict(X), atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["lora", "int8"])
+def test_a_lora_or_int8_head_counts_as_the_plain_head_that_it_computes(kind):
+    kernel, bias = 2 * RNG.normal(size=(4, 3)), RNG.normal(size=3)
+    plain, other = (keras.Sequential([keras.Input((4,)), layers.Dense(3, "softmax")]) for _ in "ab")
+    other.set_weights([kernel, bias])
+    if kind == "int8":
+        other.quantize("int8")
+    else:
+        (head := other.layers[0]).enable_lora(2)
+        head.lora_kernel_b.assign(update := RNG.normal(size=(2, 3)))
+        kernel = kernel + head.lora_kernel_a.numpy() @ update
+    plain.set_weights([kernel, bias])
+    first, second = (LastLayerLaplace(model, X, Y, seed=0) for model in (plain, other))
+    assert first.prior_precision == pytest.approx(second.prior_precision, rel=0.02)
+    np.testing.assert_allclose(first.predict(X), second.predict(X), atol=0.02)
+
+
 @pytest.mark.parametrize(
     ("tail", "cause"),
     [

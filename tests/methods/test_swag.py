@@ -53,6 +53,15 @@ def test_the_covariance_matches_the_dense_formula_and_tfp():
     np.testing.assert_allclose(np.cov(draws.T), dense, atol=0.04 * dense.max())
 
 
+def test_keeping_the_latest_snapshots_equals_starting_later():
+    snapshots = np.random.default_rng(0).normal(size=(9, 4))
+    (swag := collect(snapshots, rank=5)).keep_latest(4)
+    assert swag.n_snapshots == 4
+    np.testing.assert_allclose(swag.posterior.mean, snapshots[5:].mean(axis=0), atol=1e-6)
+    expected = collect(snapshots[5:]).posterior.deviations
+    np.testing.assert_allclose(swag.posterior.deviations, expected, atol=1e-6)
+
+
 def test_the_variance_survives_large_weights():
     snapshots = (1000 + np.random.default_rng(0).normal(0, 0.01, (30, 3))).astype(np.float32)
     expected = snapshots.astype(np.float64).var(axis=0)
@@ -113,16 +122,13 @@ def test_batch_norm_is_refreshed_for_each_sample():
     posterior = posterior_around(model)
     with pytest.raises(ValueError, match="batch_norm_data"):
         SWAGModel(model, posterior)
-    predictor = SWAGModel(
-        model, posterior, n_samples=2, batch_norm_data=DATA, seed=0, batch_size=20
-    )
-    for index, sample in enumerate(predictor.predict_samples(DATA)):
-        clone = with_sample(model, predictor, index)
-        hidden = np.array_split(np.asarray(clone.layers[1](DATA)), 3)
-        sizes, norm = [len(batch) for batch in hidden], clone.layers[2]
-        norm.moving_mean.assign(np.average([b.mean(0) for b in hidden], 0, sizes))
-        norm.moving_variance.assign(np.average([b.var(0) for b in hidden], 0, sizes))
-        np.testing.assert_allclose(sample, clone(DATA, training=False), atol=2e-4)
+    in_order = DATA[np.argsort(DATA[:, 0])]  # as a set that is sorted by class
+    for batch_size, tolerance in ((50, 2e-4), (17, 0.03)):
+        options = {"batch_norm_data": in_order, "batch_size": batch_size}
+        predictor = SWAGModel(model, posterior, n_samples=2, seed=0, **options)
+        for index, sample in enumerate(predictor.predict_samples(DATA)):
+            expected = with_sample(model, predictor, index)(DATA, training=True)
+            np.testing.assert_allclose(sample, expected, atol=tolerance)
 
 
 def test_frozen_batch_norm_keeps_its_statistics_and_needs_no_data():
