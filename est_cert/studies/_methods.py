@@ -63,13 +63,14 @@ def train_method(
     validation: Labelled | None,
     num_classes: int,
     *,
-    retrain_weak: bool = False,
+    as_in_papers: bool = False,
     checkpoint_dir: PathLike | None = None,
     progress: bool = False,
 ) -> keras.Model | Predictor:
     """``validation`` serves early stopping, and finds networks that failed to learn.
 
-    Such ensemble members are always retrained; with ``retrain_weak``, so is any but SWAG's.
+    Such ensemble members are always retrained. With ``as_in_papers``, so is any network but
+    SWAG's, and that keeps every snapshot.
     """
     method, recipe, seed = settings.method, settings.recipe, settings.seed
     options: dict[str, Any] = {
@@ -79,7 +80,7 @@ def train_method(
         "seed": seed,
         "progress": progress,
     }
-    if validation is not None and (recipe.patience or method == "ensemble" or retrain_weak):
+    if validation is not None and (recipe.patience or method == "ensemble" or as_in_papers):
         options["validation_data"] = as_arguments(validation)
     images = as_arguments(data)
     with _precision(settings.mixed_precision):
@@ -97,10 +98,11 @@ def train_method(
                 *images,
                 start_epoch=settings.swag_start,
                 swag_rate=settings.swag_rate,
+                keep_descent=as_in_papers,
                 n_samples=settings.n_samples,
                 **options,
             )
-        if retrain_weak:
+        if as_in_papers:
             model = train_ensemble(factory, *images, n_members=1, **options).models[0]
         else:
             model = train(factory(seed=seed), *images, **options)

@@ -55,7 +55,7 @@ def train_network(
     started = time.perf_counter()
     data, validation = Labelled(**inputs["train"]), Labelled(**inputs["validation"])
     method = MethodSettings(recipe=Recipe(**recipe), **settings)
-    trained = train_method(method, data, validation, num_classes, retrain_weak=True)
+    trained = train_method(method, data, validation, num_classes, as_in_papers=True)
     seconds = time.perf_counter() - started
     model = trained.models[0] if isinstance(trained, DeepEnsemble) else trained
     return model_arrays(model) | {"seconds": np.array(seconds)}

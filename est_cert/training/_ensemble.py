@@ -13,11 +13,12 @@ from est_cert._base.files import PathLike
 from est_cert._keras.graph import check_model, weights_digest
 from est_cert._keras.seeding import seeded
 from est_cert.methods import DeepEnsemble
-from est_cert.training._fitter import DivergedError, Fitter
+from est_cert.training._fitter import Fitter
 from est_cert.training._progress import lasting_seed
 from est_cert.training._recipe import Recipe
 from est_cert.training._task import ClassWeight
 from est_cert.training._templates import Template
+from est_cert.training._trainer import DivergedError
 
 
 def train_ensemble(
@@ -26,7 +27,7 @@ def train_ensemble(
     y: ArrayLike | None = None,
     *,
     n_members: int = 10,
-    fresh: str = "trainable",
+    fresh: str | None = None,
     recipe: Recipe | None = None,
     validation_data: Any = None,
     class_weight: ClassWeight = None,
@@ -52,13 +53,14 @@ def train_ensemble(
         Training images, on the scale that the network takes. A folder has a subfolder for each
         class, and gives raw pixels at the model's size; so does an `est_cert.data.ImageSet`.
         Folders and data sets are streamed, and regrouped into the recipe's batches.
-    y : array of shape (N,), or one-hot
-        The true classes. Left out for a folder or a data set.
+    y : array of shape (N,) or (N, K)
+        The true classes, or each class's share, as from MixUp. Left out for a folder or a data set.
     n_members : int, default=10
         How many networks to train.
-    fresh : {"trainable", "head"}, default="trainable"
-        Which of a template's layers start afresh in each member. To fine-tune a pretrained one,
-        choose "head": the members then differ in their last layer and their order of the images.
+    fresh : {"trainable", "head"} or None, default=None
+        Which of a template's layers start afresh in each member. With "head", the members differ
+        in their last layer and their order of the images. None means "head" for a template that
+        has been trained, and "trainable" for one that hasn't.
     recipe : Recipe or None, default=None
         None means ``Recipe()``.
     validation_data : (images, labels), folder, data set or None, default=None
@@ -91,7 +93,7 @@ def train_ensemble(
     >>> len(ensemble.models)
     2
     """
-    check_choice("fresh", fresh, ("trainable", "head"))
+    check_choice("fresh", fresh, (None, "trainable", "head"))
     if isinstance(factory, keras.Model):
         factory = Template(check_model(factory, "factory"), fresh).member
     elif fresh == "head":

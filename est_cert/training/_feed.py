@@ -8,8 +8,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from est_cert._keras.device import n_replicas, rounded_up
-from est_cert.training._examples import Batch, Examples
+from est_cert.training._examples import Batch
 from est_cert.training._recipe import Recipe
+from est_cert.training._task import Task
 
 _BLOCK_VALUES = 2**21  # pixels that Python hands to tf.data at once
 
@@ -24,20 +25,17 @@ def batch_sizes(n_rows: int, batch_size: int) -> list[int]:
 class Feed:
     """A ``tf.data`` pipeline that works ahead of the device, and keeps bytes as bytes."""
 
-    def __init__(
-        self, examples: Examples, class_weights: np.ndarray, recipe: Recipe, seed: int
-    ) -> None:
+    def __init__(self, task: Task, recipe: Recipe, seed: int) -> None:
         import tensorflow as tf
 
-        self.examples, self.class_weights = examples, class_weights.astype(np.float32)
-        self.recipe, self.seed = recipe, seed
-        self.sizes = batch_sizes(len(examples.labels), recipe.batch_size)
+        self.task, self.recipe, self.seed, examples = task, recipe, seed, task.training
+        self.sizes = batch_sizes(examples.n_rows, recipe.batch_size)
         self.error: Exception | None = None  # tf.data would bury it in one of its own
         self._epoch, self._n_parts, self._n_replicas = 0, 1, n_replicas()
         self._dtype = np.uint8 if examples.first.dtype == np.uint8 else np.float32
         signature = (
             tf.TensorSpec((None, None, *examples.first.shape[1:]), self._dtype),
-            tf.TensorSpec((None, None), tf.int32),
+            tf.TensorSpec((None, None, task.n_outputs), tf.float32),
             tf.TensorSpec((None, None), tf.float32),
         )
         self._blocks = tf.data.Dataset.from_generator(self._make_blocks, output_signature=signature)
@@ -58,7 +56,7 @@ class Feed:
         return self._pipelines[n_parts]
 
     def _make_blocks(self) -> Iterator[tuple[np.ndarray, ...]]:
-        n_stacked = max(1, _BLOCK_VALUES // (self.sizes[0] * self.examples.first[0].size))
+        n_stacked = max(1, _BLOCK_VALUES // (self.sizes[0] * self.task.training.first[0].size))
         try:
             for _, alike in itertools.groupby(self._parts(), key=lambda part: len(part[1])):
                 while block := list(itertools.islice(alike, n_stacked)):
@@ -69,10 +67,11 @@ class Feed:
 
     def _parts(self) -> Iterator[Batch]:
         key, n_parts = [self.seed, self._epoch + 1], self._n_parts
-        batches = self.examples.shuffled(self.sizes, np.random.default_rng(key))
-        for index, (images, labels, weights) in enumerate(batches):
+        batches = self.task.training.shuffled(self.sizes, np.random.default_rng(key))
+        for index, (images, shares, weights) in enumerate(batches):
             images = _augmented(images.astype(self._dtype), self.recipe, [*key, index + 1])
-            weights = weights.astype(np.float32) * self.class_weights[labels]
+            weights = (weights * (shares @ self.task.class_weights)).astype(np.float32)
+            labels = shares[:, -self.task.n_outputs :]  # a sigmoid learns the second class's share
             n_rows, n_filled = len(labels), rounded_up(len(labels), n_parts * self._n_replicas)
             size = n_filled // n_parts
             if n_filled > n_rows:  # equal shares, filled with repeats that count for nothing
@@ -80,7 +79,7 @@ class Feed:
                 weights = np.pad(weights * (n_filled / n_rows), (0, n_filled - n_rows))
             for start in range(0, n_filled, size):
                 part = slice(start, start + size)
-                yield images[part], labels[part].astype(np.int32), weights[part]
+                yield images[part], labels[part], weights[part]
 
 
 def _augmented(images: np.ndarray, recipe: Recipe, seed: list[int]) -> np.ndarray:

@@ -38,8 +38,8 @@ def train(
         Training images, on the scale that the network takes. A folder has a subfolder for each
         class, and gives raw pixels at the model's size; so does an `est_cert.data.ImageSet`.
         Folders and data sets are streamed, and regrouped into the recipe's batches.
-    y : array of shape (N,), or one-hot
-        The true classes. Left out for a folder or a data set.
+    y : array of shape (N,) or (N, K)
+        The true classes, or each class's share, as from MixUp. Left out for a folder or a data set.
     recipe : Recipe or None, default=None
         None means ``Recipe()``.
     validation_data : (images, labels), folder, data set or None, default=None

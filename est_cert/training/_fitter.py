@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
 from est_cert._base.files import PathLike
 from est_cert._base.progress import progress_bar
@@ -15,18 +14,11 @@ from est_cert._keras.architecture import architecture_of, is_fully_described
 from est_cert._keras.frozen import is_same_trunk, split_frozen, varies_in_training
 from est_cert._keras.graph import all_layers, image_shape_of, weights_digest
 from est_cert.methods import SWAG
-from est_cert.training._examples import Rows
 from est_cert.training._feed import Feed, batch_sizes
 from est_cert.training._progress import Progress
 from est_cert.training._recipe import Recipe
 from est_cert.training._task import ClassWeight, Task
-from est_cert.training._trainer import Trainer, assign, values_of
-
-_SCREENED_ROWS = 2048
-
-
-class DivergedError(ValueError):
-    pass
+from est_cert.training._trainer import Trainer, assign, finite, values_of
 
 
 @dataclass
@@ -75,13 +67,8 @@ class Fitter:
     def accuracy(self, model: keras.Model) -> float:
         """On the validation images, or else on some of the training images."""
         network, task, trainer = self._prepared(model, False)
-        examples, limit = task.validation or task.training, np.inf
-        if task.validation is None and isinstance(examples, Rows):
-            examples = examples.take(slice(None, None, -(-len(examples.rows) // _SCREENED_ROWS)))
-        elif task.validation is None:
-            limit = _SCREENED_ROWS
         with trainer.standing_in_for(network):
-            return task.judge(trainer.inference, examples, limit)[1]
+            return task.judge(trainer.inference)[1]
 
     def task_of(self, model: keras.Model) -> Task:
         shapes = image_shape_of(model) and (model.input_shape, model.output_shape)
@@ -105,7 +92,7 @@ class Fitter:
                 network, task = split.head, self._on_features[1]
         key = architecture_of(network) if is_fully_described(network) else network
         if self._trainer is None or self._trainer[0] != key:
-            n_steps = len(batch_sizes(len(task.training.labels), recipe.batch_size))
+            n_steps = len(batch_sizes(task.training.n_rows, recipe.batch_size))
             schedule = (self.schedule_for or recipe.make_schedule)(n_steps)
             n_values = task.training.first[0].size
             self._trainer = key, Trainer(network, recipe, schedule, task.loss, n_values)
@@ -130,17 +117,17 @@ class Fitter:
                 swag._restore(progress.swag)
         # For SWAG, stopping early ends the approach, and the snapshots start from its best epoch.
         watched_until = swag.start_epoch if swag else recipe.epochs
-        feed = Feed(task.training, task.class_weights, recipe, seed)
+        feed = Feed(task, recipe, seed)
         n_steps = len(feed.sizes)
         with progress_bar(label, recipe.epochs * n_steps, shown=bool(label)) as advance:
             if progress.epoch:
                 advance(progress.epoch * n_steps, note="resumed")
             while (epoch := progress.epoch) < recipe.epochs:
-                progress.losses.append(_finite(trainer.run_epoch(feed, epoch, advance), epoch))
+                progress.losses.append(trainer.run_epoch(feed, epoch, advance))
                 progress.epoch += 1
                 if recipe.patience and task.validation and epoch < watched_until:
-                    loss = task.judge(trainer.inference, task.validation)[0]
-                    progress.validation_losses.append(_finite(loss, epoch))
+                    loss = task.judge(trainer.inference)[0]
+                    progress.validation_losses.append(finite(loss, epoch))
                     if not progress.epochs_since_best:
                         progress.best = values_of(weights)
                     if progress.epochs_since_best >= recipe.patience:
@@ -157,12 +144,6 @@ class Fitter:
                     progress.swag = swag._state() if swag else []
                     progress.write(path)
         return progress
-
-
-def _finite(loss: float, epoch: int) -> float:
-    if not np.isfinite(loss):
-        raise DivergedError(f"Training diverged in epoch {epoch + 1}. Lower the learning rate.")
-    return loss
 
 
 def _frozen_digest(model: keras.Model) -> list[str]:

@@ -1,6 +1,6 @@
 """Training with SWAG's schedule and callback, in one call."""
 
-import warnings
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.files import PathLike
+from est_cert._base.progress import say
 from est_cert._keras.graph import check_model
-from est_cert.methods import SWAG, SWAGModel, SWAGSchedule
+from est_cert.methods import SWAG, SWAGModel, SWAGPosterior, SWAGSchedule
 from est_cert.training._examples import Examples
 from est_cert.training._feed import batch_sizes
 from est_cert.training._fitter import Fitter
@@ -18,7 +19,10 @@ from est_cert.training._recipe import Recipe
 from est_cert.training._task import ClassWeight
 
 _BATCH_NORM_ROWS, _BATCH_SIZE = 2048, 64
-_SETTLED_FALL = 0.25  # nats
+_SETTLED_RATIO, _SETTLED_GAP = (
+    1.2,
+    0.03,
+)  # of a settled epoch's loss to the last; the gap is in nats
 
 
 def train_swag(
@@ -29,6 +33,7 @@ def train_swag(
     recipe: Recipe | None = None,
     start_epoch: int | None = None,
     swag_rate: float | None = None,
+    keep_descent: bool = False,
     rank: int = 20,
     n_samples: int = 30,
     validation_data: Any = None,
@@ -54,14 +59,17 @@ def train_swag(
         Training images, on the scale that the network takes. A folder has a subfolder for each
         class, and gives raw pixels at the model's size; so does an `est_cert.data.ImageSet`.
         Folders and data sets are streamed, and regrouped into the recipe's batches.
-    y : array of shape (N,), or one-hot
-        The true classes. Left out for a folder or a data set.
+    y : array of shape (N,) or (N, K)
+        The true classes, or each class's share, as from MixUp. Left out for a folder or a data set.
     recipe : Recipe or None, default=None
         None means ``Recipe()``.
     start_epoch : int or None, default=None
         The epoch of the first snapshot, counting from 0. None means half of the epochs.
     swag_rate : float or None, default=None
         The rate while snapshots are taken. None means the recipe's learning rate.
+    keep_descent : bool, default=False
+        Keep the snapshots from while the training loss still fell, as Maddox et al. do. Samples
+        from those are half trained, so by default they are left out.
     rank : int, default=20
         How many of the latest deviations from the mean to keep.
     n_samples : int, default=30
@@ -107,10 +115,10 @@ def train_swag(
     options = (validation_data, class_weight, checkpoint_dir, from_logits, seed)
     fitter = Fitter((x, y), recipe, *options, schedule_for)
     fitter.fit(model := check_model(model), seed, "Training SWAG" * progress, swag)
-    _warn_if_still_learning(model.history.history["loss"][-swag.n_snapshots :])
+    losses = model.history.history["loss"][-swag.n_snapshots :]
     return SWAGModel(
         model,
-        swag.posterior,
+        swag.posterior if keep_descent else _settled_posterior(swag, losses),
         n_samples=n_samples,
         batch_norm_data=_SomeImages(fitter.task_of(model).training, seed),
         seed=seed,
@@ -118,14 +126,22 @@ def train_swag(
     )
 
 
-def _warn_if_still_learning(losses: list[float]) -> None:
-    """The snapshots then trace the way down, and samples from that Gaussian are half trained."""
-    if losses[0] > 2 * losses[-1] and losses[0] - losses[-1] > _SETTLED_FALL:
-        warnings.warn(
-            f"The training loss still fell from {losses[0]:.2f} to {losses[-1]:.2f} while SWAG "
-            "took its snapshots, which makes it underconfident. Train for longer before the first.",
-            stacklevel=3,
-        )
+def _settled_posterior(swag: SWAG, losses: list[float]) -> SWAGPosterior:
+    """From the snapshots since the training loss first came near its last value."""
+    n_early = int(np.argmax(np.array(losses) <= _SETTLED_RATIO * losses[-1] + _SETTLED_GAP))
+    if not n_early:
+        return swag.posterior
+    n_settled = len(losses) - n_early
+    swag.keep_latest(min(max(n_settled, 2), swag.rank))
+    say(
+        f"The loss still fell from {losses[0]:.2f} to {losses[-1]:.2f}, so SWAG keeps only the "
+        f"last {swag.n_snapshots} of its {len(losses)} snapshots. More epochs would give it more."
+    )
+    posterior = swag.posterior
+    if n_settled > 1:
+        return posterior
+    # The one before the last is half trained too, so it gives only the spread.
+    return replace(posterior, mean=posterior.mean + posterior.deviations[-1])
 
 
 class _SomeImages(keras.utils.PyDataset):
@@ -133,7 +149,7 @@ class _SomeImages(keras.utils.PyDataset):
 
     def __init__(self, examples: Examples, seed: int) -> None:
         super().__init__()
-        sizes = batch_sizes(len(examples.labels), _BATCH_SIZE)
+        sizes = batch_sizes(examples.n_rows, _BATCH_SIZE)
         self.batches = examples.shuffled(sizes, np.random.default_rng(seed))
         self.n_batches = min(len(sizes), _BATCH_NORM_ROWS // _BATCH_SIZE)
 

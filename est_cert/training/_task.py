@@ -1,9 +1,7 @@
 """What a network is to learn: its training and validation images, and what each class counts."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -15,15 +13,16 @@ from est_cert._base.progress import progress_bar
 from est_cert._keras.inference import Inference
 from est_cert._keras.prefetch import one_ahead
 from est_cert.training._examples import (
+    Batch,
     Examples,
     Rows,
     Stream,
-    features_of,
     n_outputs_of,
+    on_disk,
     open_examples,
 )
 
-_VALIDATION_SHARE = 0.1
+_VALIDATION_SHARE, _SCREENED_ROWS = 0.1, 2048
 _SMALLEST_PROBABILITY = 1e-30
 
 ClassWeight = str | Mapping[int, float] | None
@@ -49,8 +48,6 @@ class Task:
     ) -> "Task":
         """With a ``hold_out_seed``, missing validation images are taken from the training ones."""
         training, validation = open_examples(*data, model), None
-        if isinstance(training, Stream):
-            training.warn_if_sorted()
         if validation_data is not None:
             is_pair = isinstance(validation_data, tuple | list)
             if is_pair and len(validation_data) != 2:
@@ -58,19 +55,17 @@ class Task:
                     "validation_data must be (images, labels), a folder or a data set."
                 )
             x, y = validation_data if is_pair else (validation_data, None)
-            is_folder = isinstance(x, str | os.PathLike) and Path(x).is_dir()
-            validation = open_examples(x, y, model, training.class_names if is_folder else None)
+            validation = open_examples(x, y, model, training.class_names)
         elif hold_out_seed is not None:
             training, validation = _held_out(training, hold_out_seed)
-        n_outputs = n_outputs_of(model, training.first)
-        counts = np.bincount(training.labels, minlength=max(2, n_outputs))
-        return cls(training, validation, _weights(class_weight, counts), n_outputs, from_logits)
+        weights = _weights(class_weight, training.counts)
+        return cls(training, validation, weights, n_outputs_of(model, training.first), from_logits)
 
     @property
     def loss(self) -> keras.Loss:
         if self.n_outputs == 1:
             return keras.losses.BinaryCrossentropy(from_logits=self.from_logits)
-        return keras.losses.SparseCategoricalCrossentropy(from_logits=self.from_logits)
+        return keras.losses.CategoricalCrossentropy(from_logits=self.from_logits)
 
     @property
     def digests(self) -> list[Any]:
@@ -79,33 +74,40 @@ class Task:
 
     def on_features_of(self, trunk: keras.Model, progress: bool) -> "Task":
         network, parts = Inference([trunk]), [self.training, self.validation]
-        total = sum(len(part.labels) for part in parts if part)
+        total = sum(part.n_rows for part in parts if part)
         with progress_bar("Computing features", total, shown=progress) as advance:
-            training, validation = (part and features_of(part, network, advance) for part in parts)
+
+            def features_of(examples: Examples) -> Iterator[Batch]:
+                for images, shares, weights in examples.chunks():
+                    yield network.run(images), shares, weights
+                    advance(len(images))
+
+            training, validation = (part and on_disk(features_of(part)) for part in parts)
         assert training
         return replace(self, training=training, validation=validation)
 
-    def judge(
-        self, network: Inference, examples: Examples, max_rows: float = np.inf
-    ) -> tuple[float, float]:
-        """The NLL, weighted as the training loss is, and the plain accuracy."""
+    def judge(self, network: Inference) -> tuple[float, float]:
+        """The NLL, weighted as the training loss is, and the plain accuracy.
+
+        They are of the validation images, or else of some of the training images.
+        """
+        step = 1 if self.validation else -(-self.training.n_rows // _SCREENED_ROWS)
         loss = weight = n_right = n_rows = 0.0
-        for images, labels, weights in one_ahead(examples.chunks()):
+        for images, shares, weights in one_ahead((self.validation or self.training).chunks(step)):
             scores = network.run(images).astype(np.float64)
             if self.from_logits:
                 scores = expit(scores) if self.n_outputs == 1 else softmax(scores, axis=1)
             proba = np.hstack([1 - scores, scores]) if self.n_outputs == 1 else scores
-            likelihoods = np.maximum(proba[np.arange(len(labels)), labels], _SMALLEST_PROBABILITY)
-            weights = weights * self.class_weights[labels]
-            loss, weight = loss - weights @ np.log(likelihoods), weight + weights.sum()
-            n_right += np.count_nonzero(proba.argmax(axis=1) == labels)
-            if (n_rows := n_rows + len(labels)) >= max_rows:
-                break
+            losses = -np.sum(shares * np.log(np.maximum(proba, _SMALLEST_PROBABILITY)), axis=1)
+            weights = weights * (shares @ self.class_weights)
+            loss, weight = loss + weights @ losses, weight + weights.sum()
+            n_right += np.count_nonzero(proba.argmax(axis=1) == shares.argmax(axis=1))
+            n_rows += len(images)
         return float(loss / weight), float(n_right / n_rows)
 
 
 def _held_out(examples: Examples, seed: int) -> tuple[Rows, Rows]:
-    n_rows = len(examples.labels)
+    n_rows = examples.n_rows
     if isinstance(examples, Stream) or not (n_held := int(_VALIDATION_SHARE * n_rows)):
         raise ValueError(
             "The recipe's patience needs validation_data. Without it a tenth of the images is held "

@@ -20,6 +20,13 @@ from est_cert.training._recipe import Recipe
 _STEPS_AT_ONCE = 32
 # Ctrl-C waits for the steps that run at once, so on a CPU only light ones do.
 _LIGHT_STEP = 2**36  # weights, times pixels in a batch
+_FEWEST_FOR_BATCH_NORM = 4  # images in a part of a batch
+# Lifts gradients that float16 would round to 0. Keras's 2**15 overflows, and skips the first steps.
+_LOSS_SCALE = 2.0**10
+
+
+class DivergedError(ValueError):
+    pass
 
 
 class Trainer:
@@ -30,23 +37,25 @@ class Trainer:
     ) -> None:
         self.network, self.recipe, self.schedule, self.loss = network, recipe, schedule, loss
         self.inference = Inference([network])
-        self._step = _Step(fast_on_cpu(network), recipe.adversarial_epsilon)
+        self._twin = fast_on_cpu(network)
         is_light = network.count_params() * n_values * recipe.batch_size <= _LIGHT_STEP
         self._steps_at_once = _STEPS_AT_ONCE if is_light or device_name() != "cpu" else 1
         if n_replicas() > 1:
             self._steps_at_once = 1  # Keras's loop of steps fails under MirroredStrategy
-        self._n_parts, self._is_known_to_fit = 1, False
+        self._n_parts = 1
         self._compile()
-        self._first_scalars = [None if v.shape else v.numpy() for v in self._optimizer_state()]
+        # The loss scale is the one variable that doesn't start from 0.
+        self._first_scalars = [None if v.ndim else v.numpy() for v in self._optimizer_state()]
 
     def _compile(self) -> None:
+        self._step = _Step(self._twin, self.recipe.adversarial_epsilon)
         self._optimizer = optimizer = self.recipe.make_optimizer(
             _ByWholeBatch(self.schedule, self._n_parts)
         )
         if self._n_parts > 1:
             optimizer.gradient_accumulation_steps = self._n_parts
         if any(layer.compute_dtype == "float16" for layer in all_layers(self.network)):
-            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer, _LOSS_SCALE)
         self._step.compile(
             optimizer,
             self.loss,
@@ -83,28 +92,36 @@ class Trainer:
             variable.assign(ops.zeros(variable.shape, variable.dtype) if first is None else first)
 
     def run_epoch(self, feed: Feed, epoch: int, advance: Advance) -> float:
-        """The mean loss. If memory runs out, each batch's gradient is summed from its halves."""
-        before = None if self._is_known_to_fit else values_of(self.variables)
+        """The mean loss. If memory runs out, each batch's gradient is summed from its halves.
+
+        An epoch that fails is undone: it may leave NaN, and on JAX no weights at all.
+        """
+        before = values_of(self.variables)
         while True:
             try:
-                loss = self._fit(feed, epoch, advance)
-            except Exception as error:
+                return finite(self._fit(feed, epoch, advance), epoch)
+            except BaseException as error:
+                assign(self.network.variables, before)
                 if feed.error:
                     raise feed.error from None
-                if before is None or not is_out_of_memory(error) or self._n_parts >= feed.sizes[0]:
+                if not (is_out_of_memory(error) and self._can_halve(feed.sizes[0])):
                     raise
-                assign(self.network.variables, before)
-                self._n_parts *= 2
-                self._compile()
-                assign(self.variables, before)
-                warnings.warn(
-                    f"Out of memory, so each batch now runs in {self._n_parts} parts. The steps "
-                    "stay the same, except that batch norm sees one part at a time.",
-                    stacklevel=2,
-                )
-            else:
-                self._is_known_to_fit = True
-                return loss
+            self._n_parts *= 2
+            self._compile()
+            assign(self.variables, before)
+            warnings.warn(
+                f"Out of memory, so each batch now runs in {self._n_parts} parts. The steps "
+                "stay the same, except that batch norm sees one part at a time.",
+                stacklevel=2,
+            )
+
+    def _can_halve(self, batch_size: int) -> bool:
+        has_norm = any(
+            isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+            for layer in all_layers(self.network)
+        )
+        n_rows = batch_size / self._n_parts / n_replicas()
+        return n_rows >= 2 * _FEWEST_FOR_BATCH_NORM if has_norm else n_rows > 1
 
     def _fit(self, feed: Feed, epoch: int, advance: Advance) -> float:
         n_steps, n_reported = len(feed.sizes) * self._n_parts, 0
@@ -127,6 +144,12 @@ class Trainer:
         if feed.error:
             raise feed.error
         return float(history.history["loss"][0])
+
+
+def finite(loss: float, epoch: int) -> float:
+    if not np.isfinite(loss):
+        raise DivergedError(f"Training diverged in epoch {epoch + 1}. Lower the learning rate.")
+    return loss
 
 
 def values_of(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
@@ -171,8 +194,8 @@ class _Step(keras.Model):
         if not self.epsilon:
             return loss
         x = ops.cast(x, "float32")
-        slope = _gradient(lambda images: self.loss(y, self.network(images, training=False)), x)
-        attack = ops.stop_gradient(x + self.epsilon * ops.sign(slope))
+        slope = _gradient(lambda images: _LOSS_SCALE * self.loss(y, self.call(images)), x)
+        attack = ops.stop_gradient(x + self.epsilon * ops.sign(ops.nan_to_num(slope)))
         attack_loss = self.loss(y, self.network(attack, training=training), sample_weight)
         return loss + (attack_loss - self.loss(y, y_pred, sample_weight)) / 2
 

@@ -1,9 +1,12 @@
-"""What would starve a GPU, and can be counted without one."""
+"""A GPU's settings, and what would starve one, as far as a CPU can show them."""
 
+import itertools
 import os
 import subprocess
 import sys
 import threading
+from dataclasses import replace
+from functools import cache, partial
 
 import keras
 import numpy as np
@@ -11,22 +14,30 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from est_cert._keras import device, inference
+from est_cert._keras import device, fast_cpu, inference
 from est_cert._keras.inference import Inference
 from est_cert._keras.prefetch import one_ahead
 from est_cert._keras.seeding import seeded
-from est_cert.methods import SWAGModel, SWAGPosterior, _swag_model
-from est_cert.training import Recipe, train, train_ensemble
+from est_cert.methods import (
+    LastLayerLaplace,
+    SWAGModel,
+    SWAGPosterior,
+    VariationalModel,
+    _swag_model,
+)
+from est_cert.networks import FlipoutDense
+from est_cert.studies import _methods
+from est_cert.training import Recipe, train, train_ensemble, train_swag
 from est_cert.training._fitter import Fitter
-from est_cert.training._trainer import Trainer, _Step
-from tests.support import digits, small_cnn
+from est_cert.training._trainer import _Step
+from tests.support import digits, small_cnn, state_of
 
 X, Y = (part[:200] for part in digits().train)
 
 
-def linear(*first):
+def linear(*first, dense=layers.Dense):
     with seeded(0):
-        steps = [layers.Rescaling(1 / 255), layers.Flatten(), layers.Dense(10, "softmax")]
+        steps = [layers.Rescaling(1 / 255), layers.Flatten(), dense(10, activation="softmax")]
         return keras.Sequential([keras.Input((8, 8, 1)), *first, *steps])
 
 
@@ -64,37 +75,95 @@ def test_a_gpu_gets_large_batches_of_few_sizes_and_is_read_once(monkeypatch):
     assert device.suited_batch_size(224 * 224 * 3) == 64
 
 
-def out_of_memory():
-    return tf.errors.ResourceExhaustedError(None, None, "OOM")
+class Cramped(layers.Layer):
+    """Fails while the compiled step runs, as a full device does."""
 
+    def __init__(self, room):
+        super().__init__()
+        self.room = room  # how many images the device holds, asked at each step
 
-def test_prediction_halves_its_batches_when_memory_runs_out(monkeypatch):
-    launch = Inference._launch
+    def call(self, x):
+        def on_device(batch):
+            if len(batch) > self.room():
+                raise tf.errors.ResourceExhaustedError(None, None, "RESOURCE_EXHAUSTED")
+            return batch
 
-    def cramped(self, batch):
-        if len(batch) > 20:
-            raise out_of_memory()
-        return launch(self, batch)
+        if keras.backend.backend() == "tensorflow":
+            return tf.ensure_shape(tf.py_function(on_device, [x], x.dtype), x.shape)
+        import jax
 
-    monkeypatch.setattr(Inference, "_launch", cramped)
-    with pytest.warns(UserWarning, match="batches of (32|16)"):
-        np.testing.assert_allclose(Inference([linear()]).run(X), linear()(X), atol=1e-6)
+        return jax.pure_callback(on_device, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    def compute_output_shape(self, shape):
+        return shape
 
 
 @pytest.mark.portable
-def test_training_in_half_batches_takes_the_same_steps(monkeypatch):
-    recipe, fit = Recipe(epochs=2, batch_size=70, learning_rate=0.5, decay=0.3), Trainer._fit
-    roomy = train(linear(), X, Y, recipe=recipe, seed=0)
-
-    def cramped(self, *arguments):
-        if self._n_parts == 1:
-            raise out_of_memory()
-        return fit(self, *arguments)
-
-    monkeypatch.setattr(Trainer, "_fit", cramped)
+def test_memory_that_runs_out_in_a_later_epoch_changes_no_step():
+    recipe, steps = Recipe(epochs=2, batch_size=70, learning_rate=0.5, decay=0.3), itertools.count()
+    cramped = linear(Cramped(lambda: 70 if next(steps) < 4 else 40))
     with pytest.warns(UserWarning, match="2 parts"):
-        halved = train(linear(), X, Y, recipe=recipe, seed=0)
-    np.testing.assert_allclose(halved(X), roomy(X), atol=1e-5)
+        train(cramped, X, Y, recipe=recipe, seed=0)
+    roomy = train(linear(), X, Y, recipe=recipe, seed=0)
+    np.testing.assert_allclose(cramped.get_weights()[0], roomy.get_weights()[0], atol=1e-5)
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize(
+    ("room", "rate", "cause"), [(0, 0.1, "RESOURCE_EXHAUSTED"), (99, 1e38, "diverged")]
+)
+def test_a_failed_epoch_leaves_the_weights_as_they_were(room, rate, cause):
+    model = linear(Cramped(lambda: room), layers.BatchNormalization())
+    before = state_of(model)
+    with pytest.raises(Exception, match=cause):
+        train(model, X, Y, recipe=Recipe(batch_size=7, learning_rate=rate))
+    assert state_of(model) == before
+
+
+def with_all_state():
+    """A frozen layer, batch norm and a head that stays in float32."""
+    with seeded(0):
+        steps = [layers.Rescaling(1 / 255), layers.Flatten(), layers.Dense(32, trainable=False)]
+        steps += [layers.Dense(16), layers.BatchNormalization(momentum=0.5)]
+        head = layers.Dense(10, "softmax", dtype="float32")
+        return keras.Sequential([keras.Input((8, 8, 1)), *steps, head])
+
+
+RECIPE = Recipe(epochs=2, batch_size=50, learning_rate=0.1, patience=2)
+WAYS = {
+    "ensemble": lambda: train_ensemble(with_all_state(), X, Y, n_members=2, recipe=RECIPE, seed=0),
+    "swag": lambda: train_swag(
+        with_all_state(), X, Y, recipe=RECIPE, start_epoch=0, n_samples=2, seed=0
+    ),
+    "adversarial": lambda: LastLayerLaplace(
+        train(linear(), X, Y, recipe=replace(RECIPE, adversarial_epsilon=20), seed=0), X, Y, seed=0
+    ),
+    "svi": lambda: VariationalModel(
+        train(linear(dense=partial(FlipoutDense, train_size=200)), X, Y, recipe=RECIPE, seed=0),
+        seed=0,
+    ),
+}
+
+
+@cache
+def in_float32(way):
+    return WAYS[way]().predict(X)
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("way", WAYS)
+def test_float16_under_xla_learns_what_float32_does(way, monkeypatch):
+    """As on a GPU, where Keras turns XLA on and the CPU's fast path is not used."""
+    expected = in_float32(way)
+    monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", lambda _: True)
+    monkeypatch.setattr(fast_cpu, "device_name", lambda: "gpu")
+    monkeypatch.setattr(_methods, "device_name", lambda: "gpu")
+    fits = calls_of(_Step, "fit", monkeypatch)
+    with _methods._precision(True):
+        found = WAYS[way]().predict(X)
+    assert fits[0][0].jit_compile and fits[0][0].network.layers[1].compute_dtype == "float16"
+    assert np.mean(found.argmax(axis=1) == Y) > 0.4
+    assert np.abs(found - expected).mean() < (0.01 if way == "svi" else 0.003)  # its noise differs
 
 
 @pytest.mark.portable
@@ -126,27 +195,40 @@ import keras, numpy as np, tensorflow as tf
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
-from est_cert.training import Recipe, train_ensemble
+from est_cert.training import Recipe, train_ensemble, train_swag
 from tests.support import digits
+
+def network(*first):
+    keras.utils.set_random_seed(0)
+    steps = [keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), *first]
+    return keras.Sequential([keras.Input((8, 8, 1)), *steps, keras.layers.Dense(10, "softmax")])
+
+x, y = (part[:99] for part in digits().train)
 
 def samples():
     options = {"n_members": 2, "recipe": Recipe(epochs=1), "min_accuracy": 0, "seed": 0}
-    x, y = (part[:99] for part in digits().train)
-    template = keras.Sequential([keras.Input((8, 8, 1)), keras.layers.Rescaling(1 / 255),
-                                 keras.layers.Flatten(), keras.layers.Dense(10, "softmax")])
-    ensemble = train_ensemble(template, x, y, **options)
+    ensemble = train_ensemble(network(), x, y, **options)
     return ensemble.predict_samples(x[:5]), ensemble.models[1].weights[0].value
 
+def swag(policy):
+    keras.config.set_dtype_policy(policy)
+    model, recipe = network(keras.layers.BatchNormalization()), Recipe(epochs=3, learning_rate=0.1)
+    predictor = train_swag(model, x, y, recipe=recipe, keep_descent=True, n_samples=2, seed=0)
+    keras.config.set_dtype_policy("float32")
+    return predictor.predict(x)
+
+swag_on_one = swag("float32")
 on_one, _ = samples()
 if keras.backend.backend() == "jax":
     keras.distribution.set_distribution(keras.distribution.DataParallel())
-    on_two, kernel = samples()
+    (on_two, kernel), swag_on_two = samples(), swag("mixed_float16")
     assert len(kernel.devices()) == 2
 else:
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
-        on_two, kernel = samples()
+        (on_two, kernel), swag_on_two = samples(), swag("mixed_float16")
     assert len(kernel.values) == 2
 np.testing.assert_allclose(on_two, on_one, atol=1e-5)
+assert (gap := np.abs(swag_on_two - swag_on_one).mean()) < 0.01, gap
 """
 
 

@@ -1,6 +1,9 @@
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import est_cert
@@ -139,16 +142,64 @@ def test_class_weights_set_the_learnt_prior(class_weight, share):
     assert float(model(np.zeros((1, 1)))[0, 0]) == pytest.approx(share, abs=0.01)
 
 
-def test_a_trained_template_keeps_its_backbone_or_is_warned_of():
-    template, still = noisy(), {"recipe": Recipe(epochs=1, learning_rate=0), "min_accuracy": 0}
-    template.layers[2].bias.assign(np.ones(8))
-    members = train_ensemble(template, X[:9], Y[:9], n_members=2, fresh="head", **still).models
-    assert all(state_of(one.layers[2]) == state_of(template.layers[2]) for one in members)
-    assert len({state_of(one.layers[-1])[0] for one in [*members, template]}) == 3
-    with pytest.warns(UserWarning, match="fresh='head'"):
-        train_ensemble(template, X[:9], Y[:9], n_members=1, **still)
+STILL = {"recipe": Recipe(epochs=1, learning_rate=0), "min_accuracy": 0, "n_members": 2}
 
 
-def test_swag_warns_if_its_snapshots_trace_the_descent():
-    with pytest.warns(UserWarning, match="underconfident"):
-        train_swag(linear(), X, Y, recipe=Recipe(epochs=3, learning_rate=0.1), start_epoch=0)
+def kernels_of(models, place=2):
+    return {np.asarray(model.layers[place].kernel).tobytes() for model in models}
+
+
+def test_only_an_untrained_template_starts_afresh_by_default():
+    template = noisy()
+    members = train_ensemble(template, X[:9], Y[:9], **STILL).models
+    assert len(kernels_of([template, *members])) == 3
+    template.layers[3].gamma.assign(np.full(8, 1.1))
+    members = train_ensemble(template, X[:9], Y[:9], **STILL).models
+    assert len(kernels_of([template, *members])) == 1
+    assert len(kernels_of([template, *members], -1)) == 3
+
+
+def test_a_template_that_may_be_pretrained_is_refused():
+    template = noisy()
+    template.layers[2].kernel.assign(np.eye(64, 8))
+    with pytest.raises(ValueError, match="fresh='head'"):
+        train_ensemble(template, X[:9], Y[:9], **STILL)
+
+
+def test_the_kernel_under_lora_is_kept_as_any_frozen_weight_is():
+    (template := noisy()).layers[2].enable_lora(2)
+    members = train_ensemble(template, X[:9], Y[:9], fresh="trainable", **STILL).models
+    assert len(kernels_of([template, *members])) == 1
+
+
+def test_swag_leaves_out_the_descent_unless_it_follows_the_paper():
+    def trained(**options):
+        with seeded(0):
+            model, recipe = linear(), Recipe(epochs=5, learning_rate=0.05)
+        swag = train_swag(model, X, Y, recipe=recipe, start_epoch=0, seed=0, **options)
+        nll = partial(est_cert.metrics.negative_log_likelihood, Y)
+        return swag.posterior.n_snapshots, nll(swag.predict(X)) / nll(model(X))
+
+    (n_settled, settled), (n_all, whole) = trained(), trained(keep_descent=True)
+    assert n_settled < n_all == 5
+    assert settled < 1.1 and whole > 1.3
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("source", ["array", "data set", "sigmoid"])
+def test_soft_labels_give_the_gradient_of_their_cross_entropy(source):
+    n_outputs, activation = (1, "sigmoid") if source == "sigmoid" else (3, "softmax")
+    rng = np.random.default_rng(0)
+    x, shares = rng.normal(size=(20, 4)), rng.dirichlet(np.ones(3), 20)[:, :n_outputs]
+    shares[:5] = np.eye(3)[0, :n_outputs]
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(n_outputs, activation)])
+    expected = model.get_weights()[0] - x.T @ (np.asarray(model(x)) - shares) / 20
+    batches = tf.data.Dataset.from_tensor_slices((x, shares)).batch(5)
+    data = {"array": (x, shares), "data set": (batches,), "sigmoid": (x, shares[:, 0])}[source]
+    train(model, *data, recipe=Recipe(epochs=1, learning_rate=1, momentum=0))
+    np.testing.assert_allclose(model.get_weights()[0], expected, atol=1e-5)
+
+
+def test_fractions_that_are_no_shares_are_refused():
+    with pytest.raises(ValueError, match="row 0 sums to 5"):
+        train(linear(), X[:4], np.full((4, 10), 0.5))
