@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import layers
 
+from est_cert._base.options import option
 from est_cert._base.pixels import ImageShape
 from est_cert._keras.backbones import open_backbone
 from est_cert._keras.graph import all_layers, has_graph, with_xla_of
@@ -27,8 +28,11 @@ def pretrained_classifier(
     """With ``variational_rows``, the number of training images, the head is variational."""
     backbone = open_backbone(source, image_shape)
     with seeded(seed):
-        backbone.trainable = whole
+        # Each layer is told, since Keras skips those inside a model that already has the flag.
+        for layer in all_layers(backbone):
+            layer.trainable = whole
         if whole:
+            _refuse_quantised(backbone, source)
             _hold_what_must_not_train(backbone)
         elif any(isinstance(part, layers.Dropout) and part.rate for part in all_layers(backbone)):
             backbone = with_xla_of(backbone, _without_dropout(backbone))
@@ -49,6 +53,14 @@ def pretrained_classifier(
         else:
             x = layers.Dense(num_classes, **head)(x)
         return with_xla_of(backbone, keras.Model(pixels, x, name="fine_tuned"))
+
+
+def _refuse_quantised(backbone: keras.Model, source: str) -> None:
+    if any(layer.quantization_mode not in (None, "float8") for layer in all_layers(backbone)):
+        raise ValueError(
+            f"{source} is quantised, so its kernels can't train. Use the model from before "
+            f"quantising, or {option('fine_tune', 'head')}."
+        )
 
 
 def _hold_what_must_not_train(model: keras.Model) -> None:

@@ -1,9 +1,7 @@
 """Train or fine-tune a network, calibrate it, and test it."""
 
 import dataclasses
-import shutil
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,8 @@ import numpy as np
 from est_cert._base.arguments import check_choice, refuse_unused
 from est_cert._base.choices import FINE_TUNINGS, NETWORKS
 from est_cert._base.csv_files import write_csv
-from est_cert._base.files import PathLike, atomic_path, writable_folder
+from est_cert._base.files import PathLike, atomic_path
+from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Needs
 from est_cert._keras.device import device_name
@@ -33,6 +32,7 @@ from est_cert.model import CalibratedModel
 from est_cert.report import Report, Section, Table
 from est_cert.studies._diagrams import reliability_picture
 from est_cert.studies._methods import MethodSettings, as_arguments, train_method
+from est_cert.studies._run_folder import staged_run
 from est_cert.studies._study import Record, overridden
 from est_cert.studies._train_data import TrainData, named_data, own_data
 from est_cert.training import Recipe
@@ -81,8 +81,8 @@ def train_and_calibrate(
     """The job of ``est-cert train``, whose flags are these arguments and the recipe's.
 
     Beside the report, ``out`` gets the trained network (network.keras, or network.estcert for a
-    sampling method), the calibrated model (model.estcert), and predictions.npz. The same call
-    resumes a killed run from its last epoch.
+    sampling method), the calibrated model (model.estcert), and predictions.npz. They replace an
+    earlier run's only once all are made. The same call resumes a killed run from its last epoch.
 
     Parameters
     ----------
@@ -180,66 +180,67 @@ def train_and_calibrate(
     else:
         refuse_unused("to your own data", dataset=dataset)
     corruption = _corruption_for(calibration, corruption, dataset)
-    folder = writable_folder(out)
     plan = ((train_size, calibration_size, test_size), bool(settings.recipe.patience), seed)
     if data is None:
         splits = named_data(str(dataset), *plan)
     else:
         splits = own_data(data, *plan, image_size, reading | {"resize": resize or "bilinear"})
-    parts, checkpoints = splits.parts, folder / ".checkpoints"
-    started = time.perf_counter()
-    trained = train_method(
-        settings,
-        parts["train"],
-        parts.get("validation"),
-        splits.num_classes,
-        checkpoint_dir=checkpoints,
-        progress=progress,
-    )
-    seconds = time.perf_counter() - started
-    name = "network.keras" if method == "baseline" else "network.estcert"
-    with atomic_path(folder / name) as draft:
-        trained.save(draft)
-    for other in {"network.keras", "network.estcert", "model.estcert"} - {name}:
-        is_rewritten = other == "model.estcert" and calibration != "none"
-        if (folder / other).exists() and not is_rewritten:
-            warnings.warn(
-                f"{folder / other} is from an earlier run, and not this one.", stacklevel=2
-            )
-
-    model = None
-    if calibration != "none":
-        model = CalibratedModel(
-            trained, method=calibration, corruption=corruption, seed=seed, **splits.model_options
+    _check_head_suits(calibration, splits.num_classes)
+    parts = splits.parts
+    with staged_run(out) as (folder, checkpoints):
+        started = time.perf_counter()
+        trained = train_method(
+            settings,
+            parts["train"],
+            parts.get("validation"),
+            splits.num_classes,
+            checkpoint_dir=checkpoints,
+            progress=progress,
         )
-        model.fit(*as_arguments(parts["calibration"]), progress=progress).save(
-            folder / "model.estcert"
-        )
-    figures, arrays, events = _test(trained, model, parts["test"])
-    with atomic_path(folder / "predictions.npz") as draft:
-        np.savez(draft, **arrays)  # type: ignore[arg-type]
-    _write_split(folder / "split.csv", splits)
-    choices: Record = {
-        "dataset": dataset,
-        "data": data,
-        "calibration": calibration,
-        "corruption": corruption,
-    }
-    choices |= {"image_shape": parts["train"].x.shape[1:], **splits.model_options}
-    results = {
-        "job": "train",
-        "settings": dataclasses.asdict(settings) | choices,
-        "sizes": splits.sizes,
-        "device": device_name(),
-        "training_seconds": seconds,
-        "losses": [one.history.history for one in networks_of(trained)],
-        "notes": splits.images.notes if splits.images else [],
-        "figures": figures,
-    }
-    report = _report(results, events)
-    report.write(folder)
-    shutil.rmtree(checkpoints, ignore_errors=True)
+        seconds = time.perf_counter() - started
+        name = "network.keras" if method == "baseline" else "network.estcert"
+        with atomic_path(folder / name) as draft:
+            trained.save(draft)
+        model = None
+        if calibration != "none":
+            options = {"corruption": corruption, "seed": seed, **splits.model_options}
+            model = CalibratedModel(trained, method=calibration, **options)
+            model.fit(*as_arguments(parts["calibration"]), progress=progress)
+            model.save(folder / "model.estcert")
+        figures, arrays, events = _test(trained, model, parts["test"])
+        with atomic_path(folder / "predictions.npz") as draft:
+            np.savez(draft, **arrays)  # type: ignore[arg-type]
+        _write_split(folder / "split.csv", splits)
+        choices: Record = {
+            "dataset": dataset,
+            "data": data,
+            "calibration": calibration,
+            "corruption": corruption,
+            "image_shape": parts["train"].x.shape[1:],
+        }
+        results = {
+            "job": "train",
+            "settings": dataclasses.asdict(settings) | choices | splits.model_options,
+            "sizes": splits.sizes,
+            "device": device_name(),
+            "training_seconds": seconds,
+            "losses": [one.history.history for one in networks_of(trained)],
+            "notes": splits.images.notes if splits.images else [],
+            "figures": figures,
+        }
+        report = _report(results, events)
+        report.write(folder)
     return report
+
+
+def _check_head_suits(calibration: str, n_classes: int) -> None:
+    head = Outputs.read(np.zeros((1, n_classes)), True)
+    if calibration != "none" and not CALIBRATORS[calibration].suits(head):
+        others = ", ".join(key for key, kind in CALIBRATORS.items() if kind.suits(head))
+        raise ValueError(
+            f"{calibration} can't calibrate {n_classes} classes. Set {option('calibration')} to "
+            f"one of {others}."
+        )
 
 
 def _write_split(path: Path, splits: TrainData) -> None:

@@ -1,5 +1,6 @@
 import csv
 import json
+from functools import partial
 
 import keras
 import numpy as np
@@ -12,7 +13,11 @@ import est_cert
 from est_cert._keras.inference import Inference
 from est_cert._keras.seeding import seeded
 from est_cert.cli import main
+from est_cert.data import open_images
+from est_cert.studies import train_and_calibrate
+from est_cert.studies._fine_tuning import pretrained_classifier
 from est_cert.training import Recipe, train, train_ensemble
+from est_cert.training._examples import open_examples
 from tests.support import digits, trained_cnn
 
 X, Y = (part[:200] for part in digits().train)
@@ -55,6 +60,64 @@ def test_every_source_gives_the_gradient_of_all_its_images(source, frozen, folde
     gradient = np.transpose(features) @ (np.asarray(model(X)) - np.eye(10)[Y]) / 200
     train(model, data, recipe=Recipe(epochs=1, batch_size=200, learning_rate=1, momentum=0))
     np.testing.assert_allclose(model.get_weights()[2], kernel - gradient, atol=1e-5)
+
+
+@pytest.mark.parametrize("order", ["sorted", "lightly shuffled", "shuffled"])
+def test_the_classes_are_mixed_in_whatever_order_a_data_set_has_them(order, monkeypatch):
+    monkeypatch.setattr("est_cert._keras.chunks.MAX_CHUNK_ROWS", 50)
+    y = np.repeat([2, 0, 1], 200)
+    data = tf.data.Dataset.from_tensor_slices((np.arange(600.0)[:, None], y))
+    data = data.shuffle({"sorted": 1, "lightly shuffled": 100, "shuffled": 600}[order], seed=0)
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(3)])
+    stream = open_examples(data.batch(32), None, model)
+    assert stream._is_ordered == (order != "shuffled")  # only those need room on the disk
+    rows, shares, _ = zip(*stream.shuffled([100] * 6, np.random.default_rng(0)))
+    assert np.sum(shares, axis=1).min() > 15
+    assert sorted(rows := np.ravel(rows).astype(int)) == list(range(600))
+    assert (np.argmax(shares, axis=2).ravel() == y[rows]).all()
+
+
+def knows_the_bright_pixel(n_classes):
+    steps = [layers.Flatten(), layers.Dense(n_classes, "softmax")]
+    model = keras.Sequential([keras.Input((1, n_classes, 1)), *steps])
+    model.set_weights([np.eye(n_classes) / 20, np.zeros(n_classes)])
+    return model
+
+
+def bright_pixels(root, names):
+    """A class's place among the names is the pixel that is bright. None is left out."""
+    for label, name in enumerate(names):
+        for row in range(2 * bool(name)):
+            (root / name).mkdir(parents=True, exist_ok=True)
+            pixels = np.eye(len(names), dtype="uint8")[[label]] * 255
+            Image.fromarray(pixels).save(root / name / f"{row}.png")
+    return root
+
+
+@pytest.mark.parametrize("spelling", [int, str])
+def test_a_trained_model_keeps_its_order_of_numbered_folders(spelling, tmp_path):
+    root = bright_pixels(tmp_path, sorted(map(str, range(1, 13)), key=spelling))
+    recipe = Recipe(epochs=1, learning_rate=0, patience=1)
+    losses = train(knows_the_bright_pixel(12), root, recipe=recipe, validation_data=root).history
+    assert max(losses.history["loss"] + losses.history["val_loss"]) < 0.001
+
+
+@pytest.mark.parametrize("kinds", ["folder data_set", "data_set folder", "data_set image_set"])
+def test_validation_images_that_lack_a_class_are_matched_by_name(kinds, tmp_path):
+    loader = partial(
+        keras.utils.image_dataset_from_directory, image_size=(1, 3), color_mode="grayscale"
+    )
+    openers = {"folder": str, "image_set": open_images, "data_set": loader}
+    whole, part = (
+        bright_pixels(tmp_path / "a", "abc"),
+        bright_pixels(tmp_path / "b", ["a", "", "c"]),
+    )
+    training, validation = (openers[k](root) for k, root in zip(kinds.split(), (whole, part)))
+    recipe, model = Recipe(epochs=1, learning_rate=0, patience=1), knows_the_bright_pixel(3)
+    train(model, training, recipe=recipe, validation_data=validation)
+    assert model.history.history["val_loss"][0] < 0.001
+    with pytest.raises(ValueError, match="2 classes, but the model has 3"):
+        train(model, validation)
 
 
 @pytest.fixture
@@ -118,3 +181,42 @@ def test_from_a_folder_and_a_saved_model_to_a_calibrated_one(flags, folder, tmp_
     figures = model.evaluate(X[tested], Y[tested])
     assert figures["nll"] == pytest.approx(results["figures"]["after"]["nll"], abs=1e-4)
     assert figures["accuracy"] > 0.6
+
+
+def test_what_is_fine_tuned_does_not_depend_on_what_the_file_had_frozen(tmp_path):
+    def n_trainable(whole):
+        options = {"pixel_scale": None, "dropout_rate": 0, "variational_rows": None, "seed": 0}
+        model = pretrained_classifier(str(path), (8, 8, 1), 3, whole=whole, **options)
+        return len(model.trainable_weights)
+
+    on_trunk().save(path := tmp_path / "old.keras")
+    assert (n_trainable(True), n_trainable(False)) == (4, 2)
+    (quantised := on_trunk()).quantize("int8")
+    quantised.save(path)
+    with pytest.raises(ValueError, match="is quantised"):
+        n_trainable(True)
+
+
+def test_a_folder_holds_one_whole_run(folder, tmp_path, monkeypatch):
+    def files():
+        found = (file for file in tmp_path.rglob("*") if file.is_file())
+        return {file.relative_to(tmp_path).as_posix(): file.read_bytes() for file in found}
+
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    for name in ("network.estcert", "model.estcert", "split.csv", "notes.txt"):
+        (tmp_path / name).write_text("earlier")
+    before = files()
+    options = {"data": folder, "network": "mlp", "recipe": Recipe(epochs=1), "progress": False}
+    with pytest.raises(ValueError, match="platt can't calibrate 10 classes"):
+        train_and_calibrate(tmp_path, calibration="platt", **options)
+    assert files() == before
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr("est_cert.report.Report.write", full_disk)
+        train_and_calibrate(tmp_path, calibration="none", **options)
+    assert {name: old for name, old in files().items() if name[0] != "."} == before
+    assert ".checkpoints/run/network.keras" in files()
+    train_and_calibrate(tmp_path, calibration="none", **options)
+    earlier = {name for name, content in files().items() if content == b"earlier"}
+    assert earlier == {"notes.txt", "earlier/network.estcert", "earlier/model.estcert"}
