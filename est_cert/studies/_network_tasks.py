@@ -14,9 +14,9 @@ from est_cert._base.files import scratch_folder
 from est_cert._base.outputs import Outputs, log_of, softmax
 from est_cert._base.pixel_statistics import pixel_statistics
 from est_cert._base.scored import shifts_of
-from est_cert._keras.scorer import Scorer, measure_shifted
+from est_cert._keras.scorer import Scorer, measure_shifted, networks_of
 from est_cert.data import Labelled, open_images, read_published_corruption
-from est_cert.methods import DeepEnsemble, Predictor
+from est_cert.methods import Predictor
 from est_cert.model import UserJob
 from est_cert.studies._engine._tasks import Arrays, Data, Task, as_array
 from est_cert.studies._methods import MethodSettings, train_method
@@ -57,7 +57,7 @@ def train_network(
     method = MethodSettings(recipe=Recipe(**recipe), **settings)
     trained = train_method(method, data, validation, num_classes, as_in_papers=True)
     seconds = time.perf_counter() - started
-    model = trained.models[0] if isinstance(trained, DeepEnsemble) else trained
+    model = networks_of(trained)[0] if method.method == "ensemble" else trained
     return model_arrays(model) | {"seconds": np.array(seconds)}
 
 
