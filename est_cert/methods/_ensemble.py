@@ -1,11 +1,12 @@
 """Deep ensembles."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import keras
 import numpy as np
+from keras import ops
 
 from est_cert._keras.frozen import joined, shared_trunk
 from est_cert._keras.graph import check_model, has_graph, image_shape_of, weights_digest
@@ -61,8 +62,15 @@ class DeepEnsemble(Predictor):
                 stacklevel=2,
             )
         super().__init__(image_shape_of(self.models[0]), len(self.models), from_logits, batch_size)
+        self.networks = self.models
         self._features = None if self._trunk is None else Inference([self._trunk])
         self._members = [Inference([head]) for head in self._heads]
+
+    def _graph(self, run: Callable[[keras.Model, str], keras.KerasTensor]) -> keras.KerasTensor:
+        members = [run(model, f"member_{index}") for index, model in enumerate(self.models)]
+        if self.from_logits:
+            members = [ops.sigmoid(m) if m.shape[-1] == 1 else ops.softmax(m) for m in members]
+        return sum(members[1:], members[0]) / len(members)
 
     def _draws(self, images: np.ndarray) -> Iterator[np.ndarray]:
         if self._features is not None:

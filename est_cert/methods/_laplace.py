@@ -104,7 +104,7 @@ class LastLayerLaplace(Predictor):
     ) -> None:
         self.model, self.seed = check_model(model), resolve_seed(seed)
         super().__init__(image_shape_of(self.model), n_samples, from_logits, batch_size)
-        self._logit_view = LogitView(self.model)
+        self.networks, self._logit_view = [self.model], LogitView(self.model)
         logits = self._logit_view.network
         with seeded(0):
             view = FeatureView.of(self.model if logits is None else logits)

@@ -49,7 +49,7 @@ class LayerSampler(Predictor):
         batch_size: int | None,
     ) -> None:
         super().__init__(image_shape_of(model), n_samples, from_logits, batch_size)
-        self.model = model
+        self.model, self.networks = model, [model]
         self.seed = resolve_seed(seed)
         self._group = 1
         if _is_only_in_head(model, noisy_layers):

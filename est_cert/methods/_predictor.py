@@ -1,9 +1,10 @@
 """What the predictors share."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from est_cert._base.arguments import check_count
@@ -35,6 +36,13 @@ class Predictor(Saved):
     batch_size : int or None
         Images in each forward pass. None suits the device. It is halved if memory runs out.
 
+    Attributes
+    ----------
+    networks : sequence of keras.Model
+        The models that it runs. Features are read from the first.
+    is_average : bool
+        False for a single network, whose `scores` are its own: logits or sigmoids, if it has those.
+
     Examples
     --------
     >>> from est_cert.methods import MCDropout
@@ -43,7 +51,10 @@ class Predictor(Saved):
     True
     """
 
+    networks: Sequence[keras.Model] = ()
+    is_average = True
     _rows_at_once = MAX_CHUNK_ROWS
+    _why_no_graph = "it draws its samples while it predicts, which stock layers can't repeat"
 
     def __init__(
         self, image_shape: Shape | None, n_samples: int, from_logits: bool, batch_size: int | None
@@ -115,6 +126,34 @@ class Predictor(Saved):
         """
         return np.concatenate(self._map(self._mutual_information, x))
 
+    def scores(self, x: Images) -> np.ndarray:
+        """What a calibrator reads: `predict`, unless ``is_average`` is False.
+
+        Parameters
+        ----------
+        x : array of shape (N, ...), tf.data.Dataset or keras.utils.PyDataset
+            Images, on the scale that the network takes.
+
+        Returns
+        -------
+        array of shape (N, K)
+        """
+        return self.predict(x) if self.is_average else np.concatenate(self._map(self._only, x))
+
+    def to_graph(self, run: Callable[[keras.Model, str], keras.KerasTensor]) -> keras.KerasTensor:
+        """`scores` in stock Keras ops, for an export. Only a `DeepEnsemble` can give that.
+
+        Parameters
+        ----------
+        run : callable
+            From one of ``networks``, and a name for it, to its rows of outputs.
+
+        Returns
+        -------
+        KerasTensor of shape (N, K)
+        """
+        return self._graph(run)
+
     def save(self, path: PathLike) -> None:
         """Write one file, which `est_cert.load` reads.
 
@@ -128,6 +167,12 @@ class Predictor(Saved):
     def _draws(self, images: np.ndarray) -> Iterator[np.ndarray]:
         """The network's outputs, in groups of shape (some samples, rows, K)."""
         raise NotImplementedError
+
+    def _graph(self, run: Callable[[keras.Model, str], keras.KerasTensor]) -> keras.KerasTensor:
+        raise ValueError(
+            f"{type(self).__name__} can't be exported: {self._why_no_graph}. Use est_cert.load, or "
+            "calibrate a Keras model or a DeepEnsemble."
+        )
 
     def _map(self, compute: Callable[[np.ndarray], np.ndarray], x: Images) -> list[np.ndarray]:
         results = []
@@ -147,6 +192,10 @@ class Predictor(Saved):
             else:
                 rows = checked_probabilities(rows)
             yield rows.reshape(group.shape)
+
+    def _only(self, images: np.ndarray) -> np.ndarray:
+        """A detour through probabilities would round large logits."""
+        return next(self._draws(images))[0]
 
     def _mean(self, images: np.ndarray) -> np.ndarray:
         total: Any = 0.0

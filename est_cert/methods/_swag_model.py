@@ -117,7 +117,7 @@ class SWAGModel(Predictor):
             )
         self.posterior, self.diagonal, self.seed = posterior, bool(diagonal), resolve_seed(seed)
         self.scale = check_number("scale", scale)
-        shape = image_shape_of(self.model)
+        self.networks, shape = [self.model], image_shape_of(self.model)
         super().__init__(shape, n_samples if scale else 1, from_logits, batch_size)
         # A frozen block's inner layers don't say so themselves once it comes back from a file.
         sampled_ids = set(map(id, weights))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 
 from est_cert._base.arguments import check_choice, refuse_unused
@@ -16,11 +17,11 @@ from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Needs
 from est_cert._keras.device import device_name
-from est_cert._keras.scorer import Classifier, Scorer, networks_of
+from est_cert._keras.scorer import Scorer, networks_of
 from est_cert.calibration import CALIBRATORS
 from est_cert.corruptions import NAMES
 from est_cert.data import Labelled
-from est_cert.methods import DeepEnsemble
+from est_cert.methods import Predictor
 from est_cert.metrics import (
     bootstrap_interval,
     ece_noise_floor,
@@ -207,7 +208,7 @@ def train_and_calibrate(
             model = CalibratedModel(trained, method=calibration, **options)
             model.fit(*as_arguments(parts["calibration"]), progress=progress)
             model.save(folder / "model.estcert")
-        figures, arrays, events = _test(trained, model, parts["test"])
+        figures, arrays, events = _test(trained, method, model, parts["test"])
         with atomic_path(folder / "predictions.npz") as draft:
             np.savez(draft, **arrays)  # type: ignore[arg-type]
         _write_split(folder / "split.csv", splits)
@@ -263,11 +264,11 @@ def _corruption_for(calibration: str, corruption: str | None, dataset: str | Non
 
 
 def _test(
-    trained: Classifier, model: CalibratedModel | None, test: Labelled
+    trained: keras.Model | Predictor, method: str, model: CalibratedModel | None, test: Labelled
 ) -> tuple[Record, dict[str, np.ndarray], dict[str, Any]]:
     figures: Record = {}
     outputs = None
-    if isinstance(trained, DeepEnsemble):
+    if method == "ensemble":
         samples = trained.predict_samples(test.x)
         figures["member_nll"] = [negative_log_likelihood(test.y, one) for one in samples]
         outputs = Outputs.read(samples.mean(axis=0, dtype=np.float64), False)
