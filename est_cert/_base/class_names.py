@@ -27,6 +27,11 @@ def folded(name: object) -> str:
     return _BOOLEANS.get(text) or text.replace("_", " ")
 
 
+def class_key(name: str) -> str:
+    """Where no list says which classes there are, "Cat" and "cat" are one, but "A" and "a" two."""
+    return folded(name) if name[1:] else name
+
+
 def listed(names: Iterable[object]) -> str:
     shown = [repr(str(name)) for name in names]
     return ", ".join(shown if len(shown) < 8 else [*shown[:3], "...", shown[-1]])
@@ -82,8 +87,7 @@ def number_classes(
     numbers = [int(name) for name in map(folded, names) if name.isdecimal()]
     if may_be_indices and len(numbers) == len(names) and -1 in find(names, class_names or []):
         return np.array(numbers)[codes], class_names
-    # "Cat" and "cat" are one class, but the letters "A" and "a" are two.
-    class_names = class_names or sorted({folded(n) if n[1:] else n: n for n in names}.values())
+    class_names = class_names or sorted({class_key(name): name for name in names}.values())
     places = outputs_of(names, class_names, source)
     return places[codes], class_names if {*names} & {*class_names} else without_numbers(class_names)
 

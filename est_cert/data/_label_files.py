@@ -30,11 +30,9 @@ def read_class_names(given: PathLike | Sequence[str]) -> list[str]:
     with naming(given):
         names = text.splitlines() if re.search(r"[\r\n]", text) else text.split(",")
         if re.match(r'[\[{]\s*"', text) and isinstance(names := json.loads(text), dict):
-            pairs = [
-                (k, v) if k.isdecimal() and isinstance(v, str) else (v, k) for k, v in names.items()
-            ]
-            name_of = {str(number): name for number, name in pairs}
-            names = [name_of.get(str(number), "") for number in range(len(names))]
+            # From numbers to names, as id2label, or the other way, as Keras's class_indices.
+            name_of = names | {str(k): name for name, k in names.items() if isinstance(k, int)}
+            names = [name_of.get(str(k), "") for k in range(len(names))]
             names *= all(names)
         if not (names := [name for one in names if (name := composed(one).strip())]):
             raise ValueError("it lists no class names. Write one on each line.")
@@ -73,7 +71,7 @@ def read_labels(
         else:
             raise ValueError(
                 "expected one column of classes, named 'label', or a column for each class with "
-                f"one 1 in each row; found {listed(column.name for column in columns) or 'none'}."
+                f"one 1 in each row; found {listed(columns) or 'none'}."
             )
         first = labels.groupby(names.texts()).transform("first")
         names.require((labels == first).to_numpy(), "a file not listed before with another class")
@@ -89,14 +87,10 @@ def read_marks(
         names, columns, marks = _label_columns(path, class_names, notes)
         if len(columns) == 1 and columns[0].name not in marks:
             marks = _from_tags(columns[0], class_names)
-        elif marks.empty or (class_names and len(class_names) != marks.shape[1]):
-            raise ValueError(
-                "expected a column named 'labels', or one of 0 and 1 for each of the labels "
-                f"{listed(class_names or ())}; found {listed(column.name for column in columns)}."
-            )
+        elif marks.empty:
+            raise ValueError(f"expected 'labels', or columns of 0 and 1; found {listed(columns)}.")
         elif class_names:
-            marks = pd.DataFrame(marks.to_numpy()[:, column_order([*marks], class_names)])
-            marks.columns = class_names
+            marks = marks.iloc[:, column_order([*marks], class_names)].set_axis(class_names, axis=1)
     notes.append(f"Took {marks.shape[1]} labels, in this order: {listed(marks)}.")
     return of_files(files, marks.groupby(names.texts()).max(), path, notes)
 
@@ -108,16 +102,13 @@ def _label_columns(
     columns = read_table(path, notes, all_text=True)
     files = [column for column in columns if column.names_files]
     if len(files := files or [c for c in columns if role_of(c.name) == "file"]) != 1:
-        found = listed(column.name for column in columns)
-        raise ValueError(f"expected one column of files. Name it 'file'; found {found}.")
+        raise ValueError(f"expected one column of files, named 'file'; found {listed(columns)}.")
     files[0].require(np.array(files[0].texts()) != "", "a file")
     others = [column for column in columns if column is not files[0]]
-    classes = [
-        c for c, k in zip(others, find([c.name for c in others], class_names or [])) if k >= 0
-    ]
+    classes = [c for c, k in zip(others, find(others, class_names or [])) if k >= 0]
     if len(classes) < max(2, len(class_names or ())):
         classes = [column for column in others if role_of(column.name) not in ("file", "other")]
-    bits = {c: find(c.classes[1], ["0", "1"])[c.classes[0]] for c in classes}
+    bits = {c: c.among(["0", "1"]) for c in classes}
     marks = {column: found for column, found in bits.items() if np.mean(found >= 0) > 0.5}
     classes = [column for column in classes if role_of(column.name) == "label"] or classes
     for column in [column for column in marks if marks[column].min() < 0]:

@@ -6,18 +6,16 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import expit
 
-from est_cert._base.class_names import find, folded
+from est_cert._base.class_names import class_key, find
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_label_columns
 from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
 from est_cert.data._label_files import labelled_rows, read_class_names
-from est_cert.data._prediction_files import Contents, read_contents, stacked, vague_header
-from est_cert.data._scores import checked_scores, join_labels, scores_in
-from est_cert.data._tables import Column, naming, role_of
+from est_cert.data._prediction_files import Contents, read_contents
+from est_cert.data._scores import FEW_ROWS, checked_scores, join_labels, scores_in
+from est_cert.data._tables import Column, naming
 from est_cert.metrics import summarize, summarize_confidence, summarize_labels
-
-_FEW_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +100,8 @@ def read_predictions(
     names = None if class_names is None else read_class_names(class_names)
     with naming(path):
         found = read_contents(path, from_logits, label_column, score_columns, not labels, notes)
-        join_labels(found, labels, label_column, names, notes)
+        if labels:
+            join_labels(found, labels, names, notes)
         if found.scores is None or found.roles.keys() & {"label", "correct"} == {"correct"}:
             return _from_top_label(found, names or [], notes)
         if (truth := found.roles.get("label")) and truth.cells.ndim == 2:
@@ -130,69 +129,53 @@ def _from_top_label(found: Contents, class_names: list[str], notes: list[str]) -
         )
     if len({len(column.cells) for column in roles.values()}) > 1:
         raise ValueError(f"its arrays differ in length: {[len(c.cells) for c in roles.values()]}.")
-    classes = [*class_names, *roles["predicted"].classes[1]] if has_both else ["0", "1"]
-    rows = labelled_rows(
-        roles["label" if has_both else "correct"], [*filter(None, dict.fromkeys(classes))], notes
-    )
+    classes = class_names or (roles["predicted"].classes[1] if has_both else ["0", "1"])
+    rows = labelled_rows(roles["label" if has_both else "correct"], classes, notes)
     roles = roles if rows.all() else {role: column.take(rows) for role, column in roles.items()}
-    column = [roles["confidence"]]
-    confidence = checked_scores(Contents({}, stacked(column), False, column), notes)
+    sure = roles["confidence"]
+    confidence = checked_scores(Contents({}, sure.checked_numbers(), False, [sure]), notes)
     if not has_both:
-        codes, marks = roles["correct"].classes
-        roles["correct"].require(
-            (correct := find(marks, classes)[codes]) >= 0, "true, false, 1 or 0"
+        roles["correct"].require((marks := roles["correct"].among(["0", "1"])) >= 0, "1 or 0")
+        return Predictions(marks == 1, confidence, True, notes)
+    correct = _agreement(roles["label"], roles["predicted"], class_names)
+    (codes, said), is_high = roles["predicted"].classes, confidence > 0.5
+    if len(said) != 2 or len(roles["label"].classes[1]) > 2 or confidence.min() >= 0.5:
+        return Predictions(correct, confidence, True, notes)
+    # The top one of two classes is never below a half, so this is one class's probability.
+    if len(np.unique((codes ^ is_high)[confidence != 0.5])) > 1:
+        raise ValueError(
+            f"{sure.name!r} is below a half, which the confidence in one of two classes never is. "
+            f"If it is the probability of class 1, give it as {option('score_columns')}."
         )
-        return Predictions(correct == 1, confidence, True, notes)
-    correct, (codes, said) = (
-        _agreement(roles["label"], roles["predicted"], class_names),
-        roles["predicted"].classes,
-    )
-    if len(said) <= 2 and confidence.min() < 0.5:
-        # The top one of two classes is never below a half, so this may be one class's probability.
-        follows = (
-            codes.any() and len(np.unique((codes ^ (confidence > 0.5))[confidence != 0.5])) == 1
-        )
-        if follows and len(roles["label"].classes[1]) <= 2:
-            notes.append("The confidence is one class's probability, so it was read as that.")
-            return Predictions(
-                (correct == (confidence > 0.5)).astype(np.intp), confidence, False, notes
-            )
-        if role_of(column[0].name) != "confidence":
-            raise ValueError(vague_header(column[0]))
-    return Predictions(correct, confidence, True, notes)
+    notes.append("The confidence is one class's probability, so it was read as that.")
+    return Predictions((correct == is_high).astype(np.intp), confidence, False, notes)
 
 
 def _agreement(truth: Column, guess: Column, class_names: list[str]) -> np.ndarray:
     """Whether each prediction is right. Refuses labels that are plainly written in two ways."""
-    guess.require(np.array([*map(bool, guess.classes[1])])[guess.classes[0]], "a class")
-    # A class is known by its number if it has one. Letter case tells only single letters apart.
-    spelt = []
-    for texts in (truth.classes[1], guess.classes[1]):
-        places = find(texts, class_names)
-        keys = [folded(text) if text[1:] else text for text in texts]
-        spelt.append(
-            np.array(keys)
-            if -1 in places and all(map(str.isdecimal, keys))
-            else np.where(places < 0, keys, places.astype(str))
-        )
-    true, said = spelt
-    codes = np.unique([*true, *said], return_inverse=True)[1].astype(np.int32)
-    correct = codes[truth.classes[0]] == codes[len(true) :][guess.classes[0]]
-    are_numbers, is_many = (
-        [all(map(str.isdecimal, side)) for side in spelt],
-        len(correct) > _FEW_ROWS,
-    )
-    if not {*true} & {*said} and (are_numbers[0] != are_numbers[1] or (is_many and len(true) > 1)):
+    guess.require(guess.among([""]) < 0, "a class")
+    texts = truth.classes[1], guess.classes[1]
+    keys = [np.array(_keys(side, class_names)) for side in texts]
+    true, said = keys[0][truth.classes[0]], keys[1][guess.classes[0]]
+    correct, is_many = true == said, len(true) > FEW_ROWS
+    are_numbers = [all(map(str.isdecimal, side)) for side in keys]
+    if not {*keys[0]} & {*keys[1]} and (len({*are_numbers}) > 1 or (is_many and texts[0][1:])):
         raise ValueError(
-            f"no true label (such as {truth.classes[1][0]!r}) is ever predicted (such as "
-            f"{guess.classes[1][0]!r}). Write both alike, or give {option('class_names')}."
+            f"no true label (such as {texts[0][0]!r}) is ever predicted (such as "
+            f"{texts[1][0]!r}). Write both alike, or give {option('class_names')}."
         )
     if all(are_numbers) and is_many and correct.mean() < 0.5:
-        gaps = true.astype(int)[truth.classes[0]] - said.astype(int)[guess.classes[0]]
-        first, other = true.astype(int).min(), said.astype(int).min()
-        if np.mean(gaps == first - other) > 2 * correct.mean():
+        first, other = (side.astype(int).min() for side in keys)
+        if np.mean(true.astype(int) - first == said.astype(int) - other) > 2 * correct.mean():
             raise ValueError(
                 f"the true labels seem to count from {first}, and the predicted ones from "
                 f"{other}. Number both in the same way."
             )
     return correct
+
+
+def _keys(texts: list[str], class_names: list[str]) -> list[str]:
+    """A class is known by its number if it has one, and else by its name in any spelling."""
+    places, keys = find(texts, class_names), [*map(class_key, texts)]
+    are_numbers = -1 in places and all(map(str.isdecimal, keys))
+    return [key if are_numbers or place < 0 else str(place) for key, place in zip(keys, places)]

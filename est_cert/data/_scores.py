@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from est_cert._base.archives import read_npy, read_npz
-from est_cert._base.class_names import column_order, find, folded, listed, number_classes
+from est_cert._base.class_names import column_order, find, folded, listed
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_labels, check_logits, check_probabilities
 from est_cert._base.options import option
@@ -26,7 +26,7 @@ from est_cert.data._label_files import (
 from est_cert.data._prediction_files import SCORE_WORD, Contents, label_array, read_contents
 from est_cert.data._tables import Column, naming, role_of
 
-_ENOUGH_ROWS, _FEW_CLASSES = 10, 20
+FEW_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,24 +90,17 @@ def read_scores(
     notes: list[str] = []
     names = None if class_names is None else read_class_names(class_names)
     with naming(path):
-        holds_labels = labelled and labels is None
+        holds_labels = labelled and not labels
         found = read_contents(path, from_logits, label_column, score_columns, holds_labels, notes)
-        join_labels(found, labels, label_column, names, notes)
+        if labels:
+            join_labels(found, labels, names, notes)
         return scores_in(found, names, labelled, notes)
 
 
 def join_labels(
-    found: Contents,
-    source: PathLike | None,
-    label_column: str | None,
-    class_names: list[str] | None,
-    notes: list[str],
+    found: Contents, source: PathLike, names: list[str] | None, notes: list[str]
 ) -> None:
     """Add labels that lie elsewhere: an array's by row, and others by the files' names."""
-    if source is None:
-        return
-    if label_column is not None:
-        raise ValueError(f"give either {option('labels')} or {option('label_column')}.")
     notes.append(f"Took the true labels from {source}.")
     if (suffix := (source := Path(source)).suffix.lower()) in (".npy", ".npz"):
         arrays = read_npz(source) if suffix == ".npz" else {"y": read_npy(source)}
@@ -117,85 +110,73 @@ def join_labels(
         return
     if not (files := found.roles.get("file")):
         raise ValueError(f"it needs a column 'file', to be matched with {source}.")
+    rows, is_numbered = files.texts(), _are_numbers(headers := _classes_in(found.columns, []))
     if source.is_dir():
-        images = open_images(source, skip_unreadable=True)
-        classes = pd.Series([name.split("/")[0] for name in images.names], images.names)
-        labels = of_files(files.texts(), classes, source, notes)
+        paths = open_images(source, skip_unreadable=True).names
+        labels = of_files(rows, pd.Series([p.split("/")[0] for p in paths], paths), source, notes)
     elif found.multi_label:
-        names = _classes_in(found.columns, [])
-        labels = read_marks(
-            source, files.texts(), class_names if _are_numbers(names) else names, notes
-        )
+        labels = read_marks(source, rows, names if is_numbered else headers, notes)
     else:
-        labels = read_labels(source, files.texts(), class_names, notes)
-    files.require(pd.Index(files.texts()).isin(labels.index), f"a file that {source} lists")
-    found.roles["label"] = Column(source.name, labels.loc[files.texts()].to_numpy(), files.lines)
-    if (
-        labels.ndim == 1
-        and labels.dtype == "category"
-        and _are_numbers(_classes_in(found.columns, []))
-    ):
-        found.roles["label"] = label_array(source.name, labels.cat.codes[files.texts()].to_numpy())
+        labels = read_labels(source, rows, names, notes)
+        if labels.dtype == "category" and found.columns and is_numbered and not names:
+            labels = labels.cat.codes  # one-hot columns are in the model's order
+    files.require(pd.Index(rows).isin(labels.index), f"a file that {source} lists")
+    found.roles["label"] = Column(source.name, labels.loc[rows].to_numpy(), files.lines)
 
 
 def scores_in(
     found: Contents, class_names: list[str] | None, labelled: bool, notes: list[str]
 ) -> SavedScores:
     if found.scores is None:
-        raise ValueError(
-            f"it needs a score for each class. Name them with {option('score_columns')}."
-        )
+        raise ValueError(f"it needs each class's score. Name them with {option('score_columns')}.")
     if labelled and "label" not in found.roles:
         raise ValueError(f"it has no true labels. Give them with {option('labels')}.")
     values, column = checked_scores(found, notes), found.roles["label"] if labelled else None
-    n_classes = max((2, *values.shape[1:]))
+    n_classes, labels = max((2, *values.shape[1:])), None
     if class_names and len(class_names) != n_classes:
         raise ValueError(f"it has scores for {n_classes} classes, not for {len(class_names)}.")
-    if column and (column.cells.ndim > 1 or len(column.cells) != len(values)):
+    if column and column.cells.shape != (len(values),):
         check_labels(np.zeros(column.cells.shape), values.shape, "the label array")  # it says why
     names = _classes_in(found.columns, class_names or (column.classes[1] if column else []))
-    is_numbered = _are_numbers(names)
-    if class_names and names and not (is_numbered and -1 in find(names, class_names)):
-        values = values[:, column_order(names, class_names)]
-    elif is_numbered and "0" in names and names != (in_order := sorted(names, key=int)):
-        values, names = values[:, column_order(names, in_order)], in_order
-    names, labels = class_names or names, None
+    numbers = [str(k) for k in range(n_classes)]
+    is_by_name = (
+        class_names and names and not (_are_numbers(names) and -1 in find(names, class_names))
+    )
+    if (
+        order := class_names if is_by_name else {*names} == {*numbers} and numbers
+    ) and order != names:
+        values, names = values[:, column_order(names, order)], order
+    names = class_names or names
+    if column and not (rows := labelled_rows(column, names, notes)).all():
+        values, column = values[rows], column.take(rows)
+    if values.ndim == 1 and (names or (column and -1 in column.among(numbers))):
+        names = _sigmoid_classes("".join(map(str, found.columns)), names, column, values, notes)
     if column:
-        rows = labelled_rows(
-            column, names if n_classes > 2 or values.ndim > 1 else class_names, notes
-        )
-        values, column = (values, column) if rows.all() else (values[rows], column.take(rows))
-    if values.ndim == 1:
-        header = found.columns[0].name if found.columns else ""
-        names = _sigmoid_classes(header, class_names, column, values, notes)
-    if column:
-        labels = _indices(column, names, n_classes)
+        labels = _indices(column, names, numbers)
         if found.from_logits and not (found.are_vouched_for or class_names or values.ndim == 1):
-            _check_every_column_is_a_class(found.columns, labels, notes)
-    is_named = bool(names) and names != [str(k) for k in range(n_classes)]
+            _check_every_column_is_a_class(found.columns, labels)
     files = found.roles["file"].texts() if "file" in found.roles and not labelled else None
-    return SavedScores(values, found.from_logits, labels, names if is_named else None, files, notes)
+    names_or_none = names if names and names != numbers else None
+    return SavedScores(values, found.from_logits, labels, names_or_none, files, notes)
 
 
 def checked_scores(found: Contents, notes: list[str]) -> np.ndarray:
     """Probabilities stay as they were written, so that a calibrator sees their rounding."""
     assert found.scores is not None
     if found.from_logits:
-        return check_logits(found.scores, "the score array")
+        return check_logits(found.scores, "the scores")
     values = found.scores[:, 0] if found.scores.shape[1:] == (1,) else found.scores
     if found.columns[1:] and abs(np.median(values.sum(axis=1)) - 100) <= 5 and values.min() >= 0:
         values = (values / 100).round(15)
         notes.append("The rows sum to 100, so they were read as percentages.")
-    advice = f"Percentages need a % sign. {logits_advice()}"
     try:
-        check_probabilities(values, "the score array", logits_advice=advice)
+        check_probabilities(values, "the scores", logits_advice=logits_advice())
     except ValueError as error:
         if not found.columns or not (row := re.search(r"\brow (\d+)", str(error))):
             raise
-        place = found.columns[0].place(int(row[1]))
-        message = f"{place}: {str(error).replace(row[0], 'this one')}"
         raise ValueError(
-            f"{message} If a column is no class, set {option('score_columns')}."
+            f"{found.columns[0].place(int(row[1]))}: {str(error).replace(row[0], 'this one')} "
+            f"Percentages need a % sign. If a column is no class, set {option('score_columns')}."
         ) from None
     return values
 
@@ -207,59 +188,39 @@ def _are_numbers(names: list[str]) -> bool:
 
 def _classes_in(columns: list[Column], known: list[str]) -> list[str]:
     """The class that each header names: with or without what all share, whichever is ``known``."""
-    whole = [column.name for column in columns]
-    if len(whole) < 2 or any(re.fullmatch(r"#\d+", name) for name in whole):
+    if len(whole := [column.name for column in columns if column.has_header]) < max(
+        2, len(columns)
+    ):
         return []
     shared = [os.path.commonprefix([name[::step] for name in whole]) for step in (1, -1)]  # noqa: RUF071
     start, end = (len(re.sub(r"[^\W_]*$", "", part)) for part in shared)
     forms = [[name[start : len(name) - end] for name in whole], whole]
     if all(map(SCORE_WORD.search, whole)) and not whole[0].endswith((")", "]")):
         forms.insert(0, [SCORE_WORD.sub("", name, count=1) for name in whole])
-    numbers = [found[1] for name in whole if (found := re.fullmatch(r"\D*(\d+)\D*", name))]
-    if (
-        len(numbers) == len(whole)
-        and len({re.sub(r"\d+", "", name).lower() for name in whole}) == 1
-    ):
-        forms.insert(0, [folded(number) for number in numbers])
+    if len({re.sub(r"\d+", "0", name, count=1).casefold() for name in whole}) == 1:
+        forms.insert(0, [folded((re.findall(r"\d+", name) or [name])[0]) for name in whole])
     return max(forms, key=lambda form: np.sum(find(known, form) >= 0))
 
 
-def _indices(column: Column, names: list[str], n_classes: int) -> np.ndarray:
+def _indices(column: Column, names: list[str], numbers: list[str]) -> np.ndarray:
     """By name where the labels are names, or else by position."""
-    codes, labels = column.classes
-    by_name, by_position = find(labels, names), find(labels, [str(k) for k in range(n_classes)])
-    could_be_names = -1 not in by_name or names != sorted(names, key=lambda name: name.zfill(9))
-    if (
-        names
-        and _are_numbers(names)
-        and "0" not in names
-        and could_be_names
-        and -1 not in by_position
-    ):
+    by_name, by_position = column.among(names), column.among(numbers)
+    is_from_one = "1" in names and "0" not in names and _are_numbers(names)
+    if is_from_one and -1 not in by_position and (-1 not in by_name or names[:-1] != numbers[1:]):
         raise ValueError(
             "the labels could be the score columns' numbers, which start at 1, or their "
             "positions, which start at 0. Number the score columns from 0."
         )
-    places = max(by_name, by_position, key=lambda found: np.sum(found >= 0))[codes]
-    expected = f"a class number from 0 to {n_classes - 1}, or the name of a score column"
-    column.require(places >= 0, expected)
+    places = max(by_name, by_position, key=lambda found: np.sum(found >= 0))
+    column.require(places >= 0, f"a class from 0 to {numbers[-1]}, or a score column's name")
     return places
 
 
 def _sigmoid_classes(
-    header: str,
-    given: list[str] | None,
-    column: Column | None,
-    scores: np.ndarray,
-    notes: list[str],
+    header: str, given: list[str], column: Column | None, scores: np.ndarray, notes: list[str]
 ) -> list[str]:
     """For one score: the other class, and then the class that is scored."""
-    if not given and (not column or -1 not in find(column.classes[1], ["0", "1"])):
-        return []
-    classes = (
-        given or number_classes(column.classes[1] if column else [], None, "the labels")[1] or []
-    )
-    if len(classes) != 2:
+    if len(classes := given or sorted({*column.classes[1]} if column else ())) != 2:
         raise ValueError(f"one score is for two classes, but the labels are {listed(classes)}.")
     words = [re.sub(r"[\W_]+", " ", f" {text.casefold()} ") for text in (header, *classes)]
     # The longer name counts: "not dog" rather than "dog".
@@ -267,30 +228,24 @@ def _sigmoid_classes(
     positive = (named or classes)[-1]  # or else as Keras numbers them
     if given and positive != given[1]:
         raise ValueError(f"{header!r} must be the score of {given[1]!r}.")
-    if column and not given:
-        is_positive = (find(column.classes[1], [positive]) == 0)[column.classes[0]]
-        if not named and scores[is_positive].mean() < scores[~is_positive].mean():
-            raise ValueError(
-                f"the score seems to be for {classes[0]!r}, though Keras would give it for "
-                f"{positive!r}. Name the column after its class."
-            )
-        notes.append(f"Took the score to be for {positive!r}.")
+    if column and not (given or named) and np.cov(column.among(classes), scores)[0, 1] < 0:
+        raise ValueError(
+            f"the score seems to be for {classes[0]!r}, though Keras would give it for "
+            f"{positive!r}. Name the column after its class."
+        )
+    notes.append(f"Took the score to be for {positive!r}.")
     return sorted(classes, key=positive.__eq__)
 
 
-def _check_every_column_is_a_class(
-    columns: list[Column], labels: np.ndarray, notes: list[str]
-) -> None:
-    """Logits have no sum that would give away a column of something else."""
-    if not (unused := [columns[k] for k in np.setdiff1d(range(len(columns)), labels)]):
-        return
-    # Few rows are bound to miss some of many classes. But a size or an age is never negative.
-    is_odd = min(c.numbers.min() for c in columns) < 0 <= max(c.numbers.min() for c in unused)
-    are_few = len(columns) <= _FEW_CLASSES and not columns[0].name.startswith("#")
-    names = listed(column.name for column in unused)
-    if is_odd or are_few or len(labels) >= _ENOUGH_ROWS * len(columns):
+def _check_every_column_is_a_class(columns: list[Column], labels: np.ndarray) -> None:
+    """Logits have no sum that would give away a column of something else, such as an age."""
+    unused = [columns[k] for k in np.setdiff1d(range(len(columns)), labels)]
+    # A bare array may well miss some of its classes. But a size or an age is never negative.
+    odd = [column for column in unused if column.has_header or column.numbers.min() >= 0]
+    if len(labels) > FEW_ROWS and any(column.has_fractions for column in columns):
+        odd += [column for column in columns if not column.has_fractions]
+    if odd:
         raise ValueError(
-            f"no label says that {names} is a class. Name all the classes' columns with "
-            f"{option('score_columns')}."
+            f"no label says that {odd[0].name!r} is a class, or it holds whole numbers among the "
+            f"logits. Name all the classes' columns with {option('score_columns')}."
         )
-    notes.append(f"Took {names} as a class, though no label says so.")

@@ -6,7 +6,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 from bs4 import UnicodeDammit
 
-from est_cert._base.class_names import composed
+from est_cert._base.class_names import composed, find
 from est_cert._base.csv_files import as_written
 from est_cert._base.files import PathLike, existing_file
 
@@ -34,7 +34,7 @@ _HEADERS = {
 _ROLES = {name: role for role, names in _HEADERS.items() for name in names.split()}
 _ID = re.compile(r"(?i:(?!class|label|categ|p[\W_]|prob|logit|score)).*([\W_](?i:id)|[a-z]I[dD])")
 _NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?\s*%?")
-_FILE_NAME = re.compile(r".*\.[A-Za-z]{3,4}")
+_FILE_NAME = re.compile(r".*\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|p[pg]m|heic|dcm|npy)", re.I)
 # The first that fits, unless a byte-order mark names another. A guesser mangles short UTF-8 files.
 _ENCODINGS = ["utf-8", "cp1252", "latin-1"]
 _SAMPLE_ROWS, _SAMPLE_BYTES, _TITLE_ROWS = 200, 2**16, 10
@@ -54,6 +54,13 @@ class Column:
     name: str  # "#3" for the third, where there is no header
     cells: np.ndarray
     lines: pd.Index | None = None  # None for an array
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def has_header(self) -> bool:
+        return not re.fullmatch(r"#\d+", self.name)
 
     def take(self, rows: np.ndarray | slice) -> "Column":
         return Column(self.name, self.cells[rows], None if self.lines is None else self.lines[rows])
@@ -75,6 +82,10 @@ class Column:
         codes, distinct = pd.factorize(self.cells, use_na_sentinel=False, size_hint=_SAMPLE_ROWS)
         return codes.astype(np.int32), [_text(cell) for cell in distinct]
 
+    def among(self, names: Sequence[str]) -> np.ndarray:
+        """Each row's place among these classes, or -1."""
+        return find(self.classes[1], names)[self.classes[0]]
+
     def texts(self) -> list[str]:
         return np.array(self.classes[1], object)[self.classes[0]].tolist()
 
@@ -90,6 +101,10 @@ class Column:
             np.where(is_percent, (values / 100).round(15), values) if is_percent.any() else values
         )
 
+    def checked_numbers(self) -> np.ndarray:
+        self.require(np.isfinite(self.numbers), "a number")
+        return self.numbers
+
     @cached_property
     def sample(self) -> "Column":
         return self.take(slice(_SAMPLE_ROWS))
@@ -103,6 +118,11 @@ class Column:
     def has_fractions(self) -> bool:
         parts = (self.sample, self)  # the first rows nearly always tell
         return self.is_numeric and any((np.floor(c.numbers) < c.numbers).any() for c in parts)
+
+    @property
+    def counts_rows(self) -> bool:
+        first = self.sample.numbers
+        return len(first) > 2 and first[0] in (0, 1) and bool((np.diff(first) == 1).all())
 
     @property
     def names_files(self) -> bool:

@@ -36,6 +36,7 @@ FULL = {
     "labels that equal class_ headers": {"y": said("c_0 c_1 c_2"), **scores("c_0 c_1 c_2")},
     "labels that equal headers with a prefix": {"y": said("a_x a_y a_z"), **scores("a_x a_y a_z")},
     "a prefix": {"label": said(PETS), **scores("prob_cat prob_dog prob_fox")},
+    "dots, as in R": {"true.label": said(PETS), **scores("prob.cat prob.dog prob.fox")},
     "a suffix": {"label": said(PETS), **scores("cat_prob dog_prob fox_prob")},
     "brackets": {"label": said(PETS), **scores("P(cat) P(dog) P(fox)")},
     "labels in capitals": {"label": said("CAT DOG FOX"), **scores(PETS)},
@@ -180,11 +181,9 @@ def test_few_rows_may_miss_some_of_many_classes(tmp_path):
         read_scores(path, from_logits=True)
 
 
-def test_true_and_false_with_no_header_are_read_only_where_both_meanings_agree(tmp_path):
-    (path := tmp_path / "t.csv").write_text("True,0.9\nFalse,0.6\nTrue,0.7\nTrue,0.6\n")
-    assert read_predictions(path).summarize()["accuracy"] == 0.75
-    path.write_text("True,0.9\nFalse,0.6\nTrue,0.7\nTrue,0.4\n")
-    with pytest.raises(ValueError, match="'correct,confidence'.*'#1' as label_column"):
+def test_true_and_false_with_no_header_could_mean_two_things(tmp_path):
+    (path := tmp_path / "t.csv").write_text("True,0.9\nFalse,0.6\nTrue,0.7\nTrue,0.4\n")
+    with pytest.raises(ValueError, match="label_column, add the header 'correct'"):
         read_predictions(path)
     assert read_predictions(path, label_column="#1").summarize()["accuracy"] == 0.5
 

@@ -26,6 +26,7 @@ from est_cert._keras.pixel_scales import (
     size_it_resizes_to,
 )
 from est_cert._keras.scorer import Classifier, Scorer, input_shape_of, networks_of
+from est_cert.calibration import Calibrator
 from est_cert.data import ImageSet, open_images
 from est_cert.model._fit_checks import check_answers
 from est_cert.model._user._evidence import N_TRIED, find_pixel_scale, settle_class_order
@@ -51,6 +52,8 @@ class UserJob:
     resize : str
         How files are brought to ``shape``.
     from_logits : bool
+    calibrator : Calibrator or None
+        That of a calibrated model.
 
     Examples
     --------
@@ -70,6 +73,7 @@ class UserJob:
     scorer: Scorer
     resize: str
     from_logits: bool
+    calibrator: Calibrator | None
 
     @classmethod
     def open(
@@ -126,13 +130,14 @@ class UserJob:
             raise FileNotFoundError(f"{data} does not exist.")  # before the model's slow loading
         if isinstance(model, str | os.PathLike):
             model = load_user_model(model, from_logits)
-        own_preprocess = expected = None
+        own_preprocess = expected = calibrator = None
         if getattr(model, "key", None) == "calibrated_model":  # whose module imports this one
             fitted_range = getattr(model, "pixel_range_", None)
             pixel_scale = scale_of_fit(model.value_range, fitted_range, pixel_scale)
             class_names, resize = class_names or model.class_names, resize or model.resize
             from_logits, multi_label = model.from_logits, model.multi_label
             own_preprocess, expected = model.preprocess, getattr(model, "image_shape_", None)
+            calibrator = getattr(model, "calibrator_", None)
             witness, model = witness or model.witness, model.model
         bare = Scorer(model, from_logits, own_preprocess, multi_label=multi_label)
         network, multi_label, resize = bare.model, bare.multi_label, resize or "bilinear"
@@ -168,7 +173,7 @@ class UserJob:
             )
         assert images.labels is not None
         found = images.labels, images.class_names, n_classes, shape, scale
-        return cls(network, images, *found, scorer, resize, from_logits)
+        return cls(network, images, *found, scorer, resize, from_logits, calibrator)
 
     @staticmethod
     def scorer_for(
