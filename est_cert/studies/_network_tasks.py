@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from est_cert._base.files import scratch_folder
-from est_cert._base.outputs import Outputs, log_of, softmax
+from est_cert._base.outputs import log_of, softmax
 from est_cert._base.pixel_statistics import pixel_statistics
 from est_cert._base.scored import shifts_of
 from est_cert._keras.scorer import Scorer, measure_shifted, networks_of
@@ -77,17 +77,30 @@ def _scorer(
 
 
 def predict_images(
-    inputs: dict[str, Arrays], from_logits: bool = False, pixel_scale: str = "0-255", **shift: Any
+    inputs: dict[str, Arrays],
+    from_logits: bool = False,
+    pixel_scale: str = "0-255",
+    features: bool = False,
+    **shift: Any,
 ) -> Arrays:
-    """Logits of shape (severities, N, K)."""
-    image_shape = inputs["images"]["x"].shape[1:]
-    scorer = _scorer(inputs["model"]["saved"].tobytes(), from_logits, pixel_scale, image_shape)
+    """Logits of shape (severities, N, K), and features likewise: none, unless asked for."""
+    x = inputs["images"]["x"]
+    scorer = _scorer(inputs["model"]["saved"].tobytes(), from_logits, pixel_scale, x.shape[1:])
+    n_classes = 0
+
+    def measure(images: np.ndarray) -> np.ndarray:
+        nonlocal n_classes
+        outputs = scorer.score(images, labelled=False, features=[(CLEAN, 0)] * features).clean
+        n_classes = outputs.n_classes
+        return np.hstack([outputs.logits, *outputs.features], dtype=np.float32)
+
     started = time.perf_counter()
-    scores = _measure(scorer.scores, inputs, **shift)
-    logits = [Outputs.read(part, scorer.gives_logits).logits for part in scores]
+    found = np.array(_measure(measure, inputs, **shift))
+    seconds = np.array(time.perf_counter() - started)
     return {
-        "logits": np.array(logits, np.float32),
-        "seconds": np.array(time.perf_counter() - started),
+        "logits": found[..., :n_classes],
+        "features": found[..., n_classes:],
+        "seconds": seconds,
     }
 
 

@@ -84,6 +84,7 @@ def test_the_quick_shift_study(tmp_path):
         for name in ("none", "multi_image", "shift_aware")
     )
     assert ours < multi < none
+    assert mean_of(sets, "ece", recalibration="feature_aware", severity=5) < none
     assert "://" not in (tmp_path / "report.html").read_text()
     assert (tmp_path / "tables" / "digits_ece_by_batch.csv").exists()
 
@@ -111,6 +112,9 @@ def test_a_given_model_on_published_sets(tmp_path):
     study()
     assert set((tmp_path / "out" / "cache").iterdir()) == cached
     assert {row["corruption"] for row in sets} == {"clean", "fog"}
+    assert mean_of(sets, "ece", recalibration="feature_aware") < mean_of(
+        sets, "ece", recalibration="none"
+    )
 
     rows = np.random.default_rng(0).permutation(len(y))[len(y) // 2 :]
     proba = trained_cnn().predict(x[rows, ::-1], verbose=0)
@@ -124,13 +128,15 @@ def test_the_tested_family_never_reaches_the_shift_aware_fit(monkeypatch):
     network = SimulatedNetwork(4)
     y = network.labels(50)
     inputs = {
-        f"calibration/{name}/0": {"logits": np.stack([network.logits(y)] * 3)}
-        for name in SHIFT_AWARE.corruptions
+        f"calibration/{name}/0": {
+            "logits": np.stack([network.logits(y)] * n),
+            "features": np.empty((n, 50, 0)),
+        }
+        for name, n in (dict.fromkeys(SHIFT_AWARE.corruptions, 3) | {"clean": 1}).items()
     }
     monkeypatch.setattr(
         "est_cert.calibration.ShiftAwareCalibration.fit", lambda *_, shifted: shifted
     )
-    inputs["calibration/clean/0"] = {"logits": network.logits(y)[None]}
     fits = CaseLogits(inputs | {"labels": {"calibration": y}}).recalibrations("contrast")
     seen = fits.calibrator("shift_aware", "shot_noise")
     assert {name for name, _ in seen} == set(SHIFT_AWARE.corruptions) - {

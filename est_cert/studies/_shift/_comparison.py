@@ -12,7 +12,10 @@ from est_cert.studies._study import Record, select
 N_BINS = 30
 HISTOGRAM_EDGES = np.linspace(0, 1, 21)
 _PAPERS_WAYS = ("none", "single_image", "multi_image")
-_WAYS = ("none", "histogram", "single_image", "multi_image", "multi_image_100", "shift_aware")
+_WAYS = (
+    *("none", "histogram", "single_image", "multi_image", "multi_image_100"),
+    *("shift_aware", "feature_aware"),
+)
 
 
 def compare_recalibrations(

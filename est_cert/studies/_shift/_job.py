@@ -162,12 +162,12 @@ def shift_study(
             from_logits=from_logits,
             class_names=class_names,
             image_size=image_size,
-            resize=resize or "bilinear",
+            resize=resize,
             labels=labels,
         )
         # A model with ImageNet's classes gets the paper's ImageNet figures beside its own.
         chosen = [overridden(chosen[0], dataset="imagenet" if job.n_classes == 1000 else None)]
-        sources = [own_sources(chosen[0], job, from_logits, model)]
+        sources = [own_sources(chosen[0], job, model)]
     # No corrupted copy of MNIST was published with these sets.
     folders = [Path(published) if published and c.dataset != "mnist" else None for c in chosen]
     plans = [plan_case(*parts) for parts in zip(chosen, sources, folders)]

@@ -22,7 +22,7 @@ PIXELS = "pixels"  # in an input's name, in place of a network's number
 class CaseLogits:
     def __init__(self, inputs: dict[str, Arrays], scale_first: bool = False) -> None:
         self.labels = inputs["labels"]
-        members, self._statistics = defaultdict(list), {}
+        members, self._statistics, self._features = defaultdict(list), {}, {}
         for name, arrays in inputs.items():
             if name != "labels":
                 part, corruption, source = name.split("/")
@@ -30,6 +30,8 @@ class CaseLogits:
                     self._statistics[part, corruption] = arrays["statistics"]
                 else:
                     members[part, corruption].append(arrays["logits"])
+                if source == "0":  # an ensemble's features are its first member's
+                    self._features[part, corruption] = arrays["features"]
         self._sets = {key: pooled_logits(logits) for key, logits in members.items()}
         if scale_first:
             scaling = TemperatureScaling(from_logits=True)
@@ -42,12 +44,13 @@ class CaseLogits:
     def shifted(self, part: str, corruption: str) -> dict[ShiftKey, Outputs]:
         stacked = self._sets[part, corruption]
         statistics = self._statistics.get((part, corruption), [None] * len(stacked))
+        views = [(view,) if view.size else () for view in self._features[part, corruption]]
         levels = next(
             one for one in ([0], SHIFT_AWARE.severities, SEVERITIES) if len(one) == len(stacked)
         )
         return {
-            (corruption, level): Outputs(logits, True, logits.shape, described)
-            for level, logits, described in zip(levels, stacked, statistics)
+            (corruption, level): Outputs(logits, True, logits.shape, described, features=own)
+            for level, logits, described, own in zip(levels, stacked, statistics, views)
         }
 
     def test_sets(self, tested: Sequence[str]) -> Iterator[tuple[ShiftKey, Outputs]]:

@@ -16,7 +16,7 @@ from est_cert.studies._shift._paper_tables import FIGURE_NAMES, LEVELS, by_sever
 from est_cert.studies._study import METHOD_NAMES, Record, distinct, select
 
 _PANELS_PER_ROW = 4
-_MAIN = ("none", "single_image", "multi_image", "shift_aware")
+_MAIN = ("none", "single_image", "multi_image", "shift_aware", "feature_aware")
 
 
 def paper_pictures(case: Record, methods: dict[str, Record]) -> Iterator[Picture]:
@@ -96,8 +96,8 @@ def _boxes(figure: str, ax: Axes, found: Record) -> None:
         ]
         ax.boxplot(
             values,
-            positions=np.array(LEVELS[1:]) + 0.2 * (index - 1.5),
-            widths=0.17,
+            positions=np.array(LEVELS[1:]) + 0.17 * (index - 2),
+            widths=0.14,
             whis=(0, 100),
             showcaps=False,
             patch_artist=True,

@@ -63,11 +63,12 @@ class _Plan:
         }
         for part, corruption, severities in sets:
             images, shift = self._images(part, corruption, severities)
+            is_read = self.sources.with_features and (part != "calibration" or corruption == CLEAN)
             for index, network in enumerate(self.sources.networks[method]):
                 inputs[f"{part}/{corruption}/{index}"] = Task(
                     f"predict {case.name} {method} {index + 1}: {part}, {corruption}",
                     predict_images,
-                    self.sources.model_options | shift,
+                    self.sources.model_options | shift | {"features": is_read},
                     images | {"model": network},
                 )
             if function is stress_test:

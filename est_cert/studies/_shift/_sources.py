@@ -9,15 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from est_cert._base.outputs import softmax
 from est_cert.corruptions import FAMILIES
 from est_cert.data import Labelled, load_dataset, load_splits, read_published_corruption
 from est_cert.model import UserJob
 from est_cert.studies._engine._tasks import Data, Task
-from est_cert.studies._network_tasks import labelled_data, model_arrays, training_tasks
+from est_cert.studies._network_tasks import (
+    labelled_data,
+    model_arrays,
+    predict_images,
+    training_tasks,
+)
 from est_cert.studies._shift._cases import Case
+from est_cert.studies._shift._logits import SEVERITIES
 
 _SCREENING_ROWS = 1000
 _PHOTO_PATCHES = 300
+_MOST_FEATURE_VALUES = 2**30
 
 
 @dataclass
@@ -28,6 +36,7 @@ class Sources:
     sizes: dict[str, int]
     notes: list[str] = field(default_factory=list)
     model_options: dict[str, Any] = field(default_factory=dict)
+    with_features: bool = True
 
 
 def named_sources(case: Case) -> Sources:
@@ -56,7 +65,7 @@ def named_sources(case: Case) -> Sources:
     return Sources(networks, images, dict(zip(parts, rows)), splits.sizes, notes)
 
 
-def own_sources(case: Case, job: UserJob, from_logits: bool, file: object) -> Sources:
+def own_sources(case: Case, job: UserJob, file: object) -> Sources:
     if trained := set(case.methods) - {"vanilla", "temperature"}:
         raise ValueError(
             f"The method {min(trained)} trains networks, so it can't run on a given model. "
@@ -77,13 +86,27 @@ def own_sources(case: Case, job: UserJob, from_logits: bool, file: object) -> So
     is_file = isinstance(file, str | os.PathLike)
     identity = hashlib.sha256(Path(str(file)).read_bytes()).hexdigest() if is_file else None
     model = [Data(model_arrays(job.model), identity)]
+    options: dict[str, Any] = {"from_logits": job.from_logits, "pixel_scale": job.pixel_scale}
+    few = {name: array[:8] for name, array in images["test"].arrays.items()}
+    tried = predict_images({"images": few, "model": model[0].arrays}, features=True, **options)
+    own = job.scorer.score(few["x"], labelled=False).clean.proba()
+    if not np.allclose(softmax(tried["logits"][0]), own, atol=0.01):
+        raise ValueError(
+            "This study runs the network alone, and the calibrated model has preprocessing of its "
+            "own. Give the network's own file."
+        )
+    notes = [*job.images.notes, *filter(None, [warning])]
+    n_values = tried["features"].shape[2] * len(rows["test"]) * len(SEVERITIES) * len(case.tested)
+    if n_values > _MOST_FEATURE_VALUES:
+        notes.append("Feature-aware is left out, since so many features would not fit in memory.")
     return Sources(
         {"vanilla": model, "temperature": model},
         images,
         rows,
         {part: len(chosen) for part, chosen in rows.items()},
-        [*job.images.notes, *filter(None, [warning])],
-        {"from_logits": from_logits, "pixel_scale": job.pixel_scale},
+        notes,
+        options,
+        n_values <= _MOST_FEATURE_VALUES,
     )
 
 

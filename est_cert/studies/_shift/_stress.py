@@ -17,7 +17,7 @@ _CLEAN_DRAWS = 10  # there is one clean set, against dozens of shifted ones
 _SKEW = 10
 _WAYS = (
     *("none", "temperature", "single_image", "multi_image"),
-    *("shift_aware", "shift_aware_stable", "shift_aware_single"),
+    *("shift_aware", "shift_aware_stable", "shift_aware_single", "feature_aware"),
 )
 
 Batches = list[np.ndarray]
