@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ def composed(name: object) -> str:
 
 def folded(name: object) -> str:
     """A form in which two spellings of a class are equal: 3 and 3.0, "Red fox" and red_fox."""
-    text = composed(name).strip().casefold()
+    text = unicodedata.normalize("NFKC", composed(name)).strip().rstrip(".").casefold()
     if _WHOLE_NUMBER.fullmatch(text):
         return f"{float(text.replace(',', '.')):.17g}"
     return _BOOLEANS.get(text) or text.replace("_", " ")
@@ -82,14 +83,15 @@ def number_classes(
     labels: Any, class_names: list[str] | None, source: object, *, may_be_indices: bool = False
 ) -> tuple[np.ndarray, list[str] | None]:
     """Each text's output, and the class names, which by default are in alphabetical order."""
-    distinct, codes = np.unique([*map(composed, np.ravel(labels))], return_inverse=True)
-    names = distinct.tolist()
+    texts = [composed(label) for label in np.ravel(labels)]
+    names = [name for name, _ in Counter(texts).most_common()][::-1]  # the usual spelling last
     numbers = [int(name) for name in map(folded, names) if name.isdecimal()]
     if may_be_indices and len(numbers) == len(names) and -1 in find(names, class_names or []):
-        return np.array(numbers)[codes], class_names
+        return np.array([*map(dict(zip(names, numbers)).get, texts)]), class_names
     class_names = class_names or sorted({class_key(name): name for name in names}.values())
-    places = outputs_of(names, class_names, source)
-    return places[codes], class_names if {*names} & {*class_names} else without_numbers(class_names)
+    place_of = dict(zip(names, outputs_of(names, class_names, source)))
+    as_labelled = class_names if {*names} & {*class_names} else without_numbers(class_names)
+    return np.array([place_of[text] for text in texts], np.intp), as_labelled
 
 
 def is_text(labels: Any) -> bool:

@@ -1,7 +1,6 @@
 """The shapes and value ranges of images."""
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -41,16 +40,13 @@ def check_value_range(batch: np.ndarray, value_range: Sequence[float] | None) ->
         )
     low, high = check_limits(value_range)
     slack = _RANGE_SLACK * (high - low)
-    if darkest < low - slack or brightest > high + slack:
+    # Dim images don't fill their range, but those from 0 to 1, or centred on 0, are on another.
+    is_scaled = batch.dtype.kind == "f" and (brightest <= 1 or darkest <= -1)
+    is_too_small = is_scaled and is_far_smaller((darkest, brightest), (low, high))
+    if is_too_small or darkest < low - slack or brightest > high + slack:
         raise ValueError(
             f"The images don't fit value_range=({low:g}, {high:g}). {found}, "
             f"so {_likely_range(darkest, brightest)}."
-        )
-    if batch.dtype.kind == "f" and is_far_smaller((darkest, brightest), (low, high)):
-        warnings.warn(
-            f"The images fill almost none of value_range=({low:g}, {high:g}). {found}, "
-            f"so {_likely_range(darkest, brightest)}.",
-            stacklevel=3,
         )
     return low, high
 

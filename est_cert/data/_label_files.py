@@ -88,7 +88,7 @@ def read_marks(
         if len(columns) == 1 and columns[0].name not in marks:
             marks = _from_tags(columns[0], class_names)
         elif marks.empty:
-            raise ValueError(f"expected 'labels', or columns of 0 and 1; found {listed(columns)}.")
+            raise ValueError("expected a column named 'labels', or one of 0 and 1 for each label.")
         elif class_names:
             marks = marks.iloc[:, column_order([*marks], class_names)].set_axis(class_names, axis=1)
     notes.append(f"Took {marks.shape[1]} labels, in this order: {listed(marks)}.")

@@ -225,5 +225,6 @@ def _find_header(rows: dict[int, list[str]], width: int) -> tuple[int, list[str]
             len(filled) > 2 or not any(row[-1].isdecimal() for n, row in rows.items() if n > line)
         )
         if len(values) == len(filled) or not (is_title or len(cells) < width):
-            candidates.append((line, cells if not values or is_numbered or not cells[0] else []))
+            header = cells if not values or is_numbered or not cells[0] else []
+            candidates.insert(0 if header and "file" in roles else line, (line, header))
     return candidates[0] if candidates else next(iter(rows.items()))

@@ -18,7 +18,7 @@ RAW_PIXEL_GAIN = 0.02  # a Rescaling that shrinks more than this was made for ra
 _MIN_USEFUL_DROP = 0.1  # of the way from the clean accuracy to chance
 _NEAR_CHANCE = 0.1  # of the way from chance to 100%
 _BLIND = 0.05  # how little probabilities vary between images that all look black
-_ROWS_FOR_ORDER = 2000
+_ROWS_CHECKED = 2000
 _IMAGES_THAT_SHOW_A_RANGE = 10
 
 
@@ -38,19 +38,24 @@ def check_answers(scored: Scored, scorer: Scorer, class_names: list[str] | None)
     """Refuse a pixel scale or a class order that is plainly wrong. Return any warning's text."""
     outputs, labels = scored.clean, np.asarray(scored.labels)
     scorer.check_logits(outputs)
-    parts = list(outputs.labels()) if outputs.multi_label else [outputs]
-    if reaching := _scaled_twice(scorer, scored.pixel_range):
-        # A network that was trained on pixels that were scaled twice still tells them apart.
-        is_blind = max(part.proba().std(axis=0).max() for part in parts) < _BLIND
-        if is_blind or not (outputs.multi_label or _is_skilled(outputs.top == labels, labels)):
-            raise ValueError(
-                "The model rescales raw pixels itself, but those that reach it already run from "
-                f"{reaching[0]:.4g} to {reaching[1]:.4g}. Give it the pixel scale 0-255: raw "
-                f"pixels, with no {option('pixel_scale')} or other scaling before it."
-            )
+    rows = np.random.default_rng(0).permutation(len(labels))[:_ROWS_CHECKED]
+    if outputs.multi_label:
+        proba = np.stack([one.proba()[:, 1] for one in outputs[rows].labels()], axis=1)
+        said, true, classes = proba > 0.5, labels[rows] == 1, np.arange(outputs.n_classes)
+    else:
+        proba, classes = outputs[rows].proba(), np.union1d(outputs.top[rows], labels[rows])
+        said, true = (one[rows, None] == classes for one in (outputs.top, labels))
+    # A network that was trained on pixels that were scaled twice still tells them apart.
+    is_blind = proba.std(axis=0).max() < _BLIND or not _is_skilled(said, true)
+    if is_blind and (reaching := _scaled_twice(scorer, scored.pixel_range)):
+        raise ValueError(
+            "The model rescales raw pixels itself, but those that reach it already run from "
+            f"{reaching[0]:.4g} to {reaching[1]:.4g}. Give it the pixel scale 0-255: raw pixels, "
+            f"with no {option('pixel_scale')} or other scaling before it."
+        )
+    _check_class_order(said, true, np.array(class_names)[classes] if class_names else classes)
     if outputs.multi_label:
         return None
-    _check_class_order(outputs.top, labels, class_names)
     if not near_chance(accuracy := np.mean(outputs.top == labels), outputs.n_classes):
         return None
     message = (
@@ -95,26 +100,23 @@ def is_clearly_better(right: np.ndarray, other: np.ndarray, sigmas: float = 3) -
     return bool(gains.sum() > sigmas * np.linalg.norm(gains))
 
 
-def _is_skilled(right: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether it makes under half the mistakes of always naming the commonest class."""
-    return bool(2 * np.sum(~right) < len(labels) - np.bincount(labels).max())
+def _is_skilled(said: np.ndarray, true: np.ndarray) -> bool:
+    """Whether marks for each image and class are well ahead of always giving the commoner mark."""
+    return bool(np.sum(said != true) < 0.75 * np.minimum(true.sum(0), (~true).sum(0)).sum())
 
 
-def _check_class_order(top: np.ndarray, labels: np.ndarray, names: list[str] | None) -> None:
+def _check_class_order(said: np.ndarray, true: np.ndarray, names: np.ndarray) -> None:
     """Half of the rows find the best match of outputs to labels, and the other half judge it."""
-    rows = np.random.default_rng(0).permutation(len(top))[:_ROWS_FOR_ORDER]
-    classes, codes = np.unique([top[rows], labels[rows]], return_inverse=True)
-    learning, (said, true) = np.array_split(codes.reshape(2, -1), 2, axis=1)
-    counts = np.eye(len(classes)) / 2  # a tie leaves a class where it is
-    np.add.at(counts, tuple(learning), 1)
-    meant = linear_sum_assignment(counts, maximize=True)[1]
-    right = meant[said] == true
-    if is_clearly_better(right, said == true) and _is_skilled(right, true):
-        order = [names[k] if names else k for k in classes[meant]]
+    together = said[::2].T.astype(np.float32) @ true[::2]
+    ties = np.eye(len(names)) / 2  # which leave a class where it is
+    meant = linear_sum_assignment(together + ties, maximize=True)[1]
+    said, given, better = said[1::2], true[1::2], true[1::2, meant]
+    if is_clearly_better(*((said == y).sum(1) for y in (better, given))) and _is_skilled(
+        said, better
+    ):
         raise ValueError(
-            f"The model is {np.mean(said == true):.0%} right, but {right.mean():.0%} if its class "
-            f"order is {listed(order)}. List its classes in their order with "
-            f"{option('class_names')}, or renumber the labels."
+            f"The model does far better if its class order is {listed(names[meant])}. List its "
+            f"classes in their order with {option('class_names')}, or renumber the labels."
         )
 
 

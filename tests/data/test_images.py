@@ -180,6 +180,8 @@ def flat(tmp_path):
         "01.png,1\n02.png,0\n03.png,1.0\n",
         "file,cat,dog,remark\n01.png,0,1,x\n02.png,1.0,0,\n03.png,0,TRUE,y\n",
         "file,label,is_valid\n01.png,Dog,1\n02.png,cat,0\n03.png,dog,0\n",
+        "Details,Values,\nfile,cat,dog\n01.png,0,1\n02.png,1,0\n03.png,0,1\n",
+        "file,label\n01.png,dog.\n02.png,cat\n03.png,dog\n",
         "id,breed\n01,dog\n02,cat\n03,dog\n",
         "Labels\n\n;Label;Path;Site\n0;dog;flat\\01.png;a\n1;cat;flat\\02.png;b\n2;dog;sub\\03.png;a",
     ],

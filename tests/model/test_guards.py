@@ -113,7 +113,7 @@ def test_wrong_scales_and_labels_get_warnings_and_right_ones_none():
         CalibratedModel(trained_cnn()).fit(X, (Y + 1) % 10)
     with pytest.warns(UserWarning, match=r"near chance \(10.0%\)"):
         CalibratedModel(trained_cnn()).fit(X, np.random.default_rng(0).permutation(Y))
-    with pytest.warns(UserWarning, match=r"likely setting is value_range=\(0, 1\)"):
+    with pytest.raises(ValueError, match=r"likely setting is value_range=\(0, 1\)"):
         corrupt(X / 255, "contrast", 1, value_range=(0, 255))
 
 

@@ -1,5 +1,7 @@
 """The pixel scale and the class order are found, or asked for, and never silently wrong."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
@@ -70,6 +72,27 @@ def test_numbered_folders_follow_the_models_answers(folder):
     assert np.mean(outputs.top == images.labels) == ACCURACY
     with pytest.raises(ValueError, match="could be in the order.*class_names"):
         UserJob.open(network(layers.Rescaling(1 / 255), gain=0), folder)
+
+
+def test_swapped_columns_of_a_multi_label_head_are_refused():
+    head = layers.Dense(N_CLASSES, "sigmoid")
+    model = keras.Sequential([keras.Input((3, 4, 1)), layers.Flatten(), head])
+    head.set_weights([np.eye(N_CLASSES) / 40, np.full(N_CLASSES, -3)])
+    marks = np.random.default_rng(0).integers(2, size=(96, N_CLASSES))
+    with pytest.raises(ValueError, match="class order is '1', '0', '2'"):
+        CalibratedModel(model).fit(255 * marks.reshape(X.shape), marks[:, [1, 0, *range(2, 12)]])
+
+
+@pytest.mark.parametrize("label_mode", ["int", "categorical"])
+def test_a_data_sets_own_classes_are_matched_by_name(folder, label_mode):
+    options = {"image_size": (3, 4), "color_mode": "grayscale", "verbose": False}
+    load = partial(keras.utils.image_dataset_from_directory, folder, **options)
+    model = CalibratedModel(network(layers.Rescaling(1 / 255)), class_names=NAMES)
+    model.fit(load(label_mode=label_mode))
+    assert model.evaluate(X, Y)["accuracy"] == ACCURACY
+    assert model.evaluate(load(class_names=NAMES[:8:-1], label_mode=label_mode))["accuracy"] == 1
+    numbers = [Y[int(path.stem)].item() for path in sorted(folder.glob("*/*"))]
+    assert model.evaluate(load(labels=numbers))["accuracy"] == ACCURACY
 
 
 def test_a_calibrated_model_brings_its_settings(folder):
