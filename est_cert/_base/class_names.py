@@ -12,6 +12,7 @@ from est_cert._base.options import option
 
 _BOOLEANS = {"true": "1", "false": "0"}
 _WHOLE_NUMBER = re.compile(r"[+-]?\d{1,18}([.,]0*)?|\d([.,]\d+)?e\+\d\d")
+_NO_LABEL = ("", "-1", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 _NUMBERED = re.compile(r"(\d+)[\s:,;.)]+(\S.*)")
 
 
@@ -70,7 +71,7 @@ def find(names: Iterable[object], class_names: Sequence[str]) -> np.ndarray:
 def outputs_of(names: Sequence[object], class_names: Sequence[str], source: object) -> np.ndarray:
     """As `find`, where every name must be a class."""
     if ((places := find(names, class_names)) < 0).any():
-        name = composed(names[places.argmin()])
+        name = composed(names[int(places.argmin())])
         is_repeated = folded(name) in map(folded, class_names)
         raise ValueError(
             f"The class {name!r} of {source} is {'twice' if is_repeated else 'not'} among the "
@@ -94,9 +95,15 @@ def number_classes(
     return np.array([place_of[text] for text in texts], np.intp), as_labelled
 
 
+def means_no_label(texts: Iterable[object], class_names: Sequence[str] | None) -> np.ndarray:
+    """NA, -1 and the like do, unless they are classes. So does "None", if the classes are known."""
+    marks, texts = (*_NO_LABEL, "none") if class_names else _NO_LABEL, list(texts)
+    return np.isin([*map(folded, texts)], marks) & (find(texts, class_names or []) < 0)
+
+
 def is_text(labels: Any) -> bool:
-    first = np.asarray(labels).ravel()[:1].tolist()
-    return bool(first) and isinstance(first[0], str | bytes)
+    array = np.asarray(labels)
+    return array.dtype.kind in "USO" and any(isinstance(one, str | bytes) for one in array.flat)
 
 
 def names_in(labels: Any) -> list[str] | None:
@@ -105,7 +112,7 @@ def names_in(labels: Any) -> list[str] | None:
 
 
 def class_indices(y: Any, class_names: Sequence[str] | None, source: object = "y") -> Any:
-    """Text labels as numbers, and a DataFrame's columns in the classes' order. Others stay."""
+    """Text labels as numbers (-1 for none), and a DataFrame's columns in order. Others stay."""
     if not is_text(y):
         return in_class_order(y, class_names)
     if not class_names:
@@ -113,7 +120,10 @@ def class_indices(y: Any, class_names: Sequence[str] | None, source: object = "y
             f"{source} holds text, but the model has no class names. Give it "
             f"{option('class_names')}, or number the labels."
         )
-    return number_classes(y, list(class_names), source)[0]
+    indices = np.full(len(texts := np.ravel(y)), -1)
+    rows = ~means_no_label(texts, class_names)
+    indices[rows] = number_classes(texts[rows], list(class_names), source)[0]
+    return indices
 
 
 def column_names(table: Any) -> list[str] | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from est_cert._base.choices import RESIZINGS
@@ -128,7 +129,9 @@ def _bits(image: Image.Image) -> int:
     """Of each channel in the file. Pillow's mode can have fewer, or more."""
     if isinstance(image, TiffImageFile):
         return int(np.max(image.tag_v2.get(BITSPERSAMPLE, 1)))
-    is_deep_png = image.format == "PNG" and any(";16" in str(tile.args) for tile in image.tile)
+    is_deep_png = isinstance(image, PngImageFile) and any(
+        ";16" in str(tile.args) for tile in image.tile
+    )
     return 16 if is_deep_png or image.mode[0] in "IF" else 8
 
 

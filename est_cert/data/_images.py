@@ -82,8 +82,9 @@ def open_images(
         raise TypeError(f"The data must be a path, or a pair (x, y); got {type(path).__name__}.")
     if not isinstance(path, tuple) and not Path(path).exists():
         raise FileNotFoundError(f"{path} does not exist.")
-    if labels is not None and (isinstance(path, tuple) or not Path(path).is_dir()):
-        raise ValueError(f"{option('labels')} applies only to a folder of images.")
+    is_folder = not isinstance(path, tuple) and Path(path).is_dir()
+    if labels is not None and not (is_folder and isinstance(labels, str | os.PathLike)):
+        raise ValueError(f"{option('labels')} must be a table's path, for a folder of images.")
     if isinstance(path, tuple):
         arrays = dict(zip("xy", map(np.asarray, path)))
         images = from_arrays(arrays, "the data", labelled, names, multi_label)

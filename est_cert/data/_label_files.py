@@ -11,13 +11,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from est_cert._base.class_names import column_order, composed, find, folded, listed, number_classes
+from est_cert._base.class_names import (
+    column_order,
+    composed,
+    find,
+    folded,
+    listed,
+    means_no_label,
+    number_classes,
+)
 from est_cert._base.files import PathLike
 from est_cert._base.options import option
 from est_cert._base.progress import one_line, say
 from est_cert.data._tables import Column, naming, read_table, read_text, role_of
 
-_NO_LABEL = ("", "-1", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 _TAG = re.compile(r"""\s*(?:"((?:[^"]|"")*)"|'([^']*)'|([^;|,]*[^;|,\s]))""")
 
 
@@ -40,11 +47,9 @@ def read_class_names(given: PathLike | Sequence[str]) -> list[str]:
 
 
 def labelled_rows(labels: Column, classes: Sequence[str] | None, notes: list[str]) -> np.ndarray:
-    """Which rows have a label. NA, -1 and the like say that there is none, unless it is a class."""
+    """Which rows have a label. If only 1 is left beside -1, those were two classes."""
     codes, texts = labels.classes
-    marks = (*_NO_LABEL, "none") if classes else _NO_LABEL
-    is_none = np.isin([*map(folded, texts)], marks) & (find(texts, classes or []) < 0)
-    if is_none.any():
+    if (is_none := means_no_label(texts, classes)).any():
         shown = listed(np.array(texts)[is_none])
         if len(kept := np.array(texts)[~is_none]) == 0 or [*map(folded, kept)] == ["1"]:
             raise ValueError(f"{shown} means no label, and leaves too few. Number classes from 0.")

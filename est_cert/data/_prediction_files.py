@@ -94,7 +94,7 @@ def _assign_roles(columns: list[Column], roles: dict[str, Column], labelled: boo
         if role == "label" and "confidence" in headers and "predicted" not in headers:
             role = "predicted" if column.name.casefold() == "class" else role
         # Fractions under a header such as y_pred, or under a class named "image", are scores.
-        if role in (None, "other", *given) or (role != "confidence" and column.has_fractions):
+        if not role or role in ("other", *given) or (role != "confidence" and column.has_fractions):
             rest += [] if column.counts_rows or column in given.values() else [column]
         elif (rival := roles.setdefault(role, column)) is not column and role != "file":
             remedy = f"Set {option('label_column')}" if role == "label" else "Rename one"
@@ -163,7 +163,7 @@ def _sum_errors(columns: list[Column]) -> np.ndarray:
 
 
 def _sum_to_one(columns: list[Column]) -> bool:
-    return len(columns) > 1 and np.mean(_sum_errors(columns) <= _MOST_ROUNDING) >= 0.5
+    return len(columns) > 1 and bool(np.mean(_sum_errors(columns) <= _MOST_ROUNDING) >= 0.5)
 
 
 def label_array(name: str, array: np.ndarray) -> Column:

@@ -1,5 +1,7 @@
 """Resizing that gives the pixels of Keras's loaders, without TensorFlow."""
 
+from typing import Any
+
 import cv2
 import numpy as np
 from PIL import Image
@@ -17,7 +19,7 @@ def resized(pixels: np.ndarray, shape: ImageShape, how: str) -> np.ndarray:
         return pixels
     if how in PILLOW_FILTERS:  # which take floats only one channel at a time
         is_rgb = pixels.dtype == np.uint8 and pixels.shape[2] == 3
-        channels = map(Image.fromarray, [pixels] if is_rgb else np.moveaxis(pixels, 2, 0))
+        channels: Any = map(Image.fromarray, [pixels] if is_rgb else np.moveaxis(pixels, 2, 0))
         return np.dstack([one.resize((width, height), PILLOW_FILTERS[how]) for one in channels])
     if how == "bicubic":
         return _cubic_rows(_cubic_rows(pixels, height).swapaxes(0, 1), width).swapaxes(0, 1)

@@ -211,7 +211,7 @@ def _split(lines: list[str]) -> tuple[str, int, dict[int, list[str]]]:
 
 def _find_header(rows: dict[int, list[str]], width: int) -> tuple[int, list[str]]:
     """The table's first line, and its cells if they are a header."""
-    candidates = []
+    candidates: list[tuple[int, list[str]]] = []
     for line, row in islice(rows.items(), _TITLE_ROWS):
         cells = row[row[0] == "#" and len(row) > width :]  # np.savetxt starts a header so
         filled = [cell for cell in cells if cell]

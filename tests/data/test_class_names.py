@@ -26,6 +26,7 @@ def test_a_name_finds_its_output_or_none(names, classes, places):
 @pytest.mark.parametrize("kind", [list, np.array, pd.Series, pd.Categorical, pd.DataFrame])
 def test_text_labels_in_any_container(kind):
     assert class_indices(kind(["élan", "red fox", "élan"]), PETS).tolist() == [1, 0, 1]
+    assert class_indices(kind([None, "élan"]), PETS).tolist() == [-1, 1]
     with pytest.raises(ValueError, match="'owl' of y is not among"):
         class_indices(kind(["owl"]), PETS)
 
