@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from est_cert._keras.architecture import architecture_of, is_fully_described, is_same_chain
-from est_cert._keras.graph import has_graph, producer_of, with_xla_of
+from est_cert._keras.graph import all_layers, has_graph, producer_of, with_xla_of
 from est_cert._keras.seeding import seeded
 
 _MAX_FEATURES = 2**15  # beyond it, an image's features take more room than is worth keeping
@@ -46,6 +46,17 @@ def _is_noise(operation: object) -> bool:
     return (
         isinstance(operation, keras.Layer) and bool(operation.variables) and not operation.weights
     )
+
+
+def learning_batch_norms(model: keras.Model) -> list[keras.Layer]:
+    # A frozen block's inner layers don't say so themselves once it comes back from a file.
+    trainable = set(map(id, model.trainable_weights))
+    return [
+        layer
+        for layer in all_layers(model)
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        if trainable.issuperset(map(id, layer.trainable_weights))
+    ]
 
 
 def joined(trunk: keras.Model, head: keras.Model) -> keras.Model:

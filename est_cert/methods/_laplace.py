@@ -78,30 +78,6 @@ class LastLayerLaplace(Predictor):
     ) -> None:
         if prior_precision is not None:
             prior_precision = check_number("prior_precision", prior_precision, 1e-12)
-        self._set_up(model, n_samples, seed, from_logits, batch_size)
-        n_features = self._view.network.output_shape[-1] - self._view.n_scores
-        if n_features > _MAX_FEATURES:
-            raise ValueError(
-                f"The head takes {n_features:,} features, and Laplace's limit is "
-                f"{_MAX_FEATURES:,}. Pool them before the head."
-            )
-        weights = _weights_of(self._view.head, n_features)
-        batches = self._checked_batches(x, y, weights)
-        self._posterior = KroneckerPosterior.fit(batches, weights, prior_precision)
-
-    @property
-    def prior_precision(self) -> float:
-        """As it was given, or as it was chosen."""
-        return self._posterior.prior_precision
-
-    def _set_up(
-        self,
-        model: keras.Model,
-        n_samples: int,
-        seed: int | None,
-        from_logits: bool,
-        batch_size: int | None,
-    ) -> None:
         self.model, self.seed = check_model(model), resolve_seed(seed)
         super().__init__(image_shape_of(self.model), n_samples, from_logits, batch_size)
         self.networks, self._logit_view = [self.model], LogitView(self.model)
@@ -120,13 +96,31 @@ class LastLayerLaplace(Predictor):
                 f"{option('from_logits', True)}."
             )
         self._view, self._network = view, Inference([view.network])
+        is_saved = isinstance(x, KroneckerPosterior)  # a file has that in place of the images
+        self._posterior = x if is_saved else self._fit(x, y, prior_precision)
+
+    def _fit(self, x: Images, y: Any, prior_precision: float | None) -> KroneckerPosterior:
+        n_features = self._view.network.output_shape[-1] - self._view.n_scores
+        if n_features > _MAX_FEATURES:
+            raise ValueError(
+                f"The head takes {n_features:,} features, and Laplace's limit is "
+                f"{_MAX_FEATURES:,}. Pool them before the head."
+            )
+        weights = _weights_of(self._view.head, n_features)
+        return KroneckerPosterior.fit(
+            self._checked_batches(x, y, weights), weights, prior_precision
+        )
+
+    @property
+    def prior_precision(self) -> float:
+        """As it was given, or as it was chosen."""
+        return self._posterior.prior_precision
 
     def _inputs_and_logits(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = self._network.run(images, self.batch_size)
         logits, features = np.split(rows, [self._view.n_scores], axis=1)
-        return np.pad(
-            features, ((0, 0), (0, int(self._view.head.use_bias))), constant_values=1
-        ), logits
+        for_bias = np.ones((len(rows), int(self._view.head.use_bias)), rows.dtype)
+        return np.hstack([features, for_bias]), logits
 
     def _checked_batches(
         self, x: Images, y: Any, weights: np.ndarray
@@ -161,10 +155,7 @@ class LastLayerLaplace(Predictor):
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
-        restored = cls.__new__(cls)
-        restored._set_up(**{name: state[name] for name in cls.saved_fields})
-        restored._posterior = state["posterior"]
-        return restored
+        return cls(x=state.pop("posterior"), **state)
 
 
 def _is_linear_in_channels(head: keras.Layer) -> bool:

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from est_cert._base.arguments import check_number
 from est_cert._keras.chunks import Images, read_chunks
 from est_cert._keras.device import device_name
-from est_cert._keras.frozen import split_frozen
-from est_cert._keras.graph import all_layers, check_model, image_shape_of
+from est_cert._keras.frozen import learning_batch_norms, split_frozen
+from est_cert._keras.graph import check_model, image_shape_of
 from est_cert._keras.inference import Inference, Tensor, call_for_inference, conform
 from est_cert._keras.prefetch import one_ahead
 from est_cert._keras.seeding import resolve_seed
@@ -82,28 +82,11 @@ class SWAGModel(Predictor):
         from_logits: bool = False,
         batch_size: int | None = None,
     ) -> None:
-        self._set_up(model, posterior, n_samples, scale, seed, diagonal, from_logits, batch_size)
-        if not self._norms:
-            return
-        if batch_norm_data is None:
-            raise ValueError(
-                "The model has batch norm, whose statistics don't fit sampled weights. "
-                "Pass training images as batch_norm_data."
-            )
-        self._statistics = self._refreshed_statistics(batch_norm_data)
-
-    def _set_up(
-        self,
-        model: keras.Model,
-        posterior: SWAGPosterior,
-        n_samples: int,
-        scale: float,
-        seed: int | None,
-        diagonal: bool,
-        from_logits: bool,
-        batch_size: int | None,
-    ) -> None:
-        self.model = check_model(model)
+        self.model, self.posterior = check_model(model), posterior
+        self.scale, self.diagonal = check_number("scale", scale), bool(diagonal)
+        self.seed = resolve_seed(seed)
+        shape = image_shape_of(self.model)
+        super().__init__(shape, n_samples if scale else 1, from_logits, batch_size)
         if not isinstance(posterior, SWAGPosterior):
             raise TypeError(
                 "posterior must be a SWAGPosterior, such as a SWAG callback's .posterior; "
@@ -115,26 +98,18 @@ class SWAGModel(Predictor):
                 f"The model has {n_weights:,} trainable weights, but the posterior is over "
                 f"{len(posterior.mean):,}. Is it the same model, with the same layers frozen?"
             )
-        self.posterior, self.diagonal, self.seed = posterior, bool(diagonal), resolve_seed(seed)
-        self.scale = check_number("scale", scale)
-        self.networks, shape = [self.model], image_shape_of(self.model)
-        super().__init__(shape, n_samples if scale else 1, from_logits, batch_size)
-        # A frozen block's inner layers don't say so themselves once it comes back from a file.
-        sampled_ids = set(map(id, weights))
-        self._norms = [
-            layer
-            for layer in all_layers(self.model)
-            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-            if sampled_ids.issuperset(map(id, layer.trainable_weights))
-        ]
+        self.networks, self._norms = [self.model], learning_batch_norms(self.model)
         moving = [v for norm in self._norms for v in (norm.moving_mean, norm.moving_variance)]
         self._weights, self._moving = _StandIns(weights), _StandIns(moving)
-        self._statistics = np.zeros((self.n_samples, 0), np.float32)
         split = None if self._norms else split_frozen(self.model)
         self._features = None if split is None else Inference([split.trunk])
         sampled = self.model if split is None else split.head
         self._network = Inference([_Substituted(sampled, [self._weights, self._moving])])
         self._kept: list[list[Tensor]] = []
+        if isinstance(batch_norm_data, _Known):
+            self._statistics = batch_norm_data.statistics
+        else:
+            self._statistics = self._refreshed_statistics(batch_norm_data)
 
     def _load_each_sample(self) -> Iterator[int]:
         """Yields a sample's number once its weights are in place."""
@@ -166,6 +141,13 @@ class SWAGModel(Predictor):
         Momentum is fixed once a graph is traced. So each batch updates statistics that start
         from zero, which leaves its own statistics times a gain that is divided out.
         """
+        if not self._norms:
+            return np.zeros((self.n_samples, 0), np.float32)
+        if data is None:
+            raise ValueError(
+                "The model has batch norm, whose statistics don't fit sampled weights. "
+                "Pass training images as batch_norm_data."
+            )
         stand_ins = [self._weights, self._moving]
         probe = Inference([_Substituted(self.model, stand_ins, report_updates=True)])
         trained = np.concatenate([np.ravel(v.numpy()) for v in self._moving.originals])
@@ -200,10 +182,13 @@ class SWAGModel(Predictor):
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:
-        restored = cls.__new__(cls)
-        restored._set_up(**{name: state[name] for name in cls.saved_fields})
-        restored._statistics = state["statistics"]
-        return restored
+        return cls(batch_norm_data=_Known(state.pop("statistics")), **state)
+
+
+class _Known(NamedTuple):
+    """A file's batch-norm statistics, in place of the images that they came from."""
+
+    statistics: np.ndarray
 
 
 def _random_sample(data: Images, seed: int) -> np.ndarray:

@@ -71,11 +71,6 @@ class Builder:
         return reseeded(flipout(*sizes, train_size=self.train_size, **options))(x)
 
 
-def batch_norm(x: KerasTensor, **options: Any) -> KerasTensor:
-    # Keras's momentum of 0.99 leaves the statistics far behind after a few hundred steps.
-    return layers.BatchNormalization(momentum=0.9, **options)(x)
-
-
 Trunk = Callable[[KerasTensor, Builder], KerasTensor]
 
 

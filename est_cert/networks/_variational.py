@@ -27,6 +27,8 @@ class FlipoutLayer(keras.layers.Layer):
     `est_cert.methods.VariationalModel` samples it.
     """
 
+    _sizes: tuple[str, ...]  # a subclass's own arguments
+
     def __init__(
         self,
         *,
@@ -138,12 +140,11 @@ class FlipoutLayer(keras.layers.Layer):
         dict
             The constructor's arguments.
         """
+        plain = ("train_size", "prior_stddev", "seed", *self._sizes)
         return super().get_config() | {
-            "train_size": self.train_size,
+            **{name: getattr(self, name) for name in plain},
             "activation": keras.activations.serialize(self.activation),
-            "prior_stddev": self.prior_stddev,
             "kernel_initializer": keras.initializers.serialize(self.kernel_initializer),
-            "seed": self.seed,
         }
 
 
@@ -171,6 +172,8 @@ class FlipoutDense(FlipoutLayer):
     (None, 3)
     """
 
+    _sizes = ("units",)
+
     def __init__(self, units: int, *, train_size: int, **options: Any) -> None:
         super().__init__(train_size=train_size, **options)
         self.units = check_count("units", units)
@@ -180,16 +183,6 @@ class FlipoutDense(FlipoutLayer):
 
     def _apply(self, inputs: Tensor, kernel: Tensor) -> Tensor:
         return ops.matmul(inputs, kernel)
-
-    def get_config(self) -> dict[str, Any]:
-        """What Keras needs to make it again.
-
-        Returns
-        -------
-        dict
-            The constructor's arguments.
-        """
-        return super().get_config() | {"units": self.units}
 
 
 @keras.saving.register_keras_serializable("est_cert")
@@ -217,6 +210,8 @@ class FlipoutConv2D(FlipoutLayer):
     (None, 6, 6, 4)
     """
 
+    _sizes = ("filters", "kernel_size", "strides", "padding")
+
     def __init__(
         self,
         filters: int,
@@ -238,14 +233,3 @@ class FlipoutConv2D(FlipoutLayer):
 
     def _apply(self, inputs: Tensor, kernel: Tensor) -> Tensor:
         return ops.conv(inputs, kernel, self.strides, self.padding, data_format="channels_last")
-
-    def get_config(self) -> dict[str, Any]:
-        """What Keras needs to make it again.
-
-        Returns
-        -------
-        dict
-            The constructor's arguments.
-        """
-        names = ("filters", "kernel_size", "strides", "padding")
-        return super().get_config() | {name: getattr(self, name) for name in names}

@@ -289,7 +289,7 @@ def _test(
             calibrator.predict_confidence(outputs),
         )
         arrays |= {"uncalibrated": proba, "probs": calibrator.predict_proba(outputs)}
-        if hasattr(calibrator, "temperature_"):
+        if "temperature_" in calibrator.saved_fields:
             figures["temperature"] = calibrator.temperature_
     for stage, pair in events.items():
         figures[stage]["ece_noise_floor"] = ece_noise_floor(pair[1])

@@ -14,9 +14,8 @@ from est_cert._keras.graph import check_model, weights_digest
 from est_cert._keras.seeding import seeded
 from est_cert.methods import DeepEnsemble
 from est_cert.training._fitter import Fitter
-from est_cert.training._progress import lasting_seed
 from est_cert.training._recipe import Recipe
-from est_cert.training._task import ClassWeight
+from est_cert.training._task import ClassWeight, TaskData
 from est_cert.training._templates import Template
 from est_cert.training._trainer import DivergedError
 
@@ -98,16 +97,15 @@ def train_ensemble(
         factory = Template(check_model(factory, "factory"), fresh).member
     elif fresh == "head":
         raise ValueError("fresh='head' applies to a template. Pass a model, and not a function.")
-    seed = lasting_seed(checkpoint_dir, seed)
-    options = (validation_data, class_weight, checkpoint_dir, from_logits, seed)
+    data = TaskData(x, y, validation_data, class_weight, from_logits)
     trainer = MemberTrainer(
         factory,
-        Fitter((x, y), recipe or Recipe(), *options),
+        Fitter(data, recipe, checkpoint_dir, seed),
         None if min_accuracy is None else check_number("min_accuracy", min_accuracy, 0, 1),
         check_count("max_attempts", max_attempts),
     )
     members = [
-        trainer.member(seed, index, f"Training member {index + 1} of {n_members}" * progress)
+        trainer.member(index, f"Training member {index + 1} of {n_members}" * progress)
         for index in range(check_count("n_members", n_members))
     ]
     return DeepEnsemble(members, from_logits=from_logits)
@@ -122,8 +120,8 @@ class MemberTrainer:
     starts: set[str] = field(default_factory=set)  # digests of the initial weights so far
     used_weights: dict[int, Any] = field(default_factory=dict)  # by id; held so that ids last
 
-    def member(self, seed: int, index: int, label: str = "") -> keras.Model:
-        accuracies, needed = [], 0.0
+    def member(self, index: int, label: str) -> keras.Model:
+        accuracies, needed, seed = [], 0.0, self.fitter.seed
         for attempt in range(self.max_attempts):
             attempt_seed = int(np.random.default_rng([seed, index, attempt]).integers(2**31))
             model = self._new_model(attempt_seed)
@@ -132,8 +130,9 @@ class MemberTrainer:
             except DivergedError:
                 accuracies.append("diverged")
                 continue
-            accuracy, needed = self.fitter.accuracy(model), self._minimum(model)
-            if accuracy >= needed:
+            chance = 1 / self.fitter.task_of(model).training.n_classes
+            needed = chance + (1 - chance) / 9 if self.min_accuracy is None else self.min_accuracy
+            if (accuracy := self.fitter.accuracy(model)) >= needed:
                 return model
             accuracies.append(f"{accuracy:.3f}")
         minimum = f"the minimum accuracy of {needed:.3f}" if needed else "the minimum accuracy"
@@ -159,7 +158,3 @@ class MemberTrainer:
             )
         self.starts.add(start)
         return model
-
-    def _minimum(self, model: keras.Model) -> float:
-        chance = 1 / len(self.fitter.task_of(model).class_weights)
-        return chance + (1 - chance) / 9 if self.min_accuracy is None else self.min_accuracy

@@ -8,9 +8,8 @@ from numpy.typing import ArrayLike
 from est_cert._base.files import PathLike
 from est_cert._keras.graph import check_model
 from est_cert.training._fitter import Fitter
-from est_cert.training._progress import lasting_seed
 from est_cert.training._recipe import Recipe
-from est_cert.training._task import ClassWeight
+from est_cert.training._task import ClassWeight, TaskData
 
 
 def train(
@@ -68,10 +67,8 @@ def train(
     >>> train(mlp((8, 8, 1), 10), x, y, recipe=Recipe(epochs=1), seed=0).output_shape
     (None, 10)
     """
-    recipe, seed = recipe or Recipe(), lasting_seed(checkpoint_dir, seed)
-    if validation_data is not None and not recipe.patience:
-        raise ValueError("validation_data serves early stopping, so give the recipe a patience.")
-    options = (validation_data, class_weight, checkpoint_dir, from_logits, seed)
-    Fitter((x, y), recipe, *options).fit(network := check_model(model), seed, "Training" * progress)
+    data = TaskData(x, y, validation_data, class_weight, from_logits)
+    fitter = Fitter(data, recipe, checkpoint_dir, seed)
+    fitter.fit(network := check_model(model), fitter.seed, "Training" * progress)
     model.history = network.history
     return model

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +14,27 @@ from est_cert._keras.frozen import is_same_trunk, split_frozen, varies_in_traini
 from est_cert._keras.graph import all_layers, image_shape_of, weights_digest
 from est_cert.methods import SWAG
 from est_cert.training._feed import Feed, batch_sizes
-from est_cert.training._progress import Progress
+from est_cert.training._progress import Progress, lasting_seed
 from est_cert.training._recipe import Recipe
-from est_cert.training._task import ClassWeight, Task
+from est_cert.training._task import Task, TaskData
 from est_cert.training._trainer import Trainer, assign, finite, values_of
 
 
-@dataclass
 class Fitter:
-    data: tuple[Any, Any]
-    recipe: Recipe
-    validation_data: Any
-    class_weight: ClassWeight
-    checkpoint_dir: PathLike | None
-    from_logits: bool
-    seed: int
-    schedule_for: Callable[[int], Any] | None = None  # from the steps in an epoch
-    _tasks: dict[Any, Task] = field(default_factory=dict)
-    _on_features: tuple[keras.Model, Task | None] | None = None
-    _trainer: tuple[object, Trainer] | None = None
+    def __init__(
+        self,
+        data: TaskData,
+        recipe: Recipe | None,
+        checkpoint_dir: PathLike | None,
+        seed: int | None,
+        schedule_for: Callable[[int], Any] | None = None,  # from the steps in an epoch
+    ) -> None:
+        self.data, self.recipe, self.checkpoint_dir = data, recipe or Recipe(), checkpoint_dir
+        self.seed = lasting_seed(checkpoint_dir, seed)
+        self.schedule_for = schedule_for or self.recipe.make_schedule
+        self._tasks: dict[str, Task] = {}
+        self._on_features: tuple[keras.Model, Task | None] | None = None
+        self._trainer: tuple[object, Trainer] | None = None
 
     def fit(
         self,
@@ -46,6 +47,10 @@ class Fitter:
         """With an empty ``label``, no bar is shown. A member's checkpoint outlasts its training."""
         if not model.trainable_weights:
             raise ValueError(f"The model {model.name!r} has no trainable weights.")
+        if self.data.validation_data is not None and not (self.recipe.patience or is_member):
+            raise ValueError(
+                "validation_data serves early stopping, so give the recipe a patience."
+            )
         network, task, trainer = self._prepared(model, bool(label))
         path = None
         if self.checkpoint_dir is not None:
@@ -73,9 +78,7 @@ class Fitter:
     def task_of(self, model: keras.Model) -> Task:
         shapes = image_shape_of(model) and (model.input_shape, model.output_shape)
         if (key := repr(shapes)) not in self._tasks:
-            seed = self.seed if self.recipe.patience else None
-            options = (self.validation_data, self.class_weight, self.from_logits, seed)
-            self._tasks[key] = Task.open(model, self.data, *options)
+            self._tasks[key] = self.data.open(model, self.seed if self.recipe.patience else None)
         return self._tasks[key]
 
     def _prepared(self, model: keras.Model, progress: bool) -> tuple[keras.Model, Task, Trainer]:
@@ -93,7 +96,7 @@ class Fitter:
         key = architecture_of(network) if is_fully_described(network) else network
         if self._trainer is None or self._trainer[0] != key:
             n_steps = len(batch_sizes(task.training.n_rows, recipe.batch_size))
-            schedule = (self.schedule_for or recipe.make_schedule)(n_steps)
+            schedule = self.schedule_for(n_steps)
             n_values = task.training.first[0].size
             self._trainer = key, Trainer(network, recipe, schedule, task.loss, n_values)
         return network, task, self._trainer[1]

@@ -12,30 +12,59 @@ Tensor = Any
 
 
 class _RowMetric(keras.metrics.Metric):
-    def __init__(self, from_logits: bool, name: str, dtype: str | None) -> None:
+    """The absolute values of some terms' means over the rows, added up."""
+
+    _settings: tuple[str, ...] = ("from_logits",)
+
+    def __init__(
+        self, shape: tuple[int, ...], from_logits: bool, name: str, dtype: str | None
+    ) -> None:
         super().__init__(name=name, dtype=dtype or "float32")
         self.from_logits = from_logits
         self._direction = "down"  # tells EarlyStopping and ModelCheckpoint that lower is better
         self.total_weight = self.add_variable((), "zeros", name="total_weight")
+        self.totals = self.add_variable(shape, "zeros", name="totals")
 
-    def _read(
-        self, y_true: Tensor, y_pred: Tensor, weight: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Targets and probabilities, both of shape (N, K), and the rows' weights, now counted."""
+    def _terms(self, targets: Tensor, proba: Tensor) -> Tensor:
+        """Each row's, from arguments of shape (N, K)."""
+        raise NotImplementedError
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+        """Add a batch.
+
+        Parameters
+        ----------
+        y_true : tensor of shape (N,) or (N, 1), or one-hot
+            The true classes.
+        y_pred : tensor of shape (N, K), (N, 1) or (N,)
+            The model's outputs.
+        sample_weight : tensor of shape (N,) or None, default=None
+            None weighs all rows equally.
+        """
         proba, targets = ops.cast(y_pred, self.dtype), ops.cast(y_true, self.dtype)
         n_columns = proba.shape[1] if len(proba.shape) == 2 else 1
         proba = ops.reshape(proba, (-1, n_columns))
         if self.from_logits:
             proba = ops.sigmoid(proba) if n_columns == 1 else ops.softmax(proba)
         if n_columns > 1 and tuple(targets.shape[1:]) != (n_columns,):
-            targets = ops.one_hot(
-                ops.cast(ops.ravel(targets), "int32"), n_columns, dtype=self.dtype
-            )
+            labels = ops.cast(ops.ravel(targets), "int32")
+            targets = ops.one_hot(labels, n_columns, dtype=self.dtype)
         weights = ops.ones_like(proba[:, 0])
-        if weight is not None:
-            weights *= ops.ravel(ops.cast(weight, self.dtype))
+        if sample_weight is not None:
+            weights *= ops.ravel(ops.cast(sample_weight, self.dtype))
+        terms = self._terms(ops.reshape(targets, (-1, n_columns)), proba)
         self.total_weight.assign_add(ops.sum(weights))
-        return ops.reshape(targets, (-1, n_columns)), proba, weights
+        self.totals.assign_add(ops.sum(weights * ops.transpose(terms), axis=-1))
+
+    def result(self) -> Tensor:
+        """The figure over the batches so far.
+
+        Returns
+        -------
+        scalar tensor
+            0 before the first batch.
+        """
+        return ops.divide_no_nan(ops.sum(ops.abs(self.totals)), self.total_weight)
 
     def get_config(self) -> dict[str, Any]:
         """What Keras needs to make it again.
@@ -45,7 +74,7 @@ class _RowMetric(keras.metrics.Metric):
         dict
             The constructor's arguments.
         """
-        return super().get_config() | {"from_logits": self.from_logits}
+        return super().get_config() | {name: getattr(self, name) for name in self._settings}
 
 
 @keras.saving.register_keras_serializable("est_cert")
@@ -70,33 +99,10 @@ class BrierScore(_RowMetric):
     def __init__(
         self, *, from_logits: bool = False, name: str = "brier", dtype: str | None = None
     ) -> None:
-        super().__init__(from_logits, name, dtype)
-        self.total = self.add_variable((), "zeros", name="total")
+        super().__init__((), from_logits, name, dtype)
 
-    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
-        """Add a batch.
-
-        Parameters
-        ----------
-        y_true : tensor of shape (N,) or (N, 1), or one-hot
-            The true classes.
-        y_pred : tensor of shape (N, K), (N, 1) or (N,)
-            The model's outputs.
-        sample_weight : tensor of shape (N,) or None, default=None
-            None weighs all rows equally.
-        """
-        targets, proba, weights = self._read(y_true, y_pred, sample_weight)
-        self.total.assign_add(ops.sum(weights * ops.sum(ops.square(proba - targets), axis=1)))
-
-    def result(self) -> Tensor:
-        """The score over the batches so far.
-
-        Returns
-        -------
-        scalar tensor
-            0 before the first batch.
-        """
-        return ops.divide_no_nan(self.total, self.total_weight)
+    def _terms(self, targets: Tensor, proba: Tensor) -> Tensor:
+        return ops.sum(ops.square(proba - targets), axis=1)
 
 
 @keras.saving.register_keras_serializable("est_cert")
@@ -120,6 +126,8 @@ class ExpectedCalibrationError(_RowMetric):
     0.25
     """
 
+    _settings = ("from_logits", "n_bins")
+
     def __init__(
         self,
         *,
@@ -128,51 +136,15 @@ class ExpectedCalibrationError(_RowMetric):
         name: str = "ece",
         dtype: str | None = None,
     ) -> None:
-        super().__init__(from_logits, name, dtype)
-        self.n_bins = check_count("n_bins", n_bins)
-        self.gaps = self.add_variable((self.n_bins,), "zeros", name="gaps")
+        super().__init__((check_count("n_bins", n_bins),), from_logits, name, dtype)
+        self.n_bins = int(n_bins)
         # Rounded down, so that comparing in float32 gives the same bins as in float64.
         exact = np.arange(1, n_bins) / n_bins
         rounded = exact.astype(self.dtype)
         self._edges = np.where(rounded > exact, np.nextafter(rounded, -rounded), rounded)
 
-    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
-        """Add a batch.
-
-        Parameters
-        ----------
-        y_true : tensor of shape (N,) or (N, 1), or one-hot
-            The true classes.
-        y_pred : tensor of shape (N, K), (N, 1) or (N,)
-            The model's outputs.
-        sample_weight : tensor of shape (N,) or None, default=None
-            None weighs all rows equally.
-        """
-        targets, proba, weights = self._read(y_true, y_pred, sample_weight)
+    def _terms(self, targets: Tensor, proba: Tensor) -> Tensor:
         confidence = ops.max(proba, axis=1, keepdims=True)
         happened = ops.take_along_axis(targets, ops.argmax(proba, axis=1)[:, None], axis=1)
         bins = ops.sum(ops.cast(confidence > self._edges, "int32"), axis=1)
-        gaps = weights[:, None] * (happened - confidence)
-        self.gaps.assign_add(
-            ops.sum(gaps * ops.one_hot(bins, self.n_bins, dtype=self.dtype), axis=0)
-        )
-
-    def result(self) -> Tensor:
-        """The ECE over the batches so far.
-
-        Returns
-        -------
-        scalar tensor
-            0 before the first batch.
-        """
-        return ops.divide_no_nan(ops.sum(ops.abs(self.gaps)), self.total_weight)
-
-    def get_config(self) -> dict[str, Any]:
-        """What Keras needs to make it again.
-
-        Returns
-        -------
-        dict
-            The constructor's arguments.
-        """
-        return super().get_config() | {"n_bins": self.n_bins}
+        return (happened - confidence) * ops.one_hot(bins, self.n_bins, dtype=self.dtype)

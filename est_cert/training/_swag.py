@@ -9,16 +9,14 @@ from numpy.typing import ArrayLike
 
 from est_cert._base.files import PathLike
 from est_cert._base.progress import say
+from est_cert._keras.frozen import learning_batch_norms
 from est_cert._keras.graph import check_model
 from est_cert.methods import SWAG, SWAGModel, SWAGPosterior, SWAGSchedule
-from est_cert.training._examples import Examples
-from est_cert.training._feed import batch_sizes
 from est_cert.training._fitter import Fitter
-from est_cert.training._progress import lasting_seed
 from est_cert.training._recipe import Recipe
-from est_cert.training._task import ClassWeight
+from est_cert.training._task import ClassWeight, TaskData
 
-_BATCH_NORM_ROWS, _BATCH_SIZE = 2048, 64
+_BATCH_NORM_ROWS = 2048
 _SETTLED_RATIO, _SETTLED_GAP = (
     1.2,
     0.03,
@@ -98,9 +96,7 @@ def train_swag(
     >>> swag.posterior.n_snapshots
     2
     """
-    recipe, seed = recipe or Recipe(), lasting_seed(checkpoint_dir, seed)
-    if validation_data is not None and not recipe.patience:
-        raise ValueError("validation_data serves early stopping, so give the recipe a patience.")
+    recipe = recipe or Recipe()
     swag = SWAG(start_epoch=recipe.epochs // 2 if start_epoch is None else start_epoch, rank=rank)
     if recipe.epochs < swag.start_epoch + 2:
         raise ValueError(
@@ -112,15 +108,20 @@ def train_swag(
     def schedule_for(steps: int) -> SWAGSchedule:
         return SWAGSchedule(*rates, start_epoch=swag.start_epoch, steps_per_epoch=steps)
 
-    options = (validation_data, class_weight, checkpoint_dir, from_logits, seed)
-    fitter = Fitter((x, y), recipe, *options, schedule_for)
-    fitter.fit(model := check_model(model), seed, "Training SWAG" * progress, swag)
+    data = TaskData(x, y, validation_data, class_weight, from_logits)
+    fitter = Fitter(data, recipe, checkpoint_dir, seed, schedule_for)
+    fitter.fit(model := check_model(model), seed := fitter.seed, "Training SWAG" * progress, swag)
+    images = None
+    if learning_batch_norms(model):
+        examples = fitter.task_of(model).training
+        sizes = [n_rows := min(examples.n_rows, _BATCH_NORM_ROWS), examples.n_rows - n_rows]
+        images = next(examples.shuffled(sizes, np.random.default_rng(seed)))[0]
     losses = model.history.history["loss"][-swag.n_snapshots :]
     return SWAGModel(
         model,
         swag.posterior if keep_descent else _settled_posterior(swag, losses),
         n_samples=n_samples,
-        batch_norm_data=_SomeImages(fitter.task_of(model).training, seed),
+        batch_norm_data=images,
         seed=seed,
         from_logits=from_logits,
     )
@@ -142,19 +143,3 @@ def _settled_posterior(swag: SWAG, losses: list[float]) -> SWAGPosterior:
         return posterior
     # The one before the last is half trained too, so it gives only the spread.
     return replace(posterior, mean=posterior.mean + posterior.deviations[-1])
-
-
-class _SomeImages(keras.utils.PyDataset):
-    """Random training images, read only if batch norm needs them, and then once and in order."""
-
-    def __init__(self, examples: Examples, seed: int) -> None:
-        super().__init__()
-        sizes = batch_sizes(examples.n_rows, _BATCH_SIZE)
-        self.batches = examples.shuffled(sizes, np.random.default_rng(seed))
-        self.n_batches = min(len(sizes), _BATCH_NORM_ROWS // _BATCH_SIZE)
-
-    def __len__(self) -> int:
-        return self.n_batches
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return next(self.batches)[0]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -12,15 +12,7 @@ from est_cert._base.arguments import check_choice, check_number
 from est_cert._base.progress import progress_bar
 from est_cert._keras.inference import Inference
 from est_cert._keras.prefetch import one_ahead
-from est_cert.training._examples import (
-    Batch,
-    Examples,
-    Rows,
-    Stream,
-    n_outputs_of,
-    on_disk,
-    open_examples,
-)
+from est_cert.training._examples import Batch, Examples, Rows, n_outputs_of, on_disk, open_examples
 
 _VALIDATION_SHARE, _SCREENED_ROWS = 0.1, 2048
 _SMALLEST_PROBABILITY = 1e-30
@@ -35,31 +27,6 @@ class Task:
     class_weights: np.ndarray
     n_outputs: int
     from_logits: bool
-
-    @classmethod
-    def open(
-        cls,
-        model: keras.Model,
-        data: tuple[Any, Any],
-        validation_data: Any,
-        class_weight: ClassWeight,
-        from_logits: bool,
-        hold_out_seed: int | None,
-    ) -> "Task":
-        """With a ``hold_out_seed``, missing validation images are taken from the training ones."""
-        training, validation = open_examples(*data, model), None
-        if validation_data is not None:
-            is_pair = isinstance(validation_data, tuple | list)
-            if is_pair and len(validation_data) != 2:
-                raise ValueError(
-                    "validation_data must be (images, labels), a folder or a data set."
-                )
-            x, y = validation_data if is_pair else (validation_data, None)
-            validation = open_examples(x, y, model, training.class_names)
-        elif hold_out_seed is not None:
-            training, validation = _held_out(training, hold_out_seed)
-        weights = _weights(class_weight, training.counts)
-        return cls(training, validation, weights, n_outputs_of(model, training.first), from_logits)
 
     @property
     def loss(self) -> keras.Loss:
@@ -106,9 +73,35 @@ class Task:
         return float(loss / weight), float(n_right / n_rows)
 
 
+class TaskData(NamedTuple):
+    """A task as the user gave it. What its images and classes are depends on the model."""
+
+    x: Any
+    y: Any
+    validation_data: Any
+    class_weight: ClassWeight
+    from_logits: bool
+
+    def open(self, model: keras.Model, hold_out_seed: int | None) -> Task:
+        """With a ``hold_out_seed``, missing validation images are taken from the training ones."""
+        training, validation = open_examples(self.x, self.y, model), None
+        if (given := self.validation_data) is not None:
+            pair = given if isinstance(given, tuple | list) else (given, None)
+            if len(pair) != 2:
+                raise ValueError(
+                    "validation_data must be (images, labels), a folder or a data set."
+                )
+            validation = open_examples(pair[0], pair[1], model, training.class_names)
+        elif hold_out_seed is not None:
+            training, validation = _held_out(training, hold_out_seed)
+        weights = _weights(self.class_weight, training.counts)
+        n_outputs = n_outputs_of(model, training.first)
+        return Task(training, validation, weights, n_outputs, self.from_logits)
+
+
 def _held_out(examples: Examples, seed: int) -> tuple[Rows, Rows]:
     n_rows = examples.n_rows
-    if isinstance(examples, Stream) or not (n_held := int(_VALIDATION_SHARE * n_rows)):
+    if not isinstance(examples, Rows) or not (n_held := int(_VALIDATION_SHARE * n_rows)):
         raise ValueError(
             "The recipe's patience needs validation_data. Without it a tenth of the images is held "
             "out, but only of a folder or an array with at least ten."

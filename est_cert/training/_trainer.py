@@ -11,6 +11,7 @@ from keras import ops
 
 from est_cert._base.progress import Advance
 from est_cert._keras.device import device_name, is_out_of_memory, n_replicas
+from est_cert._keras.frozen import learning_batch_norms
 from est_cert._keras.graph import all_layers, allows_xla
 from est_cert._keras.inference import Inference, Tensor
 from est_cert.networks import fast_on_cpu
@@ -116,10 +117,7 @@ class Trainer:
             )
 
     def _can_halve(self, batch_size: int) -> bool:
-        has_norm = any(
-            isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-            for layer in all_layers(self.network)
-        )
+        has_norm = bool(learning_batch_norms(self.network))
         n_rows = batch_size / self._n_parts / n_replicas()
         return n_rows >= 2 * _FEWEST_FOR_BATCH_NORM if has_norm else n_rows > 1
 

@@ -12,8 +12,10 @@ X = digits().test.x[:10]
 def test_probabilities_are_averaged_and_not_logits():
     models = [small_cnn(seed, activation=None, n_outputs=1) for seed in range(2)]
     expected = np.mean([expit(model.predict(X, verbose=0)) for model in models], axis=0)
+    ensemble = DeepEnsemble(models, from_logits=True)
+    np.testing.assert_allclose(ensemble.predict(X), expected, atol=1e-6)
     np.testing.assert_allclose(
-        DeepEnsemble(models, from_logits=True).predict(X), expected, atol=1e-6
+        ensemble.to_graph(lambda model, _: model(X, training=False)), expected, atol=1e-6
     )
 
 

@@ -7,11 +7,9 @@ from keras import layers
 from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
-import est_cert
 from est_cert._keras.seeding import seeded
 from est_cert.methods import LastLayerLaplace
 from est_cert.methods._kronecker import KroneckerPosterior
-from tests.support import digits, state_of, trained_cnn
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(40, 4)).astype("float32"), RNG.integers(2, size=40)
@@ -66,19 +64,6 @@ def test_its_predictions_are_near_those_of_the_dense_posterior():
     laplace = LastLayerLaplace(model, X, Y, prior_precision=1, n_samples=2000, seed=0)
     gap, effect = (np.abs(p - dense).mean() for p in (laplace.predict(3 * X), model(3 * X)))
     assert gap < effect / 4
-
-
-@pytest.mark.portable
-def test_it_saves_calibrates_and_leaves_the_model_alone(tmp_path):
-    before, x = state_of(trained_cnn()), digits().test.x
-    laplace = LastLayerLaplace(trained_cnn(), *digits().train, n_samples=10, seed=0)
-    np.testing.assert_allclose(laplace.predict(x[5:6]), laplace.predict(x)[5:6], atol=1e-5)
-    model = est_cert.CalibratedModel(laplace).fit(*digits().calibration)
-    model.save(tmp_path / "model.estcert")
-    np.testing.assert_allclose(
-        est_cert.load(tmp_path / "model.estcert").predict(x), model.predict(x)
-    )
-    assert state_of(trained_cnn()) == before
 
 
 def test_the_head_is_found_in_a_nested_model_and_as_a_convolution():

@@ -27,4 +27,7 @@ def test_they_equal_the_array_versions(outputs, y, from_logits, expected):
     found = model.evaluate(outputs, y, batch_size=50, return_dict=True, verbose=0)
     for metric in metrics:
         assert found[metric.name] == pytest.approx(summarize(*expected)[metric.name], abs=1e-6)
+        metric.reset_state()
+        only_some = summarize(*(part[:99] for part in expected))[metric.name]
+        assert float(metric(y, outputs, np.arange(333) < 99)) == pytest.approx(only_some, abs=1e-6)
         assert type(metric).from_config(metric.get_config()).from_logits == from_logits
