@@ -85,7 +85,8 @@ def number_classes(
 ) -> tuple[np.ndarray, list[str] | None]:
     """Each text's output, and the class names, which by default are in alphabetical order."""
     texts = [composed(label) for label in np.ravel(labels)]
-    names = [name for name, _ in Counter(texts).most_common()][::-1]  # the usual spelling last
+    counts = Counter(texts)
+    names = sorted(counts, key=lambda name: (counts[name], name))  # the usual spelling last
     numbers = [int(name) for name in map(folded, names) if name.isdecimal()]
     if may_be_indices and len(numbers) == len(names) and -1 in find(names, class_names or []):
         return np.array([*map(dict(zip(names, numbers)).get, texts)]), class_names

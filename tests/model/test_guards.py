@@ -141,7 +141,7 @@ def test_weights_reach_the_calibrator_or_are_refused():
         assert model.evaluate(*arguments, **options) == {"total": weights.sum()}
     with pytest.warns(UserWarning, match="count alike"):
         model.estimate_accuracy(data)
-    with pytest.raises(ValueError, match="weights, but the method 'surrogate' can't"):
+    with pytest.raises(ValueError, match="'surrogate' can't use weights"):
         CalibratedModel(trained_cnn(), method="surrogate", corruption="rotation").fit(data)
 
 
