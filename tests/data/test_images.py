@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from est_cert.data import open_images
+from est_cert.data import open_images, read_some_labels
 
 
 def save(image, path, **options):
@@ -230,3 +230,25 @@ def test_tags_in_one_cell(flat, names, both, first):
     )
     images = flat(table, class_names=names, multi_label=True)
     assert images.labels.tolist() == [[1, 1], [1, 0], [0, 0]]
+
+
+def test_a_files_rows_add_up_to_its_labels(flat):
+    images = flat("file,label\n01.png,a\n02.png,b\n01.png,b\n", multi_label=True)
+    assert images.labels.tolist() == [[1, 1], [0, 1]]
+
+
+def test_some_labels_need_names_that_tell_the_files_apart(tmp_path):
+    (path := tmp_path / "some.csv").write_text("file,label\n1.png,DOG\n2.png,\n")
+    assert read_some_labels(path, ["0.png", "a/1.png", "2.png"], ["cat", "dog"]).tolist() == [
+        -1,
+        1,
+        -1,
+    ]
+    with pytest.raises(ValueError, match="more than one file"):
+        read_some_labels(path, ["a/1.png", "b/1.png"], ["cat", "dog"])
+
+
+def test_colours_turn_grey_as_in_pillow():
+    x = np.random.default_rng(0).integers(256, size=(1, 5, 5, 3), dtype=np.uint8)
+    grey = open_images((x, [0])).read((5, 5, 1))[0, ..., 0]
+    np.testing.assert_allclose(grey, np.asarray(Image.fromarray(x[0]).convert("L"), int), atol=1)

@@ -301,3 +301,12 @@ def test_a_multi_label_head_is_scored_by_its_labels_names(tmp_path):
         read_predictions(written(tmp_path, ours))
     np.savez(tmp_path / "p.npz", y=marks, logits=Z)
     assert read_predictions(tmp_path / "p.npz").summarize() == expected
+
+
+def test_one_hot_labels_and_class_numbers_meet_the_scores_by_position(tmp_path):
+    truth = written(tmp_path, {"file": FILES, **scores("fox cat dog", np.eye(3, dtype=int)[Y])})
+    truth = truth.rename(tmp_path / "truth.csv")
+    found = read_predictions(written(tmp_path, {"file": FILES, **NUMBERED}), labels=truth)
+    assert found.y_true.tolist() == Y.tolist()
+    path = written(tmp_path, {"label": said(PETS), "pred": TOP, "confidence": SURE})
+    assert read_predictions(path, class_names=PETS.split()).y_true.tolist() == (Y == TOP).tolist()
