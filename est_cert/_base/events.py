@@ -4,13 +4,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.class_names import class_indices, column_names, in_class_order
 from est_cert._base.inputs import check_labels, check_probabilities, check_weights
 
 Pair = tuple[np.ndarray, np.ndarray]
 Weights = np.ndarray | None  # None counts every row once
 
 
+def matched(y_true: ArrayLike, y_proba: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
+    """Where the probabilities are a DataFrame, labels meet its columns by name."""
+    if names := column_names(y_proba := in_class_order(y_proba, None)):
+        return class_indices(y_true, names, "y_true"), y_proba
+    return in_class_order(y_true, None), y_proba
+
+
 def checked(y_true: ArrayLike, y_proba: ArrayLike) -> Pair:
+    y_true, y_proba = matched(y_true, y_proba)
     proba = check_probabilities(y_proba, "y_proba")
     return check_labels(y_true, proba.shape, "y_true"), proba
 

@@ -36,6 +36,9 @@ class GraphOutputs:
         self.is_top = self._is_largest(self._is_largest(logits) * ranks)
         self._proba: dict[float, Tensor] = {}
 
+    def with_logits(self, logits: Tensor) -> "GraphOutputs":
+        return GraphOutputs(self.keras, logits, self.pixel_statistics, self.prefix, self.features)
+
     def label(self, index: int) -> "GraphOutputs":
         """One sigmoid of a multi-label head, whose ``logits`` are each label's log-odds."""
         odds = self.logits[:, index : index + 1]

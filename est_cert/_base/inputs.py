@@ -1,11 +1,12 @@
 """Checks of labels, probabilities and logits. Each error names the cause and the first bad row."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.rounding import sums_to_one
 
 # float64 gets float32's allowance: it usually holds the outputs of a float32 network.
 _ROUNDING = {"float16": 4e-3, "bfloat16": 2e-2}
@@ -66,40 +67,35 @@ def check_logits(values: ArrayLike, name: str) -> np.ndarray:
 
 
 def check_probabilities(values: ArrayLike, name: str, *, logits_advice: str = "") -> np.ndarray:
-    """Return float32 or float64 probabilities, copied only if rounding has to be undone."""
+    """Return float32 or float64 probabilities. Rounded ones stay as they were written."""
     given = _as_scores(values, name)
-    tolerance = _ROUNDING.get(given.dtype.name, _SINGLE_ROUNDING)
-    proba = _as_float(given)
-
-    def extremes(rows: slice) -> tuple[float, float, float]:
-        block = proba[rows]
-        sum_error = np.abs(np.einsum("nk->n", block) - 1).max() if block.ndim == 2 else 0.0
-        return -block.min(), block.max() - 1, sum_error
-
-    with np.errstate(all="ignore"):
-        excess = np.max(map_blocks(extremes, row_blocks(len(proba), proba[0].size)), axis=0)
-    if not (excess <= tolerance).all():
-        _explain(proba, name, tolerance, logits_advice or "If these are logits, apply a softmax.")
-    if excess[:2].max() > 0:
-        proba = np.clip(proba, 0, 1)
-    if tolerance > _SINGLE_ROUNDING and proba.ndim == 2:
-        proba = proba / proba.sum(axis=1, keepdims=True)
-    return proba
+    proba = _within_0_and_1(given, name, logits_advice or "If these are logits, apply a softmax.")
+    if proba.ndim == 1:
+        return proba
+    blocks = map_blocks(lambda rows: sums_to_one(proba[rows]), row_blocks(*proba.shape))
+    if not (are_fine := np.concatenate(blocks)).all():
+        row = are_fine.argmin()
+        raise ValueError(
+            f"Each row of {name} must sum to 1, but row {row} sums to {proba[row].sum():.6g}. "
+            + _MULTI_LABEL_ADVICE  # logits would hardly all lie from 0 to 1
+        )
+    return proba / proba.sum(axis=1, keepdims=True) if given.dtype.name in _ROUNDING else proba
 
 
-def _explain(proba: np.ndarray, name: str, tolerance: float, advice: str) -> NoReturn:
+def _within_0_and_1(given: np.ndarray, name: str, advice: str) -> np.ndarray:
+    """Copied only if a value is a rounding error outside."""
+    proba, tolerance = _as_float(given), _ROUNDING.get(given.dtype.name, _SINGLE_ROUNDING)
+    blocks = row_blocks(len(proba), proba[0].size)
+    excess = np.max(map_blocks(lambda rows: (-proba[rows].min(), proba[rows].max() - 1), blocks))
+    if excess <= tolerance:
+        return np.clip(proba, 0, 1) if excess > 0 else proba
     _require_finite(proba, name)
     outside = (proba < -tolerance) | (proba > 1 + tolerance)
-    if outside.any():
-        raise ValueError(
-            f"{name} must hold probabilities from 0 to 1, but row {_first_row(outside)} holds "
-            f"{proba[outside][0]:.6g}. {advice}"
-        )
-    sums = np.einsum("nk->n", proba)
-    row = _first_row(np.abs(sums - 1) > tolerance)
+    if proba.ndim == 2 and proba.min() >= 0 and sums_to_one(proba / 100).all():
+        advice = "They look like percentages: divide them by 100."
     raise ValueError(
-        f"Each row of {name} must sum to 1, but row {row} sums to {sums[row]:.6g}. "
-        + _MULTI_LABEL_ADVICE  # logits would hardly all lie from 0 to 1
+        f"{name} must hold probabilities from 0 to 1, but row {_first_row(outside)} holds "
+        f"{proba[outside][0]:.6g}. {advice}"
     )
 
 
@@ -112,11 +108,8 @@ def as_label_columns(values: ArrayLike, name: str) -> np.ndarray:
 
 def check_sigmoids(values: ArrayLike, name: str, *, logits_advice: str = "") -> np.ndarray:
     """(N, L) probabilities of labels that don't exclude each other."""
-    given = as_label_columns(values, name)
-    proba, tolerance = _as_float(given), _ROUNDING.get(given.dtype.name, _SINGLE_ROUNDING)
-    if not -tolerance <= proba.min() <= proba.max() <= 1 + tolerance:
-        _explain(proba, name, tolerance, logits_advice or "If these are logits, apply a sigmoid.")
-    return np.clip(proba, 0, 1)
+    advice = logits_advice or "If these are logits, apply a sigmoid."
+    return _within_0_and_1(as_label_columns(values, name), name, advice)
 
 
 def check_label_columns(values: ArrayLike, scores_shape: tuple[int, ...], name: str) -> np.ndarray:
@@ -188,6 +181,7 @@ def check_labels(values: ArrayLike, scores_shape: tuple[int, ...], name: str) ->
             f"{name} must hold labels from 0 to {n_classes - 1} for {n_classes} classes, but row "
             f"{row} holds {int(labels[row])}."
             + (" If they are numbered from 1, subtract 1." if from_one else "")
+            + (" If -1 means not labelled, leave those rows out." if lowest == -1 else "")
         )
     return labels.astype(np.intp, copy=False)
 

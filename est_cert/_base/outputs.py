@@ -1,14 +1,14 @@
 """A classifier's checked outputs, in whichever form a calibrator needs them."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.class_names import class_indices, in_class_order
 from est_cert._base.features import Features, check_features
 from est_cert._base.inputs import (
     as_label_columns,
@@ -20,6 +20,7 @@ from est_cert._base.inputs import (
     check_sigmoids,
 )
 from est_cert._base.options import option
+from est_cert._base.rounding import sums_to_one
 
 # Just below every positive float32, so that an underflowed probability has a finite logit.
 PROBABILITY_FLOOR = 1e-45
@@ -27,7 +28,7 @@ PROBABILITY_FLOOR = 1e-45
 DOUBT_FLOOR = 1e-30
 # The logarithm of the smallest probability that float32 runtimes don't flush to 0.
 LOWEST_GRAPH_LOGIT = -87.0
-# Fewer logits of a sigmoid could all lie from 0 to 1 by chance.
+# Fewer different logits could all lie from 0 to 1 by chance.
 _TELLING_VALUES = 20
 
 
@@ -46,8 +47,6 @@ class Outputs:
     multi_label: bool = False
     features: tuple[np.ndarray, ...] = ()  # each (N, D): the network's own, then any witnesses'
     foreignness: np.ndarray | None = None  # (N,), where the features were too large to keep
-    # Not empty once `warn_if_probabilities` has looked. Slices share it.
-    _doubted: list[bool] = field(default_factory=list, repr=False)
 
     @classmethod
     def read(
@@ -70,7 +69,23 @@ class Outputs:
         if values.ndim == 1:
             values = values.astype(np.float64)
             values = np.stack([np.zeros_like(values) if from_logits else 1 - values, values], 1)
+        elif not from_logits:
+            values = unrounded(values)
         return cls(values, bool(from_logits), given.shape)
+
+    @classmethod
+    def of_user(
+        cls, scores: "Scores", from_logits: bool, *, multi_label: bool = False
+    ) -> "Outputs":
+        """As `read`, where only the user's word says that they are logits."""
+        outputs = cls.read(scores, from_logits, multi_label=multi_label)
+        if from_logits and outputs is not scores and outputs.look_like_probabilities():
+            raise ValueError(
+                "The scores are read as logits, but look like probabilities: all lie from 0 to 1. "
+                "A second softmax or sigmoid gives wrong results, so leave out "
+                f"{option('from_logits', True)}."
+            )
+        return outputs
 
     def __len__(self) -> int:
         return len(self.values)
@@ -103,21 +118,23 @@ class Outputs:
     def labels(self) -> Iterator["Outputs"]:
         """Each sigmoid of a multi-label head."""
         for column in self.values.T:
-            yield replace(Outputs.read(column, self.are_logits), _doubted=[True])
+            yield Outputs.read(column, self.are_logits)
 
     def checked_labels(self, y: ArrayLike, name: str = "y") -> np.ndarray:
         """Class indices (N,), or zeros and ones (N, L) for a multi-label head."""
         check = check_label_columns if self.multi_label else check_labels
         return check(y, self.values.shape, name)
 
-    def partial_labels(self, y: ArrayLike | None) -> np.ndarray | None:
+    def partial_labels(
+        self, y: ArrayLike | None, class_names: Sequence[str] | None = None
+    ) -> np.ndarray | None:
         """As `checked_labels`, with -1 for a row that has none. None if there are none at all."""
         if y is None:
             return None
-        given = as_numbers(y, "y")
+        given = as_numbers(_with_gaps_marked(y, class_names), "y")
         is_missing = (given == -1).reshape(len(given), -1).all(axis=1)
         filled = given.copy()
-        filled[is_missing] = 0 if given[0].size == 1 else np.arange(given[0].size) == 0
+        filled[is_missing] = np.arange(given[0].size) == 1  # any valid label
         labels = self.checked_labels(filled)
         labels[is_missing] = -1
         return None if is_missing.all() else labels
@@ -130,25 +147,18 @@ class Outputs:
             )
 
     def warn_if_probabilities(self) -> None:
-        """Warn, once for these outputs, if they were called logits but look like probabilities."""
-        if not self.are_logits or self._doubted:
-            return
-        self._doubted.append(True)
-        if self[:_TELLING_VALUES].look_like_probabilities() and self.look_like_probabilities():
-            warnings.warn(
-                "The scores are read as logits, but look like probabilities: all lie from 0 to 1. "
-                "A second softmax or sigmoid gives wrong results. If they are probabilities, "
-                f"leave out {option('from_logits', True)}.",
-                stacklevel=1,  # one place, so that Python doesn't repeat it for every caller
+        if self.are_logits:
+            Outputs.of_user(
+                self.values[:, 1] if self.is_sigmoid else self.values,
+                True,
+                multi_label=self.multi_label,
             )
 
     def look_like_probabilities(self) -> bool:
-        values = self.values[:, -1] if self.is_sigmoid else self.values
-        if values.min() < 0 or values.max() > 1:
+        values = self.values[:1000, -1] if self.is_sigmoid else self.values[:1000]
+        if values.min() < 0 or values.max() > 1 or len(np.unique(values)) < _TELLING_VALUES:
             return False
-        if self.is_sigmoid or self.multi_label:
-            return values.size >= _TELLING_VALUES
-        return len(values) >= _TELLING_VALUES or np.allclose(values.sum(axis=1), 1, atol=0.02)
+        return self.is_sigmoid or self.multi_label or bool(sums_to_one(values).all())
 
     def _require_one_label(self) -> None:
         if self.multi_label:
@@ -227,10 +237,26 @@ def logits_advice() -> str:
     return f"If these are logits, set {option('from_logits', True)}."
 
 
+def _with_gaps_marked(y: ArrayLike, class_names: Sequence[str] | None) -> np.ndarray:
+    """Labels as numbers, with -1 in place of None, NaN, pandas' NA and empty text."""
+    import pandas as pd
+
+    cells = np.asarray(in_class_order(y, class_names), dtype=object)
+    is_known = ~pd.isna(cells)
+    is_known[is_known] = (cells[is_known] != -1) & (cells[is_known] != "")
+    marked = np.full(cells.shape, -1.0)
+    marked[is_known] = class_indices(cells[is_known].tolist(), class_names)
+    return marked
+
+
 def unrounded(rows: np.ndarray) -> np.ndarray:
-    """Make rows sum to 1 again where a half-precision softmax left them a little off."""
+    """Make those rows sum to 1 again that rounding left off. One of zeros becomes even."""
     sums = np.einsum("nk->n", rows)[:, None]
-    return rows / sums if rows.shape[1] > 1 and 1e-5 < np.abs(sums - 1).max() < 0.02 else rows
+    if rows.shape[1] == 1 or not (is_off := np.abs(sums - 1) > 1e-5).any():
+        return rows
+    is_off &= sums_to_one(rows)[:, None]
+    rows = np.where(is_off & (sums == 0), 1 / rows.shape[1], rows)
+    return rows / np.where(is_off & (sums > 0), sums, 1)
 
 
 def log_of(proba: np.ndarray) -> np.ndarray:

@@ -1,12 +1,19 @@
 """Accuracy, estimated without labels or with a few."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 
 import numpy as np
 
+from est_cert._base.events import Weights
+from est_cert._base.saving import Saved
+
 Z_95 = 1.96
 USABLE_WIDTH = 0.2  # a wider interval settles few decisions
+_KOLMOGOROV_99 = 1.63
+_NEGLIGIBLE_DISTANCE = 0.01
+_ERROR_PER_DISTANCE = 1.5
+_UNSEEN_MISTAKES = 4  # about as many as rows without one can hide, at 97.5%
 
 
 @dataclass(frozen=True)
@@ -24,14 +31,19 @@ class AccuracyEstimate:
     accuracy: float
     low: float
     high: float
+    _most_labels: InitVar[float] = math.inf  # that it may ask for; no field, so it stays a triple
+
+    def __post_init__(self, _most_labels: float) -> None:
+        vars(self)["_most_labels"] = _most_labels
 
     @property
     def labels_needed(self) -> int:
-        """About how many labelled images would narrow the interval to 20 points; 0 if it is."""
+        """About how many labels would narrow it to 20 points; 0 if it is, or rests on labels."""
         if self.high - self.low <= USABLE_WIDTH:
             return 0
         nearest_half = min(max(0.5, self.low), self.high)  # what labels alone need, at the worst
-        return math.ceil(nearest_half * (1 - nearest_half) * (2 * Z_95 / USABLE_WIDTH) ** 2)
+        needed = nearest_half * (1 - nearest_half) * (2 * Z_95 / USABLE_WIDTH) ** 2
+        return math.ceil(min(needed, vars(self)["_most_labels"]))
 
     def __float__(self) -> float:
         return self.accuracy
@@ -41,9 +53,43 @@ class AccuracyEstimate:
         if not self.labels_needed:
             return text
         return (
-            f"{text}, which is too wide to settle much: at most {self.labels_needed} labelled "
+            f"{text}, which is too wide to settle much: about {self.labels_needed} labelled "
             f"images would bring it within {USABLE_WIDTH * 50:g} points either way"
         )
+
+
+@dataclass(frozen=True, eq=False)
+class DoubtProfile(Saved):
+    """How the doubts of the fit were spread, against which a batch's can show a shift."""
+
+    key, saved_fields = "doubt_profile", ("edges", "shares", "n_rows")
+
+    edges: np.ndarray
+    shares: np.ndarray  # of the rows, up to each edge
+    n_rows: float  # that the weighted rows are worth
+
+    @classmethod
+    def fit(cls, doubt: np.ndarray, weights: Weights) -> "DoubtProfile":
+        counts = np.ones(len(doubt)) if weights is None else weights
+        quantiles = np.quantile(doubt, np.linspace(0, 1, 21), weights=counts, method="inverted_cdf")
+        # On either side of each, so that a runtime's rounding doesn't move a tie across it.
+        edges = np.unique(np.outer(quantiles, [0.999, 1.001]))
+        return cls(
+            edges, _shares_up_to(edges, doubt, counts), counts.sum() ** 2 / (counts @ counts)
+        )
+
+    def error(self, doubt: np.ndarray) -> float:
+        """How far off the mean confidence may be, beyond chance. Under a shift, a rule of thumb."""
+        distance = np.abs(_shares_up_to(self.edges, doubt) - self.shares).max()
+        by_chance = _KOLMOGOROV_99 * math.sqrt(1 / self.n_rows + 1 / len(doubt))
+        if distance <= by_chance + _NEGLIGIBLE_DISTANCE:
+            return _UNSEEN_MISTAKES / self.n_rows
+        return USABLE_WIDTH + _ERROR_PER_DISTANCE * float(distance)
+
+
+def _shares_up_to(edges: np.ndarray, values: np.ndarray, weights: Weights = None) -> np.ndarray:
+    totals = np.bincount(np.searchsorted(edges, values), weights, len(edges) + 1).cumsum()
+    return totals[:-1] / totals[-1]
 
 
 def sampling_estimate(
@@ -60,24 +106,34 @@ def sampling_estimate(
     # Half a row more, because an observed accuracy moves in whole rows.
     reach = math.hypot(Z_95 * math.sqrt(variance), model_error) + 0.5 / n_rows
     low, high = sorted((mean, mean + misfit))
-    return AccuracyEstimate(mean, max(0.0, low - reach), min(1.0, high + reach))
+    return AccuracyEstimate(mean, max(0.0, low - reach), min(1.0, high + reach), n_rows)
 
 
 def labelled_estimate(
     confidence: np.ndarray, of_labelled: np.ndarray, correct: np.ndarray
 ) -> AccuracyEstimate:
-    """The mean confidence, corrected by its error on some rows that were labelled at random.
+    """The mean confidence, corrected by its error on some of its rows, labelled at random.
 
     From Angelopoulos et al., "Prediction-Powered Inference". The interval is valid however poor the
     confidence is, and narrow if it is good. As in their "PPI++", a poor one is given less weight.
     """
-    n_labelled, deviations = len(correct), of_labelled - of_labelled.mean()
+    n_rows, n_labelled = len(confidence), len(correct)
+    deviations, correct = of_labelled - of_labelled.mean(), correct.astype(np.float64)
     # Drawn towards 1, since a few labels say little about the best weight.
     weight = float(np.clip((deviations @ correct + 1) / (deviations @ deviations + 1), 0, 1))
-    errors = correct - weight * of_labelled
-    mean = float(np.clip(weight * confidence.mean() + errors.mean(), 0, 1))
-    # As in Wilson's interval, a few labels without a surprise don't rule surprises out.
-    squares = n_labelled * errors.var() + Z_95**2 / 4
-    variance = squares / max(1, n_labelled - 1) / n_labelled
-    reach = Z_95 * math.sqrt(variance + weight**2 * confidence.var() / len(confidence))
-    return AccuracyEstimate(mean, max(0.0, mean - reach), min(1.0, mean + reach))
+    errors = correct - correct.mean() - weight * deviations
+    variance = float(errors @ errors) / max(1, n_labelled - 1)
+    mean = correct.mean() + weight * (confidence.mean() - of_labelled.mean())
+
+    def reach(outcome: np.ndarray, sign: int) -> float:
+        """As in Wilson's interval, the variance is that at its end, where outcomes have turned."""
+        growth = 1 - 2 * sign * float(errors @ outcome) / max(outcome.sum(), 1)
+        scale = n_labelled / Z_95**2 + 1
+        reach = (growth + math.sqrt(growth**2 + 4 * scale * variance)) / (2 * scale)
+        return reach + 0.25 / n_labelled  # which fills the dips in Wilson's coverage
+
+    # Only the rows without a label are in doubt.
+    limits = correct.sum() / n_rows, (correct.sum() + n_rows - n_labelled) / n_rows
+    mean = np.clip(mean, *limits)
+    low, high = np.clip([mean - reach(correct, 1), mean + reach(1 - correct, -1)], *limits)
+    return AccuracyEstimate(float(mean), float(low), float(high), 0)

@@ -4,30 +4,40 @@ import warnings
 from collections.abc import Mapping
 from importlib import import_module
 from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
 
 from est_cert._base.blocks import map_blocks, row_blocks
-from est_cert._base.events import Weights
-from est_cert._base.features import Features, require_widths
+from est_cert._base.class_names import class_indices, column_names, in_class_order, names_in
+from est_cert._base.events import Weights, weights_of
+from est_cert._base.features import Features, require_widths, sample_rows
 from est_cert._base.files import PathLike
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.inputs import check_weights
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import Saved, is_registered, save
 from est_cert._base.scored import Needs, ShiftKey
-from est_cert.calibration._accuracy import AccuracyEstimate, labelled_estimate, sampling_estimate
+from est_cert.calibration._accuracy import (
+    AccuracyEstimate,
+    DoubtProfile,
+    labelled_estimate,
+    sampling_estimate,
+)
+from est_cert.calibration._rows import RowHooks
+from est_cert.calibration._zeros import Zeros
 from est_cert.metrics import summarize, summarize_confidence
+
+if TYPE_CHECKING:
+    from est_cert.calibration import ConformalSets
 
 Shifted = dict[ShiftKey, Outputs]
 MIN_BATCH = 10  # with fewer, one odd image would pass for a shift
-CONFIDENCE_MARGIN = 1e-12  # how far a confidence stays from 0 and 1
-CHANCE_MARGIN = 1e-5  # how far, as a share of 1/K, a row's top entry stays above 1/K
-_FLOAT32_MARGIN = 1e-7
+_PROFILE_ROWS = 5000
 _ABILITIES = {
     "adapts": "adapt to a batch",
     "detects_shift": "tell whether a batch has shifted",
@@ -39,10 +49,10 @@ _ABILITIES = {
     "takes_shifted": "learn from corrupted images",
 }
 # These have a default in the class, and are saved only by an instance that has its own.
-_OPTIONAL_FIELDS = ("keeps_class",)
+_OPTIONAL_FIELDS = ("keeps_class", "class_names_", "conformal_sets_", "zeros_", "profile_")
 
 
-class Calibrator(Saved, ClassifierMixin, BaseEstimator):
+class Calibrator(RowHooks, Saved, ClassifierMixin, BaseEstimator):
     """The calibrators' base: a scikit-learn classifier of scores, which treats each row alone.
 
     All take the same calls. Each declares what it supports, and is refused the rest by `require`.
@@ -75,6 +85,14 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         The size of the fit.
     misfit_ : float
         The accuracy less the mean confidence, on the rows of the fit.
+    class_names_ : list of str, or None
+        From a DataFrame's columns, or text labels. Later tables and labels are matched to them, and
+        results are in their order.
+    shift_score_, shift_direction_ : float and array, or None
+        Once adapted, if it `detects_shift`: how clearly the batch has moved; and, if it takes
+        features, which way.
+    conformal_sets_ : ConformalSets, or None
+        What ``est-cert calibrate`` keeps with a calibrator of scores.
 
     Examples
     --------
@@ -93,6 +111,12 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
     keeps_class: bool = True
     _multi_label: ClassVar[bool] = False
     n_classes_: int
+    class_names_: list[str] | None = None
+    conformal_sets_: "ConformalSets | None" = None
+    shift_score_: float | None = None
+    shift_direction_: np.ndarray | None = None
+    zeros_: Zeros | None = None
+    profile_: DoubtProfile | None = None
 
     def __init__(self, *, from_logits: bool = False) -> None:
         self.from_logits = from_logits
@@ -184,9 +208,16 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         -------
         self
         """
-        outputs = self._read(scores, features)
-        labels, weights = outputs.checked_labels(y), check_weights(sample_weight, len(outputs))
-        corrupted = self._read_shifted(shifted, outputs)
+        scores = in_class_order(scores, None)
+        outputs, names = self._read(scores, features), column_names(scores) or names_in(y)
+        if names and len(names) != outputs.n_classes:
+            raise ValueError(
+                f"y names {len(names)} classes, but scores has {outputs.n_classes}. "
+                "Number the labels, or give the scores as a DataFrame with a named column for each."
+            )
+        labels = outputs.checked_labels(class_indices(y, names))
+        weights = check_weights(sample_weight, len(outputs))
+        corrupted = self._read_shifted(shifted, outputs, names)
         if self.takes_features:
             self._require_features(outputs)
         if weights is not None and np.ptp(weights):
@@ -195,6 +226,11 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
                 outputs, labels, weights = outputs[kept], labels[kept], weights[kept]
         for name in _OPTIONAL_FIELDS:
             vars(self).pop(name, None)
+        self.class_names_ = names
+        if not (outputs.are_logits or outputs.multi_label):
+            self.zeros_ = Zeros.fit(outputs, labels, weights)
+            outputs = self.zeros_.fill(outputs)
+            corrupted = {key: self.zeros_.fill(one) for key, one in corrupted.items()}
         self._fit(outputs, labels, weights if self.takes_weights else None, corrupted)
         return self._fitted_on(outputs, labels, weights)
 
@@ -222,9 +258,11 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         Calibrator
             It always starts from the fitted state. The original is left as it was.
         """
-        self.require("adapts", *["reclassifies"] * bool(reclassify))
+        self.require("adapts")
+        if reclassify:
+            self.require("reclassifies")
         outputs = self._read_new(scores, features, self.takes_features)
-        if (labels := outputs.partial_labels(y)) is not None:
+        if (labels := outputs.partial_labels(y, self.class_names_)) is not None:
             self.require("learns_from_labels")
         if self.detects_shift and len(outputs) < MIN_BATCH:
             warnings.warn(
@@ -249,7 +287,11 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         -------
         array of shape (N,)
         """
-        outputs = self._read_new(scores, features, self.reads_features and not self.keeps_class)
+        outputs = (
+            self._read_new(scores, features)
+            if self.keeps_class
+            else self._read_rows(scores, features)
+        )
         return self._classes(self._remapped(outputs)).copy()
 
     def predict_confidence(self, scores: Scores, *, features: Features | None = None) -> np.ndarray:
@@ -266,7 +308,7 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
             Strictly between 0 and 1. Under heavy shift it can be below 1/K, which
             `predict_proba` can't express.
         """
-        outputs = self._read_new(scores, features, self.reads_features)
+        outputs = self._read_rows(scores, features)
         return self._bounded_confidence(self._remapped(outputs))
 
     def predict_proba(self, scores: Scores, *, features: Features | None = None) -> np.ndarray:
@@ -284,7 +326,7 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         -------
         array of the same shape as ``scores``
         """
-        outputs = self._remapped(self._read_new(scores, features, self.reads_features))
+        outputs = self._remapped(self._read_rows(scores, features))
         return outputs.finish(self._proba(outputs))
 
     def predict_top_k_confidence(self, scores: Scores) -> np.ndarray:
@@ -316,10 +358,11 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         Returns
         -------
         AccuracyEstimate
-            With labels, its interval is valid under any shift.
+            With labels, its interval is valid under any shift. Without, it widens if the scores
+            show a shift; one that `detects_shift` also corrects for that.
         """
         outputs = self._read_new(scores, features, self.takes_features)
-        return self._estimate(outputs, outputs.partial_labels(y))
+        return self._estimate(outputs, outputs.partial_labels(y, self.class_names_))
 
     def evaluate(
         self,
@@ -344,9 +387,27 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
             As from `est_cert.metrics.summarize`. The calibration errors are those of
             `predict_confidence`.
         """
-        outputs = self._read_new(scores, features, self.reads_features)
+        outputs = self._read_rows(scores, features)
+        labels = outputs.checked_labels(class_indices(y, self.class_names_))
         weights = check_weights(sample_weight, len(outputs))
-        return self._evaluate(outputs, outputs.checked_labels(y), weights)
+        return self._evaluate(outputs, labels, weights)
+
+    def score(self, X: Scores, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The accuracy, as in scikit-learn, but with the labels checked as `evaluate` checks them.
+
+        Parameters
+        ----------
+        X : array
+            The scores.
+        y : array of shape (N,), or one-hot
+        sample_weight : array of shape (N,), optional
+
+        Returns
+        -------
+        float
+        """
+        labels = self._read_new(X).checked_labels(class_indices(y, self.class_names_))
+        return accuracy_score(labels, self.predict(X), sample_weight=sample_weight)
 
     def save(self, path: PathLike) -> None:
         """Write one file, which `est_cert.load` opens without Keras.
@@ -373,7 +434,7 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         """
         if not is_registered(self):  # it may differ from the class whose graph it inherits
             raise ValueError(f"{type(self).__name__} can't be exported: it is not est_cert's own.")
-        return self._graph(outputs)
+        return self._graph(self.zeros_.fill_graph(outputs) if self.zeros_ else outputs)
 
     # The hooks. Their input is checked, and holds only what the subclass declares that it takes.
 
@@ -397,10 +458,14 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         # Means of rows, since the labels of a multi-label head may all go wrong together.
         confidence = judge.predict_confidence(outputs).reshape(len(outputs), -1).mean(axis=1)
         if labels is None:
-            return sampling_estimate(confidence, self.n_rows_, self.misfit_)
+            error = self._model_error(outputs)
+            return sampling_estimate(confidence, self.n_rows_, self.misfit_, error)
         is_known = labels.reshape(len(labels), -1)[:, 0] >= 0
         correct = (judge.predict(outputs) == labels).reshape(len(labels), -1).mean(axis=1)
         return labelled_estimate(confidence, confidence[is_known], correct[is_known])
+
+    def _model_error(self, outputs: Outputs) -> float:
+        return self.profile_.error(outputs.doubt()) if self.profile_ else 0.0
 
     def _evaluate(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> dict[str, float]:
         top, confidence = self.predict(outputs), self.predict_confidence(outputs)
@@ -418,66 +483,6 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
     def _feature_widths(self) -> list[int] | None:
         """The columns in each array of the fit's features."""
         return None
-
-    def _graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
-        outputs = self._remapped_graph(outputs)
-        limits = (_FLOAT32_MARGIN, 1 - _FLOAT32_MARGIN)
-        confidence = outputs.ops.clip(self._confidence_graph(outputs), *limits)
-        return self._proba_graph(outputs, confidence), confidence
-
-    def _remapped(self, outputs: Outputs) -> Outputs:
-        """The outputs whose top class is the prediction. The hooks below get these."""
-        return outputs
-
-    def _remapped_graph(self, outputs: GraphOutputs) -> GraphOutputs:
-        return outputs
-
-    def _classes(self, outputs: Outputs) -> np.ndarray:
-        return outputs.top
-
-    def _confidence(self, outputs: Outputs) -> np.ndarray:
-        raise NotImplementedError
-
-    def _bounded_confidence(self, outputs: Outputs) -> np.ndarray:
-        return np.clip(self._confidence(outputs), CONFIDENCE_MARGIN, 1 - CONFIDENCE_MARGIN)
-
-    def _beliefs(self, outputs: Outputs) -> np.ndarray:
-        """(N, K): each class's chance. Unlike in `predict_proba`, any class may lead."""
-        proba, top_entries = self._proba(outputs), (np.arange(len(outputs)), outputs.top)
-        confidence = self._bounded_confidence(outputs)
-        proba[top_entries] = 0
-        proba *= ((1 - confidence) / np.maximum(proba.sum(axis=1), 1e-300))[:, None]
-        proba[top_entries] = confidence
-        return proba
-
-    def _row_temperature(self) -> float:
-        """The temperature of the rows that `predict_proba` mixes."""
-        return 1.0
-
-    def _proba(self, outputs: Outputs) -> np.ndarray:
-        proba, chance = outputs.proba(self._row_temperature()), 1 / outputs.n_classes
-        top_entries = (np.arange(len(proba)), outputs.top)
-        current = proba[top_entries]
-        wanted = np.maximum(self._bounded_confidence(outputs), chance * (1 + CHANCE_MARGIN))
-        lowering = wanted < current
-        anchor = np.where(lowering, chance, 1.0)
-        kept = (wanted - anchor) / (current - anchor)
-        proba *= kept[:, None]
-        proba += (lowering * (1 - kept) * chance)[:, None]
-        proba[top_entries] = wanted
-        return proba
-
-    def _confidence_graph(self, outputs: GraphOutputs) -> Tensor:
-        raise ValueError(f"{type(self).__name__} can't be exported: it has no graph.")
-
-    def _proba_graph(self, outputs: GraphOutputs, confidence: Tensor) -> Tensor:
-        ops, chance = outputs.ops, 1 / outputs.n_classes
-        proba = outputs.proba(self._row_temperature())
-        current, wanted = outputs.top(proba), ops.maximum(confidence, chance * (1 + CHANCE_MARGIN))
-        # A share of the way to the uniform row, or to the one-hot row; the other share is 0.
-        down = ops.relu(current - wanted) / ops.maximum(current - chance, _FLOAT32_MARGIN)
-        up = ops.relu(wanted - current) / ops.maximum(1 - current, _FLOAT32_MARGIN)
-        return down * chance + (1 - down - up) * proba + up * outputs.is_top
 
     @classmethod
     def _fields(cls, is_fitted: bool) -> list[str]:
@@ -497,13 +502,12 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         return restored
 
     def _read(self, scores: Scores, features: Features | None = None) -> Outputs:
-        outputs = Outputs.read(scores, self.from_logits, multi_label=self._multi_label)
+        outputs = Outputs.of_user(scores, self.from_logits, multi_label=self._multi_label)
         if outputs.multi_label != self._multi_label:
             raise ValueError(
                 f"{type(self).__name__} doesn't suit this head: PerLabel is for several sigmoids "
                 "(multi-label), and every other calibrator for a softmax or one sigmoid."
             )
-        outputs.warn_if_probabilities()
         if features is not None:
             self.require("takes_features")
         return outputs.with_features(features)
@@ -512,13 +516,23 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
         self, scores: Scores, features: Features | None = None, needs_features: bool = False
     ) -> Outputs:
         check_is_fitted(self, "n_classes_")
-        outputs = self._read(scores, features)
+        outputs = self._read(in_class_order(scores, self.class_names_), features)
         outputs.require_classes(self.n_classes_)
         if needs_features or features is not None:
             self._require_features(outputs)
             if widths := self._feature_widths():
                 require_widths(outputs.features, widths)
-        return outputs
+        if self.zeros_ is None:
+            return outputs
+        if not self.reads_features:
+            self.zeros_.require_as_fine(
+                outputs, lambda some: self._confidence(self._remapped(some))
+            )
+        return self.zeros_.fill(outputs)
+
+    def _read_rows(self, scores: Scores, features: Features | None) -> Outputs:
+        check_is_fitted(self, "n_classes_")
+        return self._read_new(scores, features, self.reads_features)
 
     def _require_features(self, outputs: Outputs) -> None:
         if not outputs.features:
@@ -527,7 +541,9 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
                 "features=, or let CalibratedModel read them from the network."
             )
 
-    def _read_shifted(self, shifted: Mapping[ShiftKey, Scores] | None, clean: Outputs) -> Shifted:
+    def _read_shifted(
+        self, shifted: Mapping[ShiftKey, Scores] | None, clean: Outputs, names: list[str] | None
+    ) -> Shifted:
         if not isinstance(shifted, Mapping | None) or (self.needs.corruptions and not shifted):
             raise ValueError(
                 "shifted must map (corruption name, severity) to the outputs on the corrupted "
@@ -541,7 +557,8 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
                 raise ValueError(
                     f"Keys of shifted must be (corruption name, severity); got {key!r}."
                 )
-            sets[key] = Outputs.read(scores, self.from_logits, f"shifted[{key!r}]")
+            ordered = in_class_order(scores, names)
+            sets[key] = Outputs.read(ordered, self.from_logits, f"shifted[{key!r}]")
             if sets[key].values.shape != clean.values.shape:
                 raise ValueError(
                     f"shifted[{key!r}] has shape {sets[key].given_shape}, but scores has "
@@ -556,6 +573,9 @@ class Calibrator(Saved, ClassifierMixin, BaseEstimator):
     def _fitted_on(self, outputs: Outputs, labels: np.ndarray, weights: Weights = None) -> Self:
         self.n_rows_, self.n_classes_ = len(outputs), outputs.n_classes
         self.misfit_ = self._misfit(outputs, labels, weights)
+        if not (self.detects_shift or outputs.multi_label):
+            rows = sample_rows(len(outputs), _PROFILE_ROWS)
+            self.profile_ = DoubtProfile.fit(outputs[rows].doubt(), weights_of(rows, weights))
         return self
 
     def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:

@@ -73,6 +73,10 @@ class PerLabel(Calibrator):
     def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
         return float(np.mean([one.misfit_ for one in self.calibrators_]))
 
+    def _model_error(self, outputs: Outputs) -> float:
+        pairs = self._pairs(outputs)
+        return float(np.mean([own._model_error(own._read_new(one)) for own, one in pairs]))
+
     def _classes(self, outputs: Outputs) -> np.ndarray:
         return np.column_stack([own.predict(one) for own, one in self._pairs(outputs)])
 
@@ -84,7 +88,7 @@ class PerLabel(Calibrator):
 
     def _evaluate(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> dict[str, float]:
         pairs = zip(self._pairs(outputs), labels.T)
-        each = [own._evaluate(one, column, weights) for (own, one), column in pairs]
+        each = [own.evaluate(one, column, sample_weight=weights) for (own, one), column in pairs]
         return {name: float(np.mean([one[name] for one in each])) for name in each[0]}
 
     def _graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs
 from est_cert.calibration._base import Shifted
 from est_cert.calibration._remapping import RemappingCalibrator
+from est_cert.calibration._temperature import fit_temperature, harmless_share
 
 _MAX_STEPS = 100
 _TOLERANCE = 1e-10  # in nats for each row
@@ -65,13 +66,15 @@ class PlattScaling(RemappingCalibrator):
             )
         if labels.min() == labels.max():
             warnings.warn(
-                f"Every row is of class {labels[0]}, so the scores are left as they are. "
+                f"Every row is of class {labels[0]}, so this is only temperature scaling. "
                 "Fit on rows of both classes.",
                 stacklevel=3,
             )
-            self.slope_, self.intercept_ = 1.0, 0.0
+            self.slope_, self.intercept_ = 1 / fit_temperature(outputs, labels, weights), 0.0
         else:
             self.slope_, self.intercept_ = _fit_line(_log_odds(outputs), labels, weights)
+            share = harmless_share(outputs, labels, weights, self._logits)
+            self.slope_, self.intercept_ = 1 - share + share * self.slope_, share * self.intercept_
 
     def _logits(self, outputs: Outputs) -> np.ndarray:
         odds = self.slope_ * _log_odds(outputs) + self.intercept_

@@ -22,7 +22,7 @@ class RemappingCalibrator(Calibrator):
         return Outputs(self._logits(outputs), True, outputs.given_shape)
 
     def _remapped_graph(self, outputs: GraphOutputs) -> GraphOutputs:
-        return GraphOutputs(outputs.keras, self._logits_graph(outputs), prefix=outputs.prefix)
+        return outputs.with_logits(self._logits_graph(outputs))
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         return 1 - outputs.doubt()

@@ -1,26 +1,34 @@
 """Temperature scaling."""
 
+import math
 import warnings
+from collections.abc import Callable
 
 import numpy as np
+from scipy.optimize import minimize_scalar
 
 from est_cert._base.events import Weights
+from est_cert._base.features import sample_rows
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
-from est_cert._base.outputs import Outputs
+from est_cert._base.outputs import Outputs, softmax
 from est_cert.calibration._base import Calibrator, Shifted
 from est_cert.calibration._temperature_solver import solve_temperature
+
+_MAX_GUARD_VALUES = 2**21
+_NEGLIGIBLE_HARM = 0.002
 
 
 class TemperatureScaling(Calibrator):
     """softmax(logits / T), with the one T that minimises NLL.
 
-    From Guo et al., "On Calibration of Modern Neural Networks".
+    From Guo et al., "On Calibration of Modern Neural Networks". Where that T would clearly
+    worsen the Brier score, it is the one between it and 1 that is best for the Brier score.
 
     Parameters
     ----------
     from_logits : bool, default=False
-        Whether the scores are logits. Prefer them: a probability that has underflowed to 0 has
-        lost its logit.
+        Whether the scores are logits. Prefer them: a probability that was rounded to 0 has lost
+        its logit, and only their typical one can be fitted.
 
     Attributes
     ----------
@@ -56,18 +64,40 @@ class TemperatureScaling(Calibrator):
 
 
 def fit_temperature(outputs: Outputs, labels: np.ndarray, weights: Weights = None) -> float:
-    if not outputs.are_logits:
-        n_lost = np.count_nonzero(outputs.values[np.arange(len(labels)), labels] == 0)
-        if n_lost:
-            warnings.warn(
-                f"The scores are saturated: {n_lost} rows give their true class a probability of "
-                "exactly 0, which distorts the temperature. Pass logits if you can.",
-                stacklevel=4,
-            )
     temperature, problem = solve_temperature(outputs.logits, labels, weights)
     if problem:
         warnings.warn(
             f"These data cannot determine the temperature: {problem}. Using T = {temperature:.4g}.",
             stacklevel=4,
         )
-    return temperature
+    share = harmless_share(outputs, labels, weights, lambda some: some.logits / temperature)
+    return temperature if share == 1 else 1 / (1 - share + share / temperature)
+
+
+def harmless_share(
+    outputs: Outputs, labels: np.ndarray, weights: Weights, fitted: Callable[[Outputs], np.ndarray]
+) -> float:
+    """How far to go from the network's logits to the ``fitted`` ones: all the way, as a rule.
+
+    A few wild rows can rule the NLL. If they make the Brier score clearly worse, stop at its best.
+    """
+    rows = sample_rows(len(outputs), _MAX_GUARD_VALUES // outputs.n_classes)
+    some = Outputs(outputs.values[rows], outputs.are_logits, outputs.given_shape)
+    counts, goal = np.ones(len(rows)) if weights is None else weights[rows], fitted(some)
+
+    def losses(share: float) -> np.ndarray:
+        errors = softmax((1 - share) * some.logits + share * goal)
+        errors[np.arange(len(rows)), labels[rows]] -= 1
+        return np.einsum("nk,nk->n", errors, errors)
+
+    harms, n_rows = losses(1) - losses(0), counts.sum()
+    harm = counts @ harms / n_rows
+    chance = (2 * math.sqrt(counts @ (harms - harm) ** 2) + 1) / n_rows
+    if harm <= chance + _NEGLIGIBLE_HARM:
+        return 1.0
+    warnings.warn(
+        "A few rows give their true class an extremely low score, so the fit of least NLL would "
+        "make the Brier score worse. It goes only as far as that improves. Check their labels.",
+        stacklevel=5,
+    )
+    return float(minimize_scalar(lambda share: counts @ losses(share), bounds=(0, 1)).x)

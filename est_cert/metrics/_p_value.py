@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import row_blocks
 from est_cert._base.events import checked, events
+from est_cert._base.rounding import half_step
 
 # With fewer surprises expected, the running sum is too far from a Brownian motion.
 _MIN_VARIANCE = 25
@@ -43,6 +44,9 @@ def calibration_p_value(y_true: ArrayLike, y_proba: ArrayLike, *, seed: int | No
     happened, confidence = events(*checked(y_true, y_proba))
     levels, counts = np.unique(confidence, return_counts=True)
     hits = np.diff(np.searchsorted(np.sort(confidence[happened]), levels, "right"), prepend=0)
+    # A rounded 0 or 1 stands for whichever value within half a step fits best.
+    slack = half_step(np.minimum(levels, 1 - levels)) * np.isin(levels, (0, 1))
+    levels = np.clip(hits / counts, levels - slack, levels + slack)
     expected = counts * levels
     observed, variance = _range_of(hits - expected), float(np.sum(expected * (1 - levels)))
     if variance >= _MIN_VARIANCE:

@@ -11,6 +11,11 @@ from est_cert._base.events import checked
 from est_cert._base.inputs import check_probabilities
 from est_cert.metrics._reliability import BINNINGS
 
+_FEW_MISTAKES = 10
+# Where a metric is all noise, resampling adds 41% to it, so the resamples lie 3.4 times their bias
+# above the truth. A value that is high by chance shows less of a bias, and needs more.
+_BIAS_FACTOR = 5
+
 
 class Interval(NamedTuple):
     """An interval, which unpacks as a pair.
@@ -25,11 +30,6 @@ class Interval(NamedTuple):
     high: float
 
 
-def central_interval(draws: ArrayLike, level: float = 0.95) -> Interval:
-    low, high = np.quantile(np.asarray(draws), [(1 - level) / 2, (1 + level) / 2])
-    return Interval(float(low), float(high))
-
-
 def bootstrap_interval(
     metric: Callable[[np.ndarray, np.ndarray], float],
     y_true: ArrayLike,
@@ -39,10 +39,11 @@ def bootstrap_interval(
     n_resamples: int = 1000,
     seed: int | None = 0,
 ) -> Interval:
-    """The percentile bootstrap interval of any ``metric(y_true, y_proba)``.
+    """The bootstrap interval of any ``metric(y_true, y_proba)``. It always holds the metric itself.
 
-    Binned errors are biased upwards, and more so in a resample: their interval never reaches
-    0, even for a perfect model. Compare them with `ece_noise_floor`.
+    It is the percentile interval, widened where that fails. Noise biases a binned error upwards,
+    so the low end is moved by the bias that the resamples show. And rows with hardly a mistake
+    can't show how many others might have, so those are also resampled with one more.
 
     Parameters
     ----------
@@ -53,7 +54,7 @@ def bootstrap_interval(
     y_proba : array of shape (N, K), (N, 1) or (N,)
         Class probabilities. One column is the probability of one event.
     level : float, default=0.95
-        The share of the resamples' values that the interval covers.
+        How often it should hold the metric of all rows from this source.
     n_resamples : int, default=1000
         At least 2.
     seed : int or None, default=0
@@ -73,12 +74,24 @@ def bootstrap_interval(
     """
     check_fraction("level", level)
     labels, proba = checked(y_true, y_proba)
-    rng = np.random.default_rng(seed)
-    resamples = (
-        rng.integers(len(labels), size=len(labels))
-        for _ in range(check_count("n_resamples", n_resamples, minimum=2))
-    )
-    return central_interval([metric(labels[rows], proba[rows]) for rows in resamples], level)
+    rng, n_rows = np.random.default_rng(seed), len(labels)
+    check_count("n_resamples", n_resamples, minimum=2)
+    chances = proba if proba.ndim == 2 else np.column_stack([1 - proba, proba])
+
+    def draw(n_surprises: int) -> float:
+        rows = rng.integers(n_rows, size=n_rows)
+        drawn = labels[rows]
+        drawn[:n_surprises] = chances[rows[:n_surprises]].argsort(axis=1)[:, -2]
+        return metric(drawn, proba[rows])
+
+    estimate, tails = metric(labels, proba), [(1 - level) / 2, (1 + level) / 2]
+    draws = np.array([draw(0) for _ in range(n_resamples)])
+    ends = [estimate, *np.quantile(draws, tails)]
+    ends.append(ends[1] - _BIAS_FACTOR * max(draws.mean() - estimate, 0))
+    if np.count_nonzero(chances.argmax(axis=1) != labels) < _FEW_MISTAKES:
+        ends.extend(np.quantile([draw(rng.poisson()) for _ in range(n_resamples)], tails))
+    low = max(min(ends), 0) if draws.min() >= 0 else min(ends)
+    return Interval(float(low), float(max(ends)))
 
 
 def ece_noise_floor(

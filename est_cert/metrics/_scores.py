@@ -1,10 +1,13 @@
 """Proper scoring rules."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.events import Weights, checked, weighted
+from est_cert._base.rounding import half_step
 
 PROBABILITY_FLOOR = 1e-15
 
@@ -13,6 +16,8 @@ def negative_log_likelihood(
     y_true: ArrayLike, y_proba: ArrayLike, *, sample_weight: ArrayLike | None = None
 ) -> float:
     """The mean of -ln p(true class), in nats. p is floored at 1e-15, so a row costs at most 34.5.
+
+    Among rounded probabilities, a 0 costs what one anywhere under half a step does on average.
 
     Parameters
     ----------
@@ -72,9 +77,11 @@ def nll_of(labels: np.ndarray, proba: np.ndarray, weights: Weights = None) -> fl
         likelihood = np.where(labels == 1, proba, 1 - proba.astype(np.float64))
     else:
         likelihood = proba[np.arange(len(proba)), labels].astype(np.float64)
-    return abs(
-        float(np.average(np.log(np.maximum(likelihood, PROBABILITY_FLOOR)), weights=weights))
-    )
+    if not likelihood.all():
+        written = proba if proba.ndim == 2 else np.minimum(proba, 1 - proba)
+        likelihood = np.where(likelihood, likelihood, half_step(written) / math.e)
+    losses = -np.log(np.maximum(likelihood, PROBABILITY_FLOOR))
+    return abs(float(np.average(losses, weights=weights)))
 
 
 def brier_of(labels: np.ndarray, proba: np.ndarray, weights: Weights = None) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._base.events import Weights, checked, checked_outcomes, events, weighted
+from est_cert._base.events import Weights, checked, checked_outcomes, events, matched, weighted
 from est_cert._base.inputs import check_label_columns, check_sigmoids
 from est_cert.metrics._reliability import curve_of
 from est_cert.metrics._scores import brier_of, nll_of
@@ -123,6 +123,7 @@ def summarize_labels(
     >>> summarize_labels([[1, 1], [0, 1]], [[0.5, 0.75], [0.5, 0.75]], average=False)["ece"]
     array([0.  , 0.25])
     """
+    y_true, y_proba = matched(y_true, y_proba)
     proba = check_sigmoids(y_proba, "y_proba")
     labels = check_label_columns(y_true, proba.shape, "y_true")
     each = [

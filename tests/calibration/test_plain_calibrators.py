@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 from scipy.optimize import minimize_scalar
@@ -77,16 +75,14 @@ def test_good_scores_at_the_bound_are_not_blamed_on_chance():
 
 
 @pytest.mark.parametrize("column", [slice(None), 1])
-def test_probabilities_passed_as_logits_get_one_warning(column, recwarn):
+def test_probabilities_passed_as_logits_are_refused(column):
     logits, y = overconfident(500, 2)
-    warnings.simplefilter("always")
     scaling = TemperatureScaling(from_logits=True)
     scaling.fit(log_softmax(logits, axis=1)[:, column], y).evaluate(logits[:, column], y)
-    assert not recwarn
     for call in (scaling.evaluate, scaling.fit):
-        call(softmax(logits, axis=1)[:, column], y)
-        assert sum("look like probabilities" in str(one.message) for one in recwarn) == 1
-        recwarn.clear()
+        with pytest.raises(ValueError, match="look like probabilities"):
+            call(softmax(logits, axis=1)[:, column], y)
+    assert scaling.predict(logits[:, column]).shape == y.shape  # a refused fit leaves the old one
 
 
 @pytest.mark.filterwarnings("ignore:These data cannot determine")

@@ -78,3 +78,20 @@ def test_label_summaries():
     )
     with pytest.raises(ValueError, match="several sigmoids.*summarize_labels"):
         metrics.summarize(y, proba)
+
+
+@pytest.mark.parametrize(("n_rows", "lowest", "gap"), [(300, 0.4, 0), (60, 0.999, 0.03)])
+def test_an_interval_holds_the_ece_and_its_true_value(n_rows, lowest, gap):
+    def ece(correct, confidence):
+        return (
+            np.abs(np.bincount((confidence * 10).astype(int), correct - confidence)).sum() / n_rows
+        )
+
+    rng, held = np.random.default_rng(0), []
+    for _ in range(60):
+        confidence = rng.uniform(lowest, 1, n_rows)
+        correct = rng.random(n_rows) < confidence - gap
+        low, high = metrics.bootstrap_interval(ece, correct, confidence, n_resamples=200)
+        assert 0 <= low <= ece(correct, confidence) <= high < 0.2
+        held.append(low <= gap <= high)
+    assert np.mean(held) >= 0.9

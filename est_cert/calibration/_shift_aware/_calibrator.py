@@ -158,9 +158,7 @@ class ShiftAwareCalibration(Calibrator):
     def _graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
         if self._softening is not None:
             heat = self._softening.temperatures(outputs.pixel_statistics, outputs.ops)
-            outputs = GraphOutputs(
-                outputs.keras, outputs.logits / outputs.ops.expand_dims(heat, -1)
-            )
+            outputs = outputs.with_logits(outputs.logits / outputs.ops.expand_dims(heat, -1))
         return super()._graph(outputs)
 
     @property
