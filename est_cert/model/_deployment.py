@@ -50,7 +50,7 @@ def deployable_model(
         if scorer.preprocess is not None:
             x = run(scorer.preprocess, x, "preprocess")
         views: list[KerasTensor] = []
-        if calibrator._reads_features:
+        if calibrator.reads_features:
             scores, views = _scores_and_features(scorer, images, x, run)
         else:
             scores = _network_scores(scorer, x, run)
@@ -75,7 +75,7 @@ def deployable_model(
 
 def parts_of(scorer: Scorer, calibrator: Calibrator) -> list[keras.Layer]:
     preprocess = [] if scorer.preprocess is None else [scorer.preprocess]
-    witnesses = scorer.witnesses if calibrator._reads_features else []
+    witnesses = scorer.witnesses if calibrator.reads_features else []
     return [*preprocess, *networks_of(scorer.model), *witnesses]
 
 

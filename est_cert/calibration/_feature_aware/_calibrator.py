@@ -5,27 +5,27 @@ from dataclasses import replace
 from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import row_blocks
-from est_cert._base.features import Features, check_features, require_widths, sample_rows
+from est_cert._base.events import Weights
+from est_cert._base.features import sample_rows
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
-from est_cert._base.outputs import Outputs, Scores
+from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Needs
 from est_cert.calibration._accuracy import AccuracyEstimate, labelled_estimate, sampling_estimate
+from est_cert.calibration._base import Calibrator, Shifted
 from est_cert.calibration._feature_aware._adaptation import Adaptation
 from est_cert.calibration._feature_aware._reading import Reading
 from est_cert.calibration._feature_aware._reference import Reference, sample_size
 from est_cert.calibration._feature_aware._self_training import Batch
 from est_cert.calibration._feature_aware._settings import SETTINGS
 from est_cert.calibration._shift_aware._calibrator import ShiftAwareCalibration
-from est_cert.calibration._shift_base import ShiftCalibrator, Shifted
 from est_cert.calibration._temperature import fit_temperature
 
 _BLOCK_VALUES = 2**22
 
 
-class FeatureAwareCalibration(ShiftCalibrator):
+class FeatureAwareCalibration(Calibrator):
     """Temperature scaling that `adapted_to` corrects for a new camera, site or style.
 
     Adapting first tests whether the images have changed, in a way that ignores the class mix. If
@@ -65,9 +65,7 @@ class FeatureAwareCalibration(ShiftCalibrator):
 
     key, titles = "feature_aware", {"feature_aware": "Feature-aware"}
     saved_fields = ("temperature_", "reference_", "expert_", "adaptation_", "shift_score_")
-
-    def __init__(self, *, from_logits: bool = False) -> None:
-        self.from_logits = from_logits
+    adapts, detects_shift, learns_from_labels, takes_weights = True, True, True, False
 
     @property
     def needs(self) -> Needs:
@@ -84,162 +82,39 @@ class FeatureAwareCalibration(ShiftCalibrator):
         """See the class's attributes."""
         return None if self.shift_score_ is None else self.shift_score_ > 1
 
-    def fit(
-        self,
-        scores: Scores,
-        y: ArrayLike,
-        *,
-        features: Features | None = None,
-        shifted: Shifted | None = None,
-    ) -> Self:
-        """Fit on held-out scores and features.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-            The network's outputs.
-        y : array of shape (N,), or one-hot
-            The true classes.
-        features : array of shape (N, D), or a list of them
-        shifted : dict, optional
-            As in `ShiftAwareCalibration`, which then gets half of the say. That helps where images
-            will be noisy or blurred.
-
-        Returns
-        -------
-        self
-        """
-        outputs, labels = self._read_labelled(scores, y)
-        outputs = _with_features(outputs, features)
+    def _fit(
+        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
+    ) -> None:
         self.temperature_ = fit_temperature(outputs, labels)
         self.reference_ = Reference.fit(outputs, labels, SETTINGS)
         self.reference_.warn_if_weak()
         self.expert_: ShiftAwareCalibration | None = None
-        if shifted is not None:
+        if shifted:
             expert = ShiftAwareCalibration(from_logits=self.from_logits)
             self.expert_ = expert.fit(outputs, labels, shifted=shifted)
         self.adaptation_: Adaptation | None = None
         self.shift_score_: float | None = None
-        return self._fitted_on(outputs, labels)
-
-    def adapted_to(
-        self, scores: Scores, *, features: Features | None = None, y: ArrayLike | None = None
-    ) -> Self:
-        """A new calibrator for this batch, and for later images from its source.
-
-        Give it ten images of each class or more, with the classes mixed.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-        features : array of shape (N, D), or a list of them
-        y : array of shape (N,), optional
-            The classes of some rows that were picked at random, and -1 for the others.
-
-        Returns
-        -------
-        FeatureAwareCalibration
-            The original is left as it was.
-        """
-        outputs = self._read_featured(scores, features)
-        return self._adapted(outputs, y)[0]
-
-    def estimate_accuracy(
-        self, scores: Scores, *, features: Features | None = None, y: ArrayLike | None = None
-    ) -> AccuracyEstimate:
-        """The mean confidence after adapting to these rows, with a 95% interval.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-        features : array of shape (N, D), or a list of them
-        y : array of shape (N,), optional
-            As in `adapted_to`.
-
-        Returns
-        -------
-        AccuracyEstimate
-            With labels the interval is valid under any shift. Without, it is a rule of thumb.
-        """
-        outputs = self._read_featured(scores, features)
-        return self._adapted(outputs, y, estimate=True)[1]
-
-    def predict_confidence(self, scores: Scores, *, features: Features | None = None) -> np.ndarray:
-        """The chance that each predicted class is right.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-        features : array of shape (N, D), or a list of them
-            Needed once it is adapted.
-
-        Returns
-        -------
-        array of shape (N,)
-        """
-        return super().predict_confidence(self._read_as_needed(scores, features))
-
-    def predict_proba(self, scores: Scores, *, features: Features | None = None) -> np.ndarray:
-        """Calibrated probabilities, whose top entry is the confidence, or just above 1/K.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-        features : array of shape (N, D), or a list of them
-            Needed once it is adapted.
-
-        Returns
-        -------
-        array of the same shape as ``scores``
-        """
-        return super().predict_proba(self._read_as_needed(scores, features))
-
-    def evaluate(
-        self,
-        scores: Scores,
-        y: ArrayLike,
-        *,
-        features: Features | None = None,
-        sample_weight: ArrayLike | None = None,
-    ) -> dict[str, float]:
-        """Score the calibrated predictions on labelled rows.
-
-        Parameters
-        ----------
-        scores : array of shape (N, K), (N, 1) or (N,)
-        y : array of shape (N,), or one-hot
-        features : array of shape (N, D), or a list of them
-            Needed once it is adapted.
-        sample_weight : array of shape (N,), optional
-
-        Returns
-        -------
-        dict
-            As from `est_cert.metrics.summarize`.
-        """
-        outputs = self._read_as_needed(scores, features)
-        return super().evaluate(outputs, y, sample_weight=sample_weight)
 
     @property
-    def _reads_features(self) -> bool:
+    def reads_features(self) -> bool:
+        """Whether it has a second opinion."""
         return self.adaptation_ is not None and self.adaptation_.opinion is not None
 
-    def _read_featured(self, scores: Scores, features: Features | None) -> Outputs:
-        outputs = _with_features(self._read_new(scores), features)
-        require_widths(outputs.features, [view.shape[1] for view in self.reference_.views])
-        return outputs
-
-    def _read_as_needed(self, scores: Scores, features: Features | None) -> Outputs:
-        outputs = self._read_new(scores)
-        if features is None and not self._reads_features:
-            return outputs
-        return self._read_featured(outputs, features)
+    def _feature_widths(self) -> list[int]:
+        return [view.shape[1] for view in self.reference_.views]
 
     def _adapted(
-        self, outputs: Outputs, y: ArrayLike | None, estimate: bool = False
+        self, outputs: Outputs, labels: np.ndarray | None = None, reclassify: bool = False
+    ) -> Self:
+        return self._learn(outputs, labels)[0]
+
+    def _estimate(self, outputs: Outputs, labels: np.ndarray | None) -> AccuracyEstimate:
+        return self._learn(outputs, labels, estimate=True)[1]
+
+    def _learn(
+        self, outputs: Outputs, labels: np.ndarray | None, estimate: bool = False
     ) -> tuple[Self, AccuracyEstimate]:
         """Unless ``estimate`` is set, the accuracy is only that of the sample it learns from."""
-        labels = outputs.partial_labels(y)
         is_known = None if labels is None else labels >= 0
         rows = sample_rows(len(outputs), sample_size(outputs.n_classes), is_known)
         reading = Reading.of(sample := outputs[rows], self.reference_)
@@ -248,6 +123,9 @@ class FeatureAwareCalibration(ShiftCalibrator):
             opinion = (batch := Batch(sample, self.reference_, SETTINGS)).learn()
         adapted.adaptation_ = Adaptation(opinion, share, SETTINGS.network_odds)
         adapted.shift_score_ = reading.shift_score
+        adapted.shift_direction_ = None
+        if not reading.is_tiny:
+            adapted.shift_direction_ = self.reference_.shift_tests[0].direction(sample.features[0])
         adapted.expert_ = self.expert_ and self.expert_._adapted(outputs)
         confidence = adapted._confidence(judged := outputs if estimate else sample)
         change = confidence.mean() - (1 - judged.doubt(self.temperature_).mean())
@@ -294,17 +172,6 @@ class FeatureAwareCalibration(ShiftCalibrator):
             return plain
         expert = self.expert_ and self.expert_._confidence_graph(outputs)
         return self.adaptation_.confidence_graph(outputs, plain, expert)
-
-
-def _with_features(outputs: Outputs, features: Features | None) -> Outputs:
-    if features is not None:
-        return replace(outputs, features=check_features(features, len(outputs)))
-    if not outputs.features:
-        raise ValueError(
-            "FeatureAwareCalibration needs the images' features, of shape (N, D): pass features=, "
-            "or let CalibratedModel read them from the network."
-        )
-    return outputs
 
 
 def _compromise(believed: float, guess: AccuracyEstimate, measured: AccuracyEstimate) -> float:

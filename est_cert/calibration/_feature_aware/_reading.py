@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from est_cert._base.outputs import Outputs
+from est_cert.calibration._base import MIN_BATCH
 from est_cert.calibration._feature_aware._reference import Reference, class_spread
-from est_cert.calibration._shift_base import MIN_BATCH
 
 _ROWS_PER_CLASS = 3  # with fewer, a batch has no clusters to learn from
 _LOPSIDED = 0.35  # of the classes that the fit's predictions were spread over

@@ -8,8 +8,8 @@ from scipy.stats import chi2
 
 from est_cert._base.features import TINY, class_sums, sample_rows
 from est_cert._base.saving import Saved
+from est_cert.calibration._base import MIN_BATCH
 from est_cert.calibration._feature_aware._projection import Standardizer
-from est_cert.calibration._shift_base import MIN_BATCH
 
 _FALSE_ALARMS = 0.002  # if features were normal. Real ones have heavier tails
 _PRIOR_ROWS = 3  # a class's own spread is mixed with that of all, as if from this many images
@@ -55,6 +55,17 @@ class ShiftTest(Saved):
         if is_seen.mean() >= 0.5 and MIN_BATCH <= familiar.sum() < len(rows):
             return max(score, self._ratio(rows[familiar], predicted[familiar]))
         return score
+
+    def direction(self, view: np.ndarray) -> np.ndarray:
+        """Where the batch has moved, apart from the classes' directions. About of unit length.
+
+        The length allows for chance, so that two batches' product doesn't depend on their sizes.
+        """
+        basis = np.linalg.svd(self.centres[self.counts > 0], full_matrices=False)[2]
+        rows = self.standardizer(view)
+        rows = rows - rows @ basis.T @ basis
+        mean, by_chance = rows.mean(axis=0), rows.var(axis=0).sum() / max(1, len(rows) - 1)
+        return mean / np.sqrt(max(mean @ mean - by_chance, mean @ mean / 2) + TINY)
 
     def _ratio(self, rows: np.ndarray, predicted: np.ndarray) -> float:
         mean, is_seen = rows.mean(axis=0), self.counts > 0
