@@ -134,12 +134,12 @@ def _settled_posterior(swag: SWAG, losses: list[float]) -> SWAGPosterior:
         return swag.posterior
     n_settled = len(losses) - n_early
     swag.keep_latest(min(max(n_settled, 2), swag.rank))
+    posterior, kept = swag.posterior, f"keeps only its last {swag.n_snapshots} snapshots"
+    if n_settled == 1:  # the one before is half trained too, so it gives only the spread
+        posterior = replace(posterior, mean=posterior.mean + posterior.deviations[-1])
+        kept = "is centred on the last weights"
     say(
-        f"The loss still fell from {losses[0]:.2f} to {losses[-1]:.2f}, so SWAG keeps only the "
-        f"last {swag.n_snapshots} of its {len(losses)} snapshots. More epochs would give it more."
+        f"The loss still fell from {losses[0]:.2f} to {losses[-1]:.2f}, so SWAG {kept}. With more "
+        "epochs it could average more."
     )
-    posterior = swag.posterior
-    if n_settled > 1:
-        return posterior
-    # The one before the last is half trained too, so it gives only the spread.
-    return replace(posterior, mean=posterior.mean + posterior.deviations[-1])
+    return posterior
