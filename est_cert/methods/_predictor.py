@@ -15,6 +15,7 @@ from est_cert._base.saving import Saved, save
 from est_cert._keras.chunks import MAX_CHUNK_ROWS, Images, read_chunks
 from est_cert._keras.graph import Shape
 from est_cert._keras.heads import check_claimed_logits, checked_probabilities
+from est_cert._keras.scorer import Sampler
 from est_cert.metrics import predictive_entropy
 
 
@@ -210,3 +211,6 @@ class Predictor(Saved):
             total += group.sum(axis=0, dtype=np.float64)
             entropy += sum(predictive_entropy(sample) for sample in group)
         return np.maximum(predictive_entropy(total / self.n_samples) - entropy / self.n_samples, 0)
+
+
+_FULFILS: type[Sampler] = Predictor  # so that mypy checks the contract
