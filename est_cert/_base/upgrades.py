@@ -26,7 +26,11 @@ _KEYS_OF_VERSION_1 = {
     "ImageTemperature": "shift_aware.image_temperature",
 }
 # By key, the fields that version 3 added, with the values that keep an older file's numbers.
-_ADDED_IN_3: dict[str, Node] = {}
+_ADDED_IN_3: dict[str, Node] = {
+    "conformal_sets": {"drawn_": None, "labelled_": None, "as_in_format_2_": True},
+    "foreign_detector": {"adapted_": None},
+    "calibrated_model": {"shift_signs": None},
+}
 
 
 def _from_version_1(manifest: Node) -> None:
@@ -64,8 +68,9 @@ def _from_version_2(manifest: Node) -> None:
         for name, value in _ADDED_IN_3.get(key, {}).items():
             if is_fitted or not name.endswith("_"):
                 state[name] = value
-        if "misfit_" in state:
-            state |= {"class_names_": None, "conformal_sets_": None}
+        if key == "conformal_sets" and (batch := state.pop("batch_", None)):
+            *ranked, are_true = batch["tuple"]
+            state["labelled_" if are_true else "drawn_"] = {"tuple": ranked}
     if extras:
         own = {"class_names_": extras["class_names"], "conformal_sets_": extras["sets"]}
         manifest["content"]["state"] |= own

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,10 +11,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from est_cert._base.arguments import check_choice, check_count, check_fraction
 from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.features import Features
 from est_cert._base.files import PathLike
 from est_cert._base.options import option
 from est_cert._base.outputs import Outputs, Scores
-from est_cert._base.saving import Saved, save
+from est_cert._base.saving import SavedEstimator, save
 from est_cert.calibration._base import Calibrator
 from est_cert.calibration._nonconformity import (
     NO_PENALTY,
@@ -30,13 +31,17 @@ _DRAWN_LABELS = 4096  # from a calibrator's beliefs about a batch
 _TUNING_ROWS = 500  # RAPS sets these aside,
 _MIN_ROWS_TO_TUNE = 1500  # if it has this many
 
+Ranked = tuple[
+    np.ndarray, np.ndarray
+]  # the true classes' scores from low to high, and those classes
 
-class ConformalSets(Saved, BaseEstimator):
+
+class ConformalSets(SavedEstimator, BaseEstimator):
     """Sets of classes that hold the true one with a chosen chance: split conformal prediction.
 
     The guarantee is for new rows from the source of the fit, on average over both. So fit on
     scores that nothing was tuned to: a network's own, and not those of a calibrator fitted on the
-    same rows. It takes no weights. A set can be empty.
+    same rows. It takes no weights.
 
     Parameters
     ----------
@@ -46,7 +51,7 @@ class ConformalSets(Saved, BaseEstimator):
         "Classification with Valid and Adaptive Coverage"). "raps" adds a cost for late ranks, which
         trims long sets (Angelopoulos et al., "Uncertainty Sets for Image Classifiers using
         Conformal Prediction"). Given 1,500 rows, and unless ``per_class``, it spends 500 on
-        choosing that cost.
+        choosing that cost. Only "lac" can give an empty set: the others always hold the top class.
     per_class : bool, default=False
         Give the guarantee for each true class. Every class then needs enough rows of its own.
     from_logits : bool, default=False
@@ -60,8 +65,8 @@ class ConformalSets(Saved, BaseEstimator):
         The nonconformity of each fitted row's true class, from low to high, and that class.
     rank_penalty_ : (int, float)
         How many ranks are free, and the cost of each later one.
-    batch_ : tuple or None
-        Those two for the batch of `adapted_to`, and whether its labels were given or drawn.
+    drawn_, labelled_ : tuple or None
+        Those two for the batch of `adapted_to`: with drawn labels, and with the given ones.
     n_classes_ : int
 
     Examples
@@ -74,15 +79,9 @@ class ConformalSets(Saved, BaseEstimator):
 
     key = "conformal_sets"
     saved_fields = (
-        "score",
-        "per_class",
-        "from_logits",
-        "seed",
-        "scores_",
-        "labels_",
-        "rank_penalty_",
-        "n_classes_",
-        "batch_",
+        *("score", "per_class", "from_logits", "seed"),
+        *("scores_", "labels_", "rank_penalty_", "n_classes_", "drawn_", "labelled_"),
+        "as_in_format_2_",
     )
 
     def __init__(
@@ -116,6 +115,7 @@ class ConformalSets(Saved, BaseEstimator):
         check_count("seed", self.seed, minimum=0)
         outputs = self._read(scores)
         labels = outputs.checked_labels(y)
+        self.as_in_format_2_ = False
         self.rank_penalty_ = UNTUNED_PENALTY if self.score == "raps" else NO_PENALTY
         if self._would_tune(len(labels)):
             shuffled = np.random.default_rng(self.seed).permutation(len(labels))
@@ -124,7 +124,8 @@ class ConformalSets(Saved, BaseEstimator):
             outputs, labels = outputs[rest], labels[rest]
 
         self.scores_, self.labels_ = self._ranked(outputs, labels)
-        self.batch_: tuple[np.ndarray, np.ndarray, bool] | None = None
+        self.drawn_: Ranked | None = None
+        self.labelled_: Ranked | None = None
         self.n_classes_ = outputs.n_classes
         return self
 
@@ -142,23 +143,26 @@ class ConformalSets(Saved, BaseEstimator):
         -------
         booleans of shape (N, K), or (N, 2) for a sigmoid
         """
-        check_is_fitted(self, "n_classes_")
+        outputs = self._read_new(scores)
         limits = self._thresholds(check_fraction("coverage", coverage))
-        outputs = self._read(scores)
-        outputs.require_classes(self.n_classes_)
-
-        def sets_of(rows: slice) -> np.ndarray:
-            return nonconformity(outputs[rows], self.score, self.rank_penalty_, self.seed) <= limits
-
-        return np.concatenate(map_blocks(sets_of, row_blocks(*outputs.values.shape)))
+        blocks = row_blocks(*outputs.values.shape)
+        return np.concatenate(
+            map_blocks(lambda rows: self._scores(outputs[rows]) <= limits, blocks)
+        )
 
     def adapted_to(
-        self, scores: Scores, calibrator: Calibrator, y: ArrayLike | None = None
+        self,
+        scores: Scores,
+        calibrator: Calibrator,
+        y: ArrayLike | None = None,
+        *,
+        features: Features | None = None,
     ) -> Self:
         """New sets for a shifted batch, and for later images from its source.
 
-        With labels, these alone are fitted on, and the guarantee returns. Without, there is none:
-        the sets widen until they would reach the coverage if the calibrator were right.
+        With enough labels for a coverage, these alone are fitted on, and the guarantee returns.
+        With fewer or none, there is no guarantee: the sets widen until they would reach the
+        coverage if the calibrator were right.
 
         Parameters
         ----------
@@ -167,26 +171,25 @@ class ConformalSets(Saved, BaseEstimator):
             Already adapted to these scores.
         y : array of shape (N,), optional
             The classes of some rows that were picked at random, and -1 for the others.
+        features : array of shape (N, D), or a list of them
+            For a calibrator that needs them.
 
         Returns
         -------
         ConformalSets
             The original is left as it was.
         """
-        check_is_fitted(self, "n_classes_")
-        outputs = self._read(scores)
-        outputs.require_classes(self.n_classes_)
-        adapted = copy.copy(self)
-        if (labels := outputs.partial_labels(y)) is not None:
-            adapted.batch_ = (*self._ranked(outputs[labels >= 0], labels[labels >= 0]), True)
-            return adapted
+        outputs, adapted = self._read_new(scores).with_features(features), copy.copy(self)
         rng = np.random.default_rng(self.seed)
         rows = np.resize(rng.permutation(len(outputs)), _DRAWN_LABELS)
-        some = outputs[rows[: len(outputs)]]
+        some = calibrator._read_rows(outputs[rows[: len(outputs)]], None)
         beliefs = calibrator._beliefs(calibrator._remapped(some)).cumsum(axis=1)
         beliefs = np.resize(beliefs[:, :-1], (len(rows), self.n_classes_ - 1))
         drawn = (beliefs < rng.random((len(rows), 1))).sum(axis=1)
-        adapted.batch_ = (*self._ranked(replace(outputs, features=())[rows], drawn), False)
+        outputs = replace(outputs, features=())
+        adapted.drawn_, adapted.labelled_ = self._ranked(outputs[rows], drawn), None
+        if (labels := outputs.partial_labels(y)) is not None:
+            adapted.labelled_ = self._ranked(outputs[labels >= 0], labels[labels >= 0])
         return adapted
 
     def save(self, path: PathLike) -> None:
@@ -203,64 +206,64 @@ class ConformalSets(Saved, BaseEstimator):
     def _would_tune(self, n_rows: int) -> bool:
         return self.score == "raps" and not self.per_class and n_rows >= _MIN_ROWS_TO_TUNE
 
-    def _ranked(self, outputs: Outputs, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _scores(self, outputs: Outputs) -> np.ndarray:
+        return nonconformity(
+            outputs, self.score, self.rank_penalty_, self.seed, self.as_in_format_2_
+        )
+
+    def _ranked(self, outputs: Outputs, labels: np.ndarray) -> Ranked:
         def of_true_class(rows: slice) -> np.ndarray:
-            block = nonconformity(outputs[rows], self.score, self.rank_penalty_, self.seed)
+            block = self._scores(outputs[rows])
             return block[np.arange(len(block)), labels[rows]]
 
         found = np.concatenate(map_blocks(of_true_class, row_blocks(*outputs.values.shape)))
         order = np.argsort(found)
         return found[order], labels[order]
 
-    def _groups(self, scores: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
-        if not self.per_class:
-            return [scores]
-        ends = np.bincount(labels, minlength=self.n_classes_).cumsum()
-        return np.split(scores[np.argsort(labels, kind="stable")], ends[:-1])
+    def _limits(self, ranked: Ranked | None, coverage: float) -> np.ndarray:
+        """One for all classes, or one for each. Infinite where the rows are too few."""
+        scores, labels = ranked or (np.empty(0), np.empty(0, int))
+        groups = [scores]
+        if self.per_class:
+            ends = np.bincount(labels, minlength=self.n_classes_).cumsum()
+            groups = np.split(scores[np.argsort(labels, kind="stable")], ends[:-1])
+        return np.array([threshold(group, coverage) for group in groups])
 
     def _thresholds(self, coverage: float) -> np.ndarray:
-        """One for all classes, or one for each."""
-        if self.batch_ is None:
-            return self._guaranteed(self._groups(self.scores_, self.labels_), coverage, "the fit")
-        scores, labels, are_true = self.batch_
-        if are_true:
-            return self._guaranteed(self._groups(scores, labels), coverage, "the labelled batch")
-        own = self._guaranteed(self._groups(self.scores_, self.labels_), coverage, "the fit")
-        wanted = np.array([threshold(group, coverage) for group in self._groups(scores, labels)])
-        return np.where(np.isinf(wanted), own, np.maximum(own, wanted))
+        own, drawn, labelled = (
+            self._limits(ranked, coverage)
+            for ranked in ((self.scores_, self.labels_), self.drawn_, self.labelled_)
+        )
+        widened = np.where(np.isinf(drawn), own, np.maximum(own, drawn))
+        limits = np.where(np.isinf(labelled), widened, labelled)
+        if np.isfinite(limits).all():
+            return limits
+        needed, whose = rows_needed(coverage), f", but the fit had {len(self.labels_):,}"
+        if self.per_class:
+            short = int(limits.argmax())
+            whose = f" of each class, but class {short} had {np.sum(self.labels_ == short):,}"
+        if self._would_tune(needed + _TUNING_ROWS):
+            whose = f" beside the {_TUNING_ROWS} that tune RAPS{whose}"
+        raise ValueError(
+            f"A coverage of {100 * coverage:g}% needs at least {needed:,} held-out images{whose}. "
+            f"Fit on more, or lower {option('coverage')}."
+        )
 
-    def _guaranteed(self, groups: list[np.ndarray], coverage: float, source: str) -> np.ndarray:
-        limits = np.array([threshold(group, coverage) for group in groups])
-        if np.isinf(limits).any():
-            smallest = int(np.argmin([len(group) for group in groups]))
-            whose = f" of each class, but class {smallest}" if self.per_class else f", but {source}"
-            needed = rows_needed(coverage)
-            if self._would_tune(needed + _TUNING_ROWS):
-                whose = f" beside the {_TUNING_ROWS} that tune RAPS{whose}"
-            raise ValueError(
-                f"A coverage of {100 * coverage:g}% needs at least {needed:,} "
-                f"held-out images{whose} had {len(groups[smallest]):,}. Fit on more, or lower "
-                f"{option('coverage')}."
-            )
-        return limits
+    def _is_guaranteed(self, coverage: float) -> bool:
+        """Whether the coverage is promised: on the source of the fit, or else of the adapting."""
+        is_adapted = bool(self.drawn_ or self.labelled_)
+        return not is_adapted or bool(np.isfinite(self._limits(self.labelled_, coverage)).all())
+
+    def _read_new(self, scores: Scores) -> Outputs:
+        check_is_fitted(self, "n_classes_")
+        outputs = self._read(scores)
+        outputs.require_classes(self.n_classes_)
+        return outputs
 
     def _read(self, scores: Scores) -> Outputs:
-        outputs = Outputs.read(scores, self.from_logits)
+        outputs = Outputs.of_user(scores, self.from_logits)
         if outputs.multi_label:
             raise ValueError(
                 "Prediction sets need one true class for each image, but the head is multi-label."
             )
-        outputs.warn_if_probabilities()
         return outputs
-
-    def _state(self) -> dict[str, Any]:
-        """An unfitted one is saved where it is a setting of something else."""
-        return {name: getattr(self, name) for name in self.saved_fields if hasattr(self, name)}
-
-    @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self:
-        restored = cls()
-        for name in cls.saved_fields:
-            if "n_classes_" in state or not name.endswith("_"):
-                setattr(restored, name, state[name])
-        return restored

@@ -1,7 +1,8 @@
 """Finding images that belong to no class."""
 
+import copy
 import math
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,34 +11,42 @@ from sklearn.utils.validation import check_is_fitted
 
 from est_cert._base.arguments import check_fraction
 from est_cert._base.blocks import row_blocks
-from est_cert._base.features import TINY, Features, check_features, require_widths, sample_rows
+from est_cert._base.features import (
+    TINY,
+    Features,
+    Views,
+    check_features,
+    require_widths,
+    sample_rows,
+)
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import as_numbers, check_labels
 from est_cert._base.outputs import Outputs
-from est_cert._base.saving import Saved, save
-from est_cert.calibration._familiar import Familiar
+from est_cert._base.saving import SavedEstimator, save
+from est_cert.calibration._familiar import Familiar, scenes_of
 from est_cert.calibration._nonconformity import rows_needed, threshold
 
 _N_FOLDS = 5
 _MIN_SAMPLE, _MAX_SAMPLE, _SAMPLE_PER_CLASS = 2048, 10_000, 10
 _BLOCK_VALUES = 2**22
+_FEWEST_TO_ADAPT = 10
+_LEEWAY = 1.25  # for a new source's scores to have a longer tail than those of the fit
 
 
-class ForeignDetector(Saved, BaseEstimator):
+class ForeignDetector(SavedEstimator, BaseEstimator):
     """Flags images whose features are unlike those of every class.
 
     It adds two standardised signs, in features of unit length: the Mahalanobis distance to the
     nearest class (Lee et al., "A Simple Unified Framework for Detecting Out-of-Distribution Samples
-    and Adversarial Attacks"), and the angle to the nearest images (Sun et al.,
-    "Out-of-Distribution Detection with Deep Nearest Neighbors"). Through `CalibratedModel` it adds
-    a third, which helps: how little the top logit stands out. Images from a new camera look
-    foreign too.
+    and Adversarial Attacks"), and the angle to the nearest class. Through `CalibratedModel` it adds
+    a third, which helps: how little the top logit stands out. It keeps class means and a few axes,
+    and no image's features. Images from a new camera look foreign too, until it is adapted to them.
 
     Parameters
     ----------
     false_alarms : float, default=0.05
-        The share of ordinary images that is flagged, at most. It is set by cross-validation, and
-        needs 1 / false_alarms images.
+        The share of ordinary images that is flagged, at most. It is set by cross-validation, which
+        keeps near copies together, and needs 1 / false_alarms images.
 
     Attributes
     ----------
@@ -61,6 +70,7 @@ class ForeignDetector(Saved, BaseEstimator):
         "weights_",
         "ordinary_",
         "reads_logits_",
+        "adapted_",
     )
 
     def __init__(self, *, false_alarms: float = 0.05) -> None:
@@ -69,7 +79,8 @@ class ForeignDetector(Saved, BaseEstimator):
     @property
     def threshold_(self) -> float:
         """See the class's attributes."""
-        limit = threshold(self.ordinary_, 1 - check_fraction("false_alarms", self.false_alarms))
+        ordinary = self.ordinary_ if self.adapted_ is None else self.adapted_
+        limit = threshold(ordinary, 1 - check_fraction("false_alarms", self.false_alarms))
         if math.isinf(limit):
             raise ValueError(
                 f"To flag only {100 * self.false_alarms:g}% of ordinary images, the fit needs "
@@ -78,7 +89,7 @@ class ForeignDetector(Saved, BaseEstimator):
         return limit
 
     def fit(self, features: Features | Outputs, y: ArrayLike) -> Self:
-        """Fit on held-out images of the known classes. It keeps a bounded sample of the features.
+        """Fit on held-out images of the known classes.
 
         Parameters
         ----------
@@ -99,10 +110,13 @@ class ForeignDetector(Saved, BaseEstimator):
         labels = check_labels(given, (len(views[0]), n_classes), "y")
         if len(labels) < _N_FOLDS:
             raise ValueError(f"The fit needs at least {_N_FOLDS} images; got {len(labels)}.")
-        limit = np.clip(_SAMPLE_PER_CLASS * n_classes, _MIN_SAMPLE, _MAX_SAMPLE)
-        rows = sample_rows(len(labels), max(limit, math.ceil(20 / self.false_alarms)))
-        views, labels = [view[rows] for view in views], labels[rows]
-        folds = np.random.default_rng(0).permutation(len(rows)) % _N_FOLDS
+        rows = sample_rows(len(labels), self._sample_size(n_classes))
+        views, labels = tuple(view[rows] for view in views), labels[rows]
+        # A frame that is held out would look ordinary beside others of its own scene.
+        scenes = scenes_of(views[0], labels)
+        if (n_scenes := scenes.max() + 1) < _N_FOLDS:
+            scenes, n_scenes = np.arange(len(rows)), len(rows)
+        folds = np.random.default_rng(0).permutation(n_scenes)[scenes] % _N_FOLDS
         signs = np.empty((len(rows), 2 * len(views)))
         for held in (folds == fold for fold in range(_N_FOLDS)):
             fits = [Familiar.fit(view[~held], labels[~held]) for view in views]
@@ -110,9 +124,41 @@ class ForeignDetector(Saved, BaseEstimator):
         signs = np.hstack([signs, margins[rows]])
         self.centre_, self.weights_ = signs.mean(axis=0), 1 / (signs.std(axis=0) + TINY)
         self.weights_[: 2 * len(views)] /= 2 * len(views)  # the logits have half of the say
-        self.ordinary_ = np.sort((signs - self.centre_) @ self.weights_)
+        # One score for each scene, since its other frames add no certainty to the threshold.
+        n_kept = max(n_scenes, min(len(rows), rows_needed(1 - self.false_alarms)))
+        kept = ((np.arange(n_kept) + 0.5) * len(rows) / n_kept).astype(int)
+        self.ordinary_ = np.sort((signs - self.centre_) @ self.weights_)[kept]
+        self.adapted_: np.ndarray | None = None
         self.familiar_ = [Familiar.fit(view, labels) for view in views]
         return self
+
+    def adapted_to(self, features: Features | Outputs) -> Self:
+        """A new detector for this batch's source, whose threshold is raised as far as that needs.
+
+        Most of the batch must be of known classes. The rest may be foreign: the threshold follows
+        the batch's more ordinary half, where that is far below its strangest images.
+
+        Parameters
+        ----------
+        features : array of shape (N, D), or a list of them
+
+        Returns
+        -------
+        ForeignDetector
+            The original is left as it was.
+        """
+        found, own, adapted = np.sort(self.foreignness(features)), self.ordinary_, copy.copy(self)
+        adapted.adapted_ = None
+        if len(found) >= _FEWEST_TO_ADAPT:
+            (low, middle), (own_low, own_middle) = (
+                np.quantile(s, [0.1, 0.5]) for s in (found, own)
+            )
+            stretch = _LEEWAY * max(1, (middle - low) / (own_middle - own_low + TINY))
+            seen = np.interp(_levels(own), _levels(found), found, right=np.inf)
+            adapted.adapted_ = np.maximum(
+                own, np.minimum(middle + stretch * (own - own_middle), seen)
+            )
+        return adapted
 
     def foreignness(self, features: Features | Outputs) -> np.ndarray:
         """How strange each image is. Ordinary ones score about 0.
@@ -127,9 +173,17 @@ class ForeignDetector(Saved, BaseEstimator):
             Higher is stranger.
         """
         check_is_fitted(self, "familiar_")
+        if (
+            isinstance(features, Outputs)
+            and not features.features
+            and features.foreignness is not None
+        ):
+            return (
+                features.foreignness
+            )  # scored as the images passed, so that their features could go
         views, margins = self._read(features)
         require_widths(views, [len(one.axes) for one in self.familiar_])
-        widest = max(max(one.points.shape) for one in self.familiar_)
+        widest = max(max(one._targets.shape) for one in self.familiar_)
 
         def signs(rows: slice) -> np.ndarray:
             return np.hstack([one.signs(view[rows]) for one, view in zip(self.familiar_, views)])
@@ -161,7 +215,12 @@ class ForeignDetector(Saved, BaseEstimator):
         check_is_fitted(self, "familiar_")
         save(path, self)
 
-    def _read(self, features: Features | Outputs) -> tuple[Any, np.ndarray]:
+    def _sample_size(self, n_classes: int) -> int:
+        """The most rows that a fit looks at, which bounds its time and memory."""
+        size = min(max(_SAMPLE_PER_CLASS * n_classes, _MIN_SAMPLE), _MAX_SAMPLE)
+        return max(size, math.ceil(20 / self.false_alarms))
+
+    def _read(self, features: Features | Outputs) -> tuple[Views, np.ndarray]:
         """The views, and a column for the logits' sign if the fit had one."""
         if not isinstance(features, Outputs):
             if self.reads_logits_:
@@ -172,9 +231,7 @@ class ForeignDetector(Saved, BaseEstimator):
         margins = logits.mean(axis=1, dtype=np.float64) - logits.max(axis=1)
         return features.features, margins[:, None][:, : self.reads_logits_]
 
-    @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self:
-        restored = cls()
-        for name in cls.saved_fields:
-            setattr(restored, name, state[name])
-        return restored
+
+def _levels(ascending: np.ndarray) -> np.ndarray:
+    """The chance that a new score is below each of these."""
+    return np.arange(1, len(ascending) + 1) / (len(ascending) + 1)

@@ -135,8 +135,6 @@ def test_adapted_sets_regain_their_coverage():
     assert coverage(sets) < 0.8
     assert 0.87 < coverage(sets.adapted_to(seen, adapted)) < 0.97  # no guarantee, so it errs wide
     assert coverage(sets.adapted_to(seen, adapted, some)) == pytest.approx(0.9, abs=0.025)
-    with pytest.raises(ValueError, match="needs at least 9 .* the labelled batch had 5"):
-        sets.adapted_to(seen, adapted, np.where(np.arange(3000) < 5, y, -1)).predict_set(logits)
 
 
 def test_left_out_scores_equal_refits_without_the_row():
