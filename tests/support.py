@@ -133,7 +133,8 @@ def with_pixel_strength(model, strength):
     """A copy of a shift-aware model in which the pixels matter, whatever its fit found."""
     changed = copy(model)
     changed.calibrator_ = copy(model.calibrator_)
-    changed.image_temperature_ = replace(model.image_temperature_, strength=strength)
+    softening = replace(model.calibrator_.image_temperature_, strength=strength)
+    changed.calibrator_.image_temperature_ = softening
     return changed
 
 

@@ -96,9 +96,7 @@ def is_registered(value: object) -> bool:
     return isinstance(value, Saved) and _CLASSES.get(getattr(value, "key", "")) is type(value)
 
 
-def save(path: PathLike, root: Saved, extras: dict[str, Any] | None = None) -> None:
-    """``extras`` travel with the root, and only `load_with_extras` gives them back."""
-
+def save(path: PathLike, root: Saved) -> None:
     def encode(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
@@ -121,8 +119,11 @@ def save(path: PathLike, root: Saved, extras: dict[str, Any] | None = None) -> N
         return {"key": value.key, "state": encode(value._state())["dict"]}
 
     with atomic_path(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "written_by": VERSION}
-        manifest |= {"content": encode(root)} | ({"extras": encode(extras)} if extras else {})
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "written_by": VERSION,
+            "content": encode(root),
+        }
         archive.writestr(MANIFEST, json.dumps(manifest, indent=1))
 
 
@@ -149,12 +150,7 @@ def load(path: PathLike, *, custom_objects: Mapping[str, Any] | None = None) -> 
     >>> load("scaling.estcert").predict_proba([0.99]).round(2)
     array([0.8])
     """
-    return load_with_extras(path, custom_objects)[0]
 
-
-def load_with_extras(
-    path: PathLike, custom_objects: Mapping[str, Any] | None = None
-) -> tuple[Any, dict[str, Any]]:
     def decode(node: Any) -> Any:
         match node:
             case list():
@@ -187,8 +183,7 @@ def load_with_extras(
             for older in range(version, FORMAT_VERSION):
                 UPGRADES[older](manifest)
             content = manifest["content"]
-            root = _class_of(content["key"])._from_state(decode({"dict": content["state"]}))
-            return root, decode(manifest.get("extras", {"dict": {}}))
+            return _class_of(content["key"])._from_state(decode({"dict": content["state"]}))
         except (KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError) as error:
             raise ValueError(
                 f"{path} is damaged, or from a newer est_cert: its manifest is not valid "

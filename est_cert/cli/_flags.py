@@ -113,6 +113,11 @@ def add_logits(parser: ArgumentParser) -> None:
     )
 
 
+def add_reclassify(parser: ArgumentParser, when: str) -> None:
+    purpose = f"for feature_aware: give the class that adapting finds likeliest; {when}"
+    parser.add_argument("--reclassify", action="store_true", help=purpose)
+
+
 def add_class_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--class-names",

@@ -1,34 +1,33 @@
 """The columns that ``est-cert predict`` writes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from est_cert._base.csv_files import in_one_cell
-from est_cert.calibration import Calibrator
 from est_cert.cli._inputs import Batch
+
+if TYPE_CHECKING:
+    from est_cert.model import CalibratedModel
 
 Columns = list[tuple[str, list[Any]]]
 
 
-def check_columns(judge: Any, coverage: float | None, foreign: bool) -> None:
+def check_columns(model: "CalibratedModel", coverage: float | None, foreign: bool) -> None:
     """Try the extra columns on a made-up image, so that a refusal comes before the long work."""
-    if isinstance(judge, Calibrator):
+    if foreign or coverage is not None:
+        outputs = model.observe(np.resize(model.pixel_range_, (1, *model.image_shape_)))
         if foreign:
-            raise ValueError("--foreign needs a model's features, so it can't work on scores.")
-    elif foreign or coverage is not None:
-        outputs = judge.observe(np.resize(judge.pixel_range_, (1, *judge.image_shape_)))
-        if foreign:
-            judge.is_foreign(outputs)
+            model.is_foreign(outputs)
         if coverage is not None:
-            judge.predict_set(outputs, coverage)
+            model.predict_set(outputs, coverage)
 
 
 def columns_of(
     batch: Batch, abstain_below: float | None, coverage: float | None, foreign: bool
 ) -> tuple[Columns, list[str]]:
     """The columns, and a sentence on each extra one."""
-    calibrator, outputs = batch.calibrator, batch.outputs
+    calibrator, outputs, model = batch.calibrator, batch.outputs, batch.model
     names: list[Any] = batch.class_names or list(range(outputs.n_classes))
     predicted, confidence = calibrator.predict(outputs), calibrator.predict_confidence(outputs)
     columns: Columns = [("file", batch.names)]
@@ -40,22 +39,28 @@ def columns_of(
     else:
         columns += [("class", [names[k] for k in predicted]), ("confidence", confidence.tolist())]
     remarks = []
+    if calibrator.reclassifies and not calibrator.keeps_class:
+        remarks += [f"{np.sum(predicted != outputs.top):,} have another class than the network's."]
     if abstain_below is not None:
         columns += [("abstain", (abstains := confidence < abstain_below).astype(int).tolist())]
         remarks += [f"Abstained on {abstains.sum():,} of them."]
     if coverage is not None:
-        members = _sets(batch, coverage)
+        if (sets := (model or calibrator).conformal_sets_) is None:
+            raise ValueError("The file holds no prediction sets. Make it with est-cert calibrate.")
+        members = (model or sets).predict_set(outputs, coverage)
         columns += [("set", _joined(members, names))]
-        sizes = members.sum(axis=1)
-        remarks += [
-            f"The sets hold {sizes.mean():.2f} classes on average, and {np.sum(sizes == 0):,} are "
-            "empty. Their coverage is guaranteed only on a source that the model has labels from."
-        ]
+        promise = "is guaranteed for images from the source that the model has labels from"
+        if not sets._is_guaranteed(coverage):
+            promise = "is an estimate: a guarantee takes more labels from this source"
+        size = members.sum(axis=1).mean()
+        remarks += [f"The sets hold {size:.2f} classes on average. Their coverage {promise}."]
     if foreign:
-        columns += [("foreign", (flagged := batch.judge.is_foreign(outputs)).astype(int).tolist())]
+        if model is None:
+            raise ValueError("--foreign needs a model's features, so it can't work on scores.")
+        columns += [("foreign", (flagged := model.is_foreign(outputs)).astype(int).tolist())]
         remarks += [
-            f"{flagged.mean():.1%} look foreign; of ordinary images, up to "
-            f"{100 * batch.judge.false_alarms:g}% do."
+            f"{flagged.mean():.1%} look foreign; of ordinary images, about "
+            f"{100 * model.false_alarms:g}% do."
         ]
     return columns, remarks
 
@@ -63,14 +68,6 @@ def columns_of(
 def to_label(names: list[str], count: int) -> list[str]:
     """At random: any cleverer choice would spoil the interval and the sets' guarantee."""
     return [names[row] for row in np.random.default_rng(0).permutation(len(names))[:count]]
-
-
-def _sets(batch: Batch, coverage: float) -> np.ndarray:
-    if not isinstance(batch.judge, Calibrator):
-        return batch.judge.predict_set(batch.outputs, coverage)
-    if batch.sets is None:
-        raise ValueError("The file holds no prediction sets. Make it with est-cert calibrate.")
-    return batch.sets.predict_set(batch.outputs, coverage)
 
 
 def _joined(members: np.ndarray, names: list[Any]) -> list[str]:

@@ -6,7 +6,6 @@ from est_cert._base.choices import RESIZINGS
 from est_cert._base.outputs import Outputs
 from est_cert._base.progress import say
 from est_cert._base.saving import load
-from est_cert.cli._adapting import require_adapting
 from est_cert.cli._keras_start import start_keras
 from est_cert.cli._output import say_notes
 from est_cert.data import ImageSet
@@ -14,8 +13,10 @@ from est_cert.data import ImageSet
 if TYPE_CHECKING:
     from est_cert.model import CalibratedModel
 
+FEWEST_TO_ADAPT = 10
 
-def load_calibrated(file: str, to_adapt: bool) -> "CalibratedModel":
+
+def load_calibrated(file: str, to_adapt: bool, reclassify: bool = False) -> "CalibratedModel":
     start_keras()
     from est_cert.calibration import Calibrator
     from est_cert.model import CalibratedModel
@@ -24,8 +25,8 @@ def load_calibrated(file: str, to_adapt: bool) -> "CalibratedModel":
         raise ValueError(f"{file} holds a calibrator for scores, and no network.")
     if not isinstance(model, CalibratedModel):
         raise ValueError(f"{file} is not calibrated yet. Run est-cert calibrate on it first.")
-    if to_adapt:  # refused before the long work
-        require_adapting(model.calibrator_, file)
+    # Refused before the long work.
+    model.calibrator_.require(*["adapts"] * to_adapt, *["reclassifies"] * reclassify)
     return model
 
 
@@ -45,11 +46,14 @@ def observe(
     return outputs
 
 
-def say_if_unadapted(model: "CalibratedModel", flag: str) -> None:
-    if (calibrator := model.calibrator_).adapts and calibrator.needs.pixel_statistics:
-        say(f"Without {flag}, {calibrator.key} judges each image alone, which gains less.")
-    elif calibrator.needs.features and calibrator.is_shifted_ is None:
-        say(f"Without {flag}, {calibrator.key} is temperature scaling, and allows for no shift.")
+def can_adapt_to(outputs: Outputs) -> bool:
+    """A handful of images can't show a shift, and would pass for clean ones."""
+    if len(outputs) < FEWEST_TO_ADAPT:
+        say(
+            f"est-cert: warning: Adapting needs at least {FEWEST_TO_ADAPT} images, but got "
+            f"{len(outputs)}. So nothing is adapted, and each image is judged alone."
+        )
+    return len(outputs) >= FEWEST_TO_ADAPT
 
 
 def resizing_of(model: "CalibratedModel") -> str:

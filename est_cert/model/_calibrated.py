@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
@@ -12,39 +13,47 @@ from sklearn.exceptions import NotFittedError
 
 from est_cert._base.arguments import check_choice, check_count, check_fraction
 from est_cert._base.choices import RESIZINGS
+from est_cert._base.class_names import class_indices
 from est_cert._base.files import PathLike
+from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
-from est_cert._base.pixel_statistics import pixel_statistics
-from est_cert._base.pixels import BYTE_RANGE, check_limits
-from est_cert._base.progress import progress_bar
+from est_cert._base.pixels import check_limits
 from est_cert._base.saving import Saved, save
-from est_cert._base.scored import CLEAN, Needs, Scored, Shifts, name_of
-from est_cert._keras.chunks import Images, checked_weights
+from est_cert._base.scored import name_of
+from est_cert._keras.chunks import Images, is_data_set
+from est_cert._keras.image_stream import ImageStream
 from est_cert._keras.inference import conform
 from est_cert._keras.scorer import Scorer
-from est_cert.calibration import CALIBRATORS, AccuracyEstimate, Calibrator, ConformalSets
-from est_cert.methods import Predictor
-from est_cert.model._calibrator_options import calibrator_for, label_options, weight_options
-from est_cert.model._companions import (
-    digest,
-    fit_detector,
-    fit_sets,
-    required_detector,
-    required_sets,
+from est_cert.calibration import (
+    CALIBRATORS,
+    AccuracyEstimate,
+    Calibrator,
+    ConformalSets,
+    ForeignDetector,
+    TemperatureScaling,
 )
+from est_cert.methods import Predictor
+from est_cert.model._companions import FeatureSample, fit_sets, required_detector, required_sets
 from est_cert.model._deployment import deployable_model, parts_of
 from est_cert.model._export_checks import check_export, trial_images
 from est_cert.model._exports import check_target, export_model
-from est_cert.model._fit_checks import check_fit, check_scale
-from est_cert.model._shift_plan import Corruptions, as_list, plan_shifts
+from est_cert.model._fit_checks import check_fit
+from est_cert.model._fit_plan import Corruptions, as_list, calibrator_for, plan_shifts
+from est_cert.model._passes import score_for_fit, score_new
+from est_cert.model._shift_signs import ShiftSigns
+from est_cert.model._user._model_inputs import for_fit, for_use
 
-_FITTED = ("calibrator", "conformal_sets", "foreign_detector", "image_shape", "pixel_range")
+_FITTED = (
+    *("calibrator", "conformal_sets", "foreign_detector", "shift_signs"),
+    *("image_shape", "pixel_range"),
+)
 
 
 class CalibratedModel(Saved):
     """Makes a trained classifier's confidence believable. It never trains or alters the network.
 
-    Images are an array of shape (N, ...), a ``tf.data.Dataset`` or a ``keras.utils.PyDataset``.
+    Images are an array of shape (N, ...), a ``tf.data.Dataset``, a ``keras.utils.PyDataset``, or
+    the path of a folder or an .npz file. `predict_all` answers every question in one pass.
 
     Parameters
     ----------
@@ -76,7 +85,7 @@ class CalibratedModel(Saved):
     severities : list of numbers, or "even"
         "even" picks five between which accuracy falls in even steps.
     class_names : list of str
-        Saved with the model, for ``est-cert predict``.
+        In the order of the outputs. By default `fit` takes them from the data, if it has any.
     resize : "bilinear", "antialiased", "nearest", "bicubic", "crop" or "pad"
         How image files were brought to the model's size. It is saved, for ``est-cert predict``;
         arrays are never resized. The default is that of Keras's loader.
@@ -92,6 +101,8 @@ class CalibratedModel(Saved):
         The fitted calibrator, such as a `TemperatureScaling` with its ``temperature_``.
     conformal_sets_, foreign_detector_ : ConformalSets, ForeignDetector
         None where they can't be fitted; `predict_set` and `is_foreign` then say why.
+    shift_signs_ : object or None
+        What `estimate_accuracy` tells a shift by, if the calibrator has no test of its own.
     image_shape_, pixel_range_ : tuple
         The shape of one image of the fit, and the extreme values of those images.
 
@@ -161,49 +172,105 @@ class CalibratedModel(Saved):
             )
         self.sets, self.false_alarms = sets, check_fraction("false_alarms", false_alarms)
         self.witness = list(witness) if isinstance(witness, list | tuple) else witness
-        self._scorer = Scorer(
-            model,
-            self.from_logits,
-            preprocess,
-            self.batch_size,
-            multi_label=bool(multi_label),
-            reads_features=True,
-            witnesses=[] if witness is None else keras.tree.flatten(self.witness),
+        self._use(model, bool(multi_label))
+
+    def __repr__(self) -> str:
+        network = (
+            self.model.name if isinstance(self.model, keras.Model) else type(self.model).__name__
         )
-        self.model, self.multi_label = self._scorer.model, self._scorer.multi_label
+        if "calibrator_" not in vars(self):
+            return f"<CalibratedModel of {network}, method={self.method!r}, not fitted>"
+        fit = self.calibrator_
+        facts = [f"method={fit.key!r}", f"{fit.n_classes_} classes", f"{fit.n_rows_:,} images"]
+        if isinstance(fit, TemperatureScaling):
+            facts.append(f"temperature {fit.temperature_:.3f}")
+        if fit.is_shifted_ is not None:
+            facts.append(
+                "adapted to a shift" if fit.is_shifted_ else "adapted, with no shift found"
+            )
+        facts += ["may change the class"] * (not fit.keeps_class)
+        return f"<CalibratedModel of {network}, {', '.join(facts)}>"
 
     def fit(
-        self, x: Images, y: Any = None, *, sample_weight: Any = None, progress: bool = False
+        self,
+        x: Images,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        progress: bool = False,
+        verbose: int | str = 0,
     ) -> Self:
         """Fit the calibrator on images that the network was not trained on.
 
         Parameters
         ----------
         x : images
-        y : array of shape (N,), or one-hot; or (N, L) for a multi-label head
-            Left out if ``x`` is a data set, which yields the labels itself.
+        y : array of shape (N,), as numbers or names, or one-hot; or (N, L) for a multi-label head
+            Left out for a data set or class folders. For any other folder, a CSV of its labels.
         sample_weight : array of shape (N,), optional
             How much each image counts. A data set yields its own, after the labels. A method that
             can't use weights refuses them.
-        progress : bool
-            Show a bar on standard error.
+        progress, verbose : bool or int
+            Either shows a bar on standard error.
 
         Returns
         -------
         self
         """
         calibrator = calibrator_for(self.method, self._scorer)
-        probe = partial(self._score_for_fit, x, y, None, Needs(), False)
-        shifts = plan_shifts(calibrator.needs, self.corruption, self.severities, probe)
-        scored = self._score_for_fit(x, y, sample_weight, calibrator.needs, progress, shifts)
+        x, y, self.class_names, self.preprocess, self.value_range = for_fit(self, x, y)
+        if self.preprocess is not self._scorer.preprocess:  # a folder's pixels needed scaling
+            self._use(self.model, self.multi_label)
+        needs, probe = calibrator.needs, partial(score_for_fit, self, x, y)
+        shifts = plan_shifts(needs, self.corruption, self.severities, probe)
+        sample = FeatureSample(ForeignDetector(false_alarms=self.false_alarms), needs.features)
+        shown = bool(progress or verbose)
+        scored = probe(shifts, weights=sample_weight, needs=needs, sample=sample, progress=shown)
         check_fit(scored, self._scorer, self.class_names)
-        options = {"shifted": scored.shifted} if shifts else {}
-        options |= weight_options(calibrator.fit, scored.weights)
-        self.calibrator_ = calibrator.fit(scored.clean, scored.labels, **options)
+        self.calibrator_ = calibrator.fit(
+            scored.clean, scored.labels, sample_weight=scored.weights, shifted=scored.shifted
+        )
         self.conformal_sets_ = fit_sets(scored, self.sets)
-        self.foreign_detector_ = fit_detector(scored, self.false_alarms)
+        self.foreign_detector_ = sample.fitted_detector(scored)
+        self.shift_signs_ = (
+            None if calibrator.detects_shift else ShiftSigns.of(calibrator, scored.clean)
+        )
         self.image_shape_, self.pixel_range_ = scored.image_shape, scored.pixel_range
         return self
+
+    def predict_all(
+        self, x: Images, coverage: float = 0.9, *, verbose: int | str = 0
+    ) -> dict[str, np.ndarray]:
+        """Each image's class, confidence, set and foreign flag, from one pass of the network.
+
+        Parameters
+        ----------
+        x : images, or the result of `observe`
+        coverage : float
+            As in `predict_set`.
+        verbose : int
+            Unless it is 0, show a bar on standard error.
+
+        Returns
+        -------
+        dict of arrays, each with a row for each image
+            "class", "confidence" and "probabilities"; "name" if the classes have names; "file" for
+            a folder; and "set" and "foreign", unless `predict_set` or `is_foreign` would refuse.
+        """
+        calibrator, coverage = self._fitted(), check_fraction("coverage", coverage)
+        x = for_use(self, x)[0]
+        outputs = score_new(self, x, foreignness=True, progress=bool(verbose)).clean
+        answers = {"file": np.array(x.images.names)[x.rows]} if isinstance(x, ImageStream) else {}
+        answers["class"] = calibrator.predict(outputs)
+        if self.class_names and not self.multi_label:
+            answers["name"] = np.array(self.class_names)[answers["class"]]
+        answers["confidence"] = self.predict_confidence(outputs)
+        answers["probabilities"] = self.predict(outputs)
+        with suppress(ValueError):
+            answers["set"] = self.predict_set(outputs, coverage)
+        with suppress(ValueError):
+            answers["foreign"] = self.is_foreign(outputs)
+        return answers
 
     def observe(self, x: Images) -> Outputs:
         """Run the network once, for several questions about the same images.
@@ -217,21 +284,23 @@ class CalibratedModel(Saved):
         Outputs
             An opaque result, which the other methods take in place of ``x``.
         """
-        return self._observe(x, foreignness=True).clean
+        return score_new(self, x, foreignness=True).clean
 
-    def predict(self, x: Images) -> np.ndarray:
+    def predict(self, x: Images, *, verbose: int | str = 0) -> np.ndarray:
         """Calibrated probabilities.
 
         Parameters
         ----------
         x : images, or the result of `observe`
+        verbose : int
+            Unless it is 0, show a bar on standard error.
 
         Returns
         -------
         float32 array of shape (N, K), or (N, 1) for a sigmoid
             The top class is the network's own, unless the calibrator's ``keeps_class`` is False.
         """
-        outputs = self._observe(x).clean
+        outputs = score_new(self, x, progress=bool(verbose)).clean
         return outputs.to_float32(self._fitted().predict_proba(outputs))
 
     def predict_confidence(self, x: Images) -> np.ndarray:
@@ -245,13 +314,13 @@ class CalibratedModel(Saved):
         -------
         array of shape (N,), or (N, L) for a multi-label head
         """
-        return self._fitted().predict_confidence(self._observe(x).clean)
+        return self._fitted().predict_confidence(score_new(self, x).clean)
 
     def predict_set(self, x: Images, coverage: float = 0.9) -> np.ndarray:
         """For each image, a set of classes that holds the true one with the chosen chance.
 
         That is guaranteed for images from the source of the fit, or of a batch that `adapted_to`
-        had labels for. The sets come from the network's own scores, which no fit has touched.
+        had enough labels for. The sets come from the network's own scores, which no fit touched.
 
         Parameters
         ----------
@@ -262,8 +331,13 @@ class CalibratedModel(Saved):
         -------
         booleans of shape (N, K)
         """
-        self._fitted()
-        return required_sets(self.conformal_sets_).predict_set(self._observe(x).clean, coverage)
+        calibrator, sets = self._fitted(), required_sets(self.conformal_sets_)
+        members = sets.predict_set(outputs := score_new(self, x).clean, coverage)
+        if (
+            calibrator.reclassifies and not calibrator.keeps_class
+        ):  # which only adds to the coverage
+            members[np.arange(len(members)), calibrator.predict(outputs)] = True
+        return members
 
     def is_foreign(self, x: Images) -> np.ndarray:
         """Whether each image seems to belong to no class. See `ForeignDetector`.
@@ -291,9 +365,8 @@ class CalibratedModel(Saved):
         -------
         array of shape (N,)
         """
-        if not hasattr(calibrator := self._fitted(), "predict_top_k_confidence"):
-            raise ValueError("Top-k confidence needs method=SurrogateCalibration(top_k=...).")
-        return calibrator.predict_top_k_confidence(self._observe(x).clean)
+        self._fitted().require("gives_top_k")
+        return self.calibrator_.predict_top_k_confidence(score_new(self, x).clean)
 
     def scores(self, x: Images) -> np.ndarray:
         """The network's scores alone, for a calibrator of `est_cert.calibration`.
@@ -307,10 +380,10 @@ class CalibratedModel(Saved):
         array of shape (N, K), or (N, 1) for a sigmoid
             Logits where the network has them, or else probabilities.
         """
-        return self._scorer.scores(x)
+        return self._scorer.scores(for_use(self, x)[0] if "calibrator_" in vars(self) else x)
 
-    def adapted_to(self, x: Images, y: Any = None) -> Self:
-        """Calibrate for a batch, and for later images from its source. Prediction sets widen too.
+    def adapted_to(self, x: Images, y: Any = None, *, reclassify: bool = False) -> Self:
+        """Fit the confidence, the sets and the foreign flag to a batch's source of images.
 
         Parameters
         ----------
@@ -319,33 +392,35 @@ class CalibratedModel(Saved):
         y : array of shape (N,), optional
             For "feature_aware": the classes of some images that were picked at random, and -1 for
             the others. Fifty help much.
+        reclassify : bool
+            For "feature_aware": let `predict` be the adapted belief, and its top class the answer.
+            An image that ``y`` labels gets that label.
 
         Returns
         -------
         CalibratedModel
             A new model. This one stays as it is.
         """
-        if not (calibrator := self._fitted()).adapts:
-            others = " or ".join(repr(key) for key, kind in CALIBRATORS.items() if kind.adapts)
-            raise ValueError(
-                f"{type(calibrator).__name__} can't adapt to a batch. Fit with the method {others}."
+        self._fitted().require("adapts", *["reclassifies"] * bool(reclassify))
+        adapted, (outputs, y) = copy.copy(self), self._batch(x, y)
+        adapted.calibrator_ = self.calibrator_.adapted_to(outputs, y=y, reclassify=reclassify)
+        if self.conformal_sets_ is not None:
+            adapted.conformal_sets_ = self.conformal_sets_.adapted_to(
+                outputs, adapted.calibrator_, y
             )
-        adapted, options = copy.copy(self), label_options(calibrator, x, y)
-        outputs = self._observe(x, as_batch=True).clean
-        adapted.calibrator_ = calibrator.adapted_to(outputs, **options)
-        if (sets := self.conformal_sets_) is not None:
-            adapted.conformal_sets_ = sets.adapted_to(outputs, adapted.calibrator_, y)
+        if self.foreign_detector_ is not None:
+            adapted.foreign_detector_ = self.foreign_detector_.adapted_to(outputs)
         return adapted
 
-    def evaluate(self, x: Images, y: Any = None, *, sample_weight: Any = None) -> dict[str, float]:
+    def evaluate(
+        self, x: Images, y: Any = None, *, sample_weight: Any = None, verbose: int | str = 0
+    ) -> dict[str, float]:
         """Score the calibrated predictions on labelled images.
 
         Parameters
         ----------
         x : images, or the result of `observe`
-        y : array of shape (N,), or one-hot
-            Left out if ``x`` is a data set.
-        sample_weight : array of shape (N,), optional
+        y, sample_weight, verbose : optional
             As in `fit`.
 
         Returns
@@ -354,11 +429,8 @@ class CalibratedModel(Saved):
             As from `est_cert.metrics.summarize`. The calibration errors are those of
             `predict_confidence`.
         """
-        scored, evaluate = (
-            self._observe(x, y, sample_weight, labelled=True),
-            self._fitted().evaluate,
-        )
-        return evaluate(scored.clean, scored.labels, **weight_options(evaluate, scored.weights))
+        scored = score_new(self, x, y, weights=sample_weight, labelled=True, progress=bool(verbose))
+        return self.calibrator_.evaluate(scored.clean, scored.labels, sample_weight=scored.weights)
 
     def estimate_accuracy(self, x: Images, y: Any = None) -> AccuracyEstimate:
         """The accuracy on images that have no labels, or only a few.
@@ -367,15 +439,20 @@ class CalibratedModel(Saved):
         ----------
         x : images, or the result of `observe`
         y : array of shape (N,), optional
-            As in `adapted_to`. With it, the interval is valid under any shift.
+            As in `adapted_to`, for any method. With it, the interval is valid under any shift.
 
         Returns
         -------
         AccuracyEstimate
-            Only with "feature_aware" and "shift_aware" does its 95% interval allow for shift.
+            Under a shift, a method that can't allow for one gives a very wide 95% interval.
         """
-        options = label_options(calibrator := self._fitted(), x, y)
-        return calibrator.estimate_accuracy(self._observe(x, as_batch=True).clean, **options)
+        outputs, y = self._batch(x, y)
+        estimate = self.calibrator_.estimate_accuracy(outputs, y=y)
+        if self.shift_signs_ is None or outputs.partial_labels(y) is not None:
+            return estimate
+        return self.shift_signs_.widened(
+            estimate, self.calibrator_, outputs, self.foreign_detector_
+        )
 
     def save(self, path: PathLike) -> None:
         """Write one file, which `est_cert.load` opens.
@@ -400,6 +477,7 @@ class CalibratedModel(Saved):
         -------
         keras.Model
         """
+        self._warn_unless_adapted()
         return deployable_model(
             self._scorer, self._fitted(), self.image_shape_, self.value_range, with_confidence
         )
@@ -418,10 +496,11 @@ class CalibratedModel(Saved):
         with_confidence : bool
         """
         check_target(path, format)
+        self._warn_unless_adapted()
         fitted = self._scorer, self._fitted(), self.image_shape_, self.value_range
         model = deployable_model(*fitted, with_confidence, format in ("litert", "onnx"))
         images = trial_images(self.image_shape_, self.pixel_range_)
-        outputs = self._observe(images).clean
+        outputs = score_new(self, images).clean
         expected = {"probabilities": self.predict(outputs)}
         if with_confidence:
             expected["confidence"] = self.predict_confidence(outputs)
@@ -429,86 +508,49 @@ class CalibratedModel(Saved):
         check = partial(check_export, images=images, expected=expected, parts=parts_of(*fitted[:2]))
         export_model(model, path, format, self.class_names, check)
 
-    @property
-    def image_temperature_(self) -> Any:
-        """None, unless the method is "shift_aware": see that calibrator's attribute."""
-        return getattr(self._fitted(), "image_temperature_", None)
+    def _use(self, model: keras.Model | Predictor, multi_label: bool) -> None:
+        self._scorer = Scorer(
+            model,
+            self.from_logits,
+            self.preprocess,
+            self.batch_size,
+            multi_label=multi_label,
+            reads_features=True,
+            witnesses=[] if self.witness is None else keras.tree.flatten(self.witness),
+        )
+        self.model, self.multi_label = self._scorer.model, self._scorer.multi_label
 
-    @image_temperature_.setter
-    def image_temperature_(self, value: Any) -> None:
-        self._fitted().image_temperature_ = value
-
-    def _fitted(self) -> Any:
-        if not hasattr(self, "calibrator_"):
+    def _fitted(self) -> Calibrator:
+        if "calibrator_" not in vars(self):
             raise NotFittedError("This CalibratedModel is not fitted. Call fit() on held-out data.")
         return self.calibrator_
 
-    def _score_for_fit(
-        self, x: Images, y: Any, weights: Any, needs: Needs, progress: bool, shifts: Shifts
-    ) -> Scored:
-        total = x.shape[0] * (len(shifts) + 1) if hasattr(x, "shape") else None
-        statistics = partial(pixel_statistics, value_range=self.value_range or BYTE_RANGE)
-        with progress_bar("Calibrating", total, shown=progress) as advance:
-            return self._scorer.score(
-                x,
-                y,
-                shifts,
-                sample_weight=weights,
-                verify=True,
-                statistics=statistics if needs.pixel_statistics else None,
-                features=[] if self.multi_label else [CLEAN],
-                value_range=self.value_range,
-                seed=[self.seed],
-                advance=advance,
+    def _batch(self, x: Images, y: Any) -> tuple[Outputs, Any]:
+        """The outputs on images that are judged as a whole, and any labels as numbers."""
+        if y is not None and is_data_set(x) and not isinstance(x, ImageStream):
+            raise ValueError(
+                "x is a data set, which may reshuffle, so y might not line up with it. If its "
+                "order is fixed, pass model.observe(x) in its place."
             )
+        y = class_indices(y, self.class_names)
+        return score_new(self, x, as_batch=True, foreignness=True).clean, y
 
-    def _observe(
-        self,
-        x: Images,
-        y: Any = None,
-        weights: Any = None,
-        *,
-        labelled: bool = False,
-        as_batch: bool = False,
-        foreignness: bool = False,
-    ) -> Scored:
-        """A batch that is judged as a whole needs no statistics of each image."""
-        calibrator = self._fitted()
-        if isinstance(x, Outputs):
-            return Scored(
-                x, y, weights=None if weights is None else checked_weights(weights, len(x))
+    def _loss_without_adapting(self) -> str | None:
+        if not (calibrator := self._fitted()).detects_shift or calibrator.is_shifted_ is not None:
+            return None
+        if calibrator.needs.pixel_statistics:
+            return f"{calibrator.key} judges each image alone, which gains less."
+        return f"{calibrator.key} is temperature scaling, and allows for no shift."
+
+    def _warn_unless_adapted(self) -> None:
+        if self._fitted().takes_features and (loss := self._loss_without_adapting()):
+            remedy = (
+                "adapted_to(images)" if option("adapt_to") == "adapt_to" else "--adapt-to IMAGES"
             )
-        reads_pixels = calibrator.needs.pixel_statistics and not as_batch
-        wants_features = as_batch or foreignness or calibrator._reads_features
-        keeps_features = calibrator.needs.features and wants_features
-        detector = self.foreign_detector_ if foreignness else None
-        scored = self._scorer.score(
-            x,
-            y,
-            labelled=labelled,
-            sample_weight=weights,
-            statistics=self._comparable_statistics if reads_pixels else None,
-            features=[CLEAN] if keeps_features or detector else [],
-            digest=partial(digest, detector=detector, keeps_features=keeps_features),
-        )
-        check_scale(scored.pixel_range, self.pixel_range_, self.value_range)
-        if as_batch and scored.weights is not None and np.ptp(scored.weights):
             warnings.warn(
-                "The data set has weights, but here all images count alike.", stacklevel=3
+                f"This export is only for images like those of the fit: without {remedy}, {loss}",
+                stacklevel=3,
             )
-        return scored
-
-    def _comparable_statistics(self, images: np.ndarray) -> np.ndarray:
-        statistics = pixel_statistics(images, self.value_range or BYTE_RANGE)
-        if (*images.shape[1:], 1)[:3] == (*self.image_shape_, 1)[:3]:  # grey may lack its axis
-            return statistics
-        warnings.warn(
-            f"The images have shape {images.shape[1:]}, and those of the fit had "
-            f"{self.image_shape_}. Their pixels can't be compared, so this is plain temperature "
-            "scaling. Resize them, or adapt to them.",
-            stacklevel=6,
-        )
-        return np.full_like(statistics, np.nan)
 
     def _state(self) -> dict[str, Any]:
         state = super()._state() | {name: getattr(self, f"{name}_") for name in _FITTED}

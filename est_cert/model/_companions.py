@@ -14,17 +14,40 @@ _FEWEST_IMAGES = 5
 _CAUSES = "the head is multi-label, the images had weights, or est_cert 0.1 saved the model"
 
 
+class FeatureSample:
+    """Takes the features out of a pass, and holds those of a bounded random sample of its rows.
+
+    The detector's threshold is cross-validated, so its summary can't be added up row by row.
+    """
+
+    def __init__(self, detector: ForeignDetector, keeps_features: bool) -> None:
+        self.detector, self.keeps_features = detector, keeps_features
+        self.outputs: Outputs | None = None
+        self.rows, self._lots, self._n_seen = np.empty(0, int), np.empty(0), 0
+        self._rng = np.random.default_rng(0)
+
+    def __call__(self, outputs: Outputs) -> Outputs:
+        if not outputs.features:
+            return outputs
+        rows = np.append(self.rows, self._n_seen + np.arange(len(outputs)))
+        lots = np.append(self._lots, self._rng.random(len(outputs)))
+        won = np.sort(np.argsort(lots)[: self.detector._sample_size(outputs.n_classes)])
+        both = outputs if self.outputs is None else Outputs.joined([self.outputs, outputs])
+        self.outputs, self.rows, self._lots = both[won], rows[won], lots[won]
+        self._n_seen += len(outputs)
+        return outputs if self.keeps_features else replace(outputs, features=())
+
+    def fitted_detector(self, scored: Scored) -> ForeignDetector | None:
+        if self.outputs is None or len(self.rows) < _FEWEST_IMAGES or not _is_plain(scored):
+            return None
+        return self.detector.fit(self.outputs, scored.labels[self.rows])
+
+
 def fit_sets(scored: Scored, settings: ConformalSets | None) -> ConformalSets | None:
     if not _is_plain(scored):
         return None
     sets = ConformalSets() if settings is None else clone(settings)
     return sets.set_params(from_logits=scored.clean.are_logits).fit(scored.clean, scored.labels)
-
-
-def fit_detector(scored: Scored, false_alarms: float) -> ForeignDetector | None:
-    if not (_is_plain(scored) and scored.clean.features and len(scored.labels) >= _FEWEST_IMAGES):
-        return None
-    return ForeignDetector(false_alarms=false_alarms).fit(scored.clean, scored.labels)
 
 
 def _is_plain(scored: Scored) -> bool:
@@ -45,10 +68,3 @@ def required_detector(detector: ForeignDetector | None) -> ForeignDetector:
             f"{option('witness')}."
         )
     return detector
-
-
-def digest(outputs: Outputs, detector: ForeignDetector | None, keeps_features: bool) -> Outputs:
-    """Features can be a thousand times the size of the scores, so they go once they are used."""
-    if detector is not None:
-        outputs = replace(outputs, foreignness=detector.foreignness(outputs))
-    return outputs if keeps_features else replace(outputs, features=())

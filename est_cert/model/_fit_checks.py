@@ -85,11 +85,6 @@ def check_new_scale(
         )
 
 
-def check_scale(found: ValueRange, fitted: ValueRange, value_range: ValueRange | None) -> None:
-    if is_another_scale(found, fitted) and is_another_scale(found, value_range or fitted):
-        warnings.warn("These pixels are on another scale than those of the fit.", stacklevel=5)
-
-
 def near_chance(accuracy: float, n_classes: int) -> bool:
     return bool(accuracy <= 1 / n_classes + _NEAR_CHANCE * (1 - 1 / n_classes))
 

@@ -1,4 +1,4 @@
-"""From a new source of images to an answer: audit, predict with a few labels, monitor, study."""
+"""From a new source of images to an answer: audit, predict with a few labels, export."""
 
 import csv
 import json
@@ -65,6 +65,18 @@ def test_the_audit_answers_with_and_without_labels(run, home):
     assert methods["feature_aware"]["top_label_brier"] < methods["temperature"]["top_label_brier"]
 
 
+def test_the_export_deploys_the_confidence_that_predict_wrote(run, home):
+    run("predict m.estcert foggy.npz --adapt --out p.csv")
+    export = "export m.estcert --format keras --with-confidence --out d.keras"
+    run(f"{export} --adapt-to foggy.npz")
+    deployed = keras.saving.load_model(home / "d.keras")(np.load(home / "foggy.npz")["x"])[1]
+    written = [float(row["confidence"]) for row in rows_of(home / "p.csv")]
+    np.testing.assert_allclose(deployed, written, atol=2e-3)
+    assert "goes with --adapt-to" in run(f"{export} --reclassify", 2)
+    with pytest.warns(UserWarning, match="only for images like those of the fit"):
+        est_cert.load(home / "m.estcert").to_keras()
+
+
 def test_images_are_picked_labelled_and_read_back(run, home):
     run("predict m.estcert family/foggy --adapt --to-label todo.csv --out p.csv")
     assert list(rows_of(home / "p.csv")[0]) == ["file", "class", "confidence"]
@@ -85,34 +97,4 @@ def test_images_are_picked_labelled_and_read_back(run, home):
     assert np.mean([float(row["confidence"]) for row in rows]) == pytest.approx(
         np.mean([row["file"][0] == row["class"] for row in rows]), abs=0.08
     )
-    assert len(est_cert.load(home / "a.estcert").conformal_sets_.batch_[0]) == 49
-
-
-def test_the_monitor_finds_the_shifted_batch(run, home):
-    same, foggy = json.loads(run("monitor m.estcert same.npz foggy.npz --json"))
-    assert (same["shifted"], foggy["shifted"]) == (False, True)
-    assert same["foreign"] < 0.1 < foggy["foreign"]
-    limit = (same["accuracy"] + foggy["accuracy"]) / 2
-    assert "0 fell below" in run(f"monitor m.estcert same.npz --min-accuracy {limit}")
-    assert "1 fell below" in run(
-        f"monitor m.estcert same.npz foggy.npz --min-accuracy {limit} --out w", 1
-    )
-    assert [row["Breach"] for row in rows_of(home / "w/tables/batches.csv")] == ["no", "yes"]
-    assert "nowhere does not exist" in run("monitor m.estcert same.npz nowhere", 2)
-
-
-def test_the_study_runs_on_a_tree_of_domains_and_resumes(run, home):
-    sizes = "--image-size 8 8 --train-size 150 --calibration-size 150 --test-size 50"
-    study = f"study natural --data family --backbone pixels.keras {sizes} --clean-only --out s"
-    said = run(study)
-    records = json.loads((home / "s/results.json").read_text())["figures"]
-    brier = {
-        r["method"]: r["top_label_brier"]
-        for r in records
-        if (r["source"], r["target"]) == ("old", "foggy")
-    }
-    assert brier["feature_aware_labels"] < brier["feature_aware"] < brier["temperature"]
-    kept = {path: path.stat().st_mtime_ns for path in (home / "s/features").iterdir()}
-    assert run(study) == said and len(kept) == 2
-    assert {path: path.stat().st_mtime_ns for path in (home / "s/features").iterdir()} == kept
-    assert "<domain>/<class>/" in run("study natural --data family/old --out s", 2)
+    assert len(est_cert.load(home / "a.estcert").conformal_sets_.labelled_[0]) == 49

@@ -72,6 +72,26 @@ def test_the_loop_closes_without_keras(run, tmp_path):
     assert not modules_loaded_by(f"import est_cert; {code}") & {"keras", "tensorflow"}
 
 
+def test_saving_again_keeps_the_names_and_sets_of_either_format_and_refitting_drops_them(run):
+    run("predict c.estcert new.csv --coverage 0.95 --out p.csv")
+    expected, calibrator = predicted("set"), est_cert.load("c.estcert")
+    assert np.mean([name in cell for name, cell in zip(NAMES[Y], expected)]) >= 0.95
+    calibrator.save("again.estcert")
+    run("predict again.estcert new.csv --coverage 0.95 --out p.csv")
+    assert predicted("set") == expected
+    calibrator.fit(Z[:50], Y[:50]).save("refitted.estcert")
+    assert (
+        "no prediction sets" in run("predict refitted.estcert new.csv --coverage .9 --out q", 2).err
+    )
+
+    est_cert.load(Path(__file__).with_name("scores_v2.estcert")).save("old.estcert")
+    run("predict old.estcert new.csv --coverage 0.8 --out p.csv")
+    assert (
+        predicted("set")
+        == Path(__file__).with_name("scores_v2.txt").read_text("utf-8").splitlines()
+    )
+
+
 def test_logits_reach_a_calibrator_of_probabilities_only_when_declared(run):
     run("calibrate probs.csv --out d.estcert")
     assert "--logits" in run("predict d.estcert new.csv --out p.csv", 2).err
@@ -97,7 +117,7 @@ def test_one_score_keeps_its_class(run):
         ("predict c.estcert new.csv --adapt --out x", "can't adapt"),
         ("predict c.estcert new.csv --resize crop --out x", "--resize applies to images"),
         ("predict c.estcert new.csv --score-columns fox dög --out x", "2 classes, not for 3"),
-        ("calibrate probs.csv --logits --out x", "Leave --logits out"),
+        ("calibrate probs.csv --logits --out x", "leave out --logits"),
         ("calibrate new.csv --logits --out x", "--label-column"),
         ("calibrate held.csv --calibration shift_aware --out x", "needs a model and --data"),
         ("calibrate model.keras --out x", "with --data"),
@@ -123,4 +143,4 @@ def test_running_out_of_memory_gives_one_line(run, monkeypatch, error):
 
     monkeypatch.setattr("est_cert.data.read_predictions", fail)
     (line,) = run("evaluate held.csv", 2).err.splitlines()
-    assert "Out of memory. Use smaller images" in line
+    assert "Out of memory" in line and ("GPU" in line or isinstance(error, MemoryError))

@@ -1,13 +1,16 @@
 import random
 import tracemalloc
+import zipfile
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from PIL import Image
 from sklearn.exceptions import NotFittedError
 
+import est_cert
 from est_cert import CalibratedModel, metrics
 from est_cert._keras import chunks
 from est_cert.calibration import (
@@ -89,6 +92,84 @@ def test_images_stream_and_are_never_all_held(monkeypatch):
     tracemalloc.stop()
     assert calibrated.calibrator_.n_rows_ == 60 * 32
     assert peak < 0.4 * (60 * 32 * 48 * 48 * 3)
+
+
+def test_a_default_fit_neither_piles_up_features_nor_saves_any(tmp_path):
+    network = keras.Sequential(
+        [keras.Input((32, 32)), layers.Flatten(), layers.Dense(3, "softmax")]
+    )
+    x = np.random.default_rng(0).normal(size=(12_000, 32, 32)).astype("float32")
+    y = np.where(np.arange(12_000) % 7, network.predict_on_batch(x).argmax(axis=1), 0)
+    images = tf.data.Dataset.from_tensor_slices((x, y)).batch(500)
+
+    def peak(n_batches):
+        tracemalloc.start()
+        CalibratedModel(network).fit(images.take(n_batches)).save(tmp_path / "m.estcert")
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chunks, "CHUNK_VALUES", 500 * 1024)
+        assert peak(24) - peak(8) < 0.1 * 8000 * 1024 * 4
+    with zipfile.ZipFile(tmp_path / "m.estcert") as archive:
+        arrays = [np.load(archive.open(name)) for name in archive.namelist() if ".npy" in name]
+    assert max(min(array.shape) for array in arrays if array.ndim == 2) <= 32
+
+
+def without_features():
+    images = keras.Input((8, 8, 1))
+    return keras.Model(images, layers.Average()([trained_cnn()(images)] * 2))
+
+
+@pytest.mark.parametrize("network", [trained_cnn, without_features])
+def test_the_default_interval_holds_under_shift_and_stays_narrow_without(network):
+    model = CalibratedModel(network()).fit(*CALIBRATION)
+    assert (model.foreign_detector_ is None) == (network is without_features)
+    for rows in (slice(None), slice(60)):
+        alone = model.calibrator_.estimate_accuracy(model.scores(TEST.x[rows]))
+        assert model.estimate_accuracy(TEST.x[rows]) == alone
+    shifts = [corrupt(TEST.x, name, 4, seed=0) for name in ("fog", "rotation", "impulse_noise")]
+    for x in (*shifts, TEST.x[:, ::-1], 255 - TEST.x):
+        estimate = model.estimate_accuracy(x)
+        assert estimate.low <= model.evaluate(x, TEST.y)["accuracy"] <= estimate.high
+    labelled = model.estimate_accuracy(x, np.where(np.arange(449) < 150, TEST.y, -1))
+    assert (
+        labelled.low <= model.evaluate(x, TEST.y)["accuracy"] <= labelled.high < labelled.low + 0.2
+    )
+
+
+@pytest.mark.parametrize("move", [[0, 0, 9], "swap"], ids=["new features", "one answer"])
+def test_a_shift_that_leaves_the_confidence_alone_widens_the_interval(move):
+    network = keras.Sequential([keras.Input((3,)), layers.Dense(2, "softmax", use_bias=False)])
+    network.set_weights([np.eye(3, 2)])
+    y = np.arange(1000) % 2
+    x = 2 * np.eye(3)[y] + np.random.default_rng(0).normal(size=(1000, 3)) * [1, 1, 0.1]
+    model = CalibratedModel(network, value_range=(-20, 20)).fit(x, y)
+    new = np.c_[np.sort(x[:, :2]), x[:, 2]] if move == "swap" else x + move
+    np.testing.assert_allclose(model.predict_confidence(new), model.predict_confidence(x), 1e-5)
+    assert model.estimate_accuracy(new).low < 0.7 and model.estimate_accuracy(x).low > 0.85
+
+
+def test_a_folder_and_text_labels_give_the_arrays_results(tmp_path, capsys):
+    names, (x, y) = np.array(list("abcdefghij")), CALIBRATION
+    for row, (image, name) in enumerate(zip(x, names[y])):
+        (tmp_path / name).mkdir(exist_ok=True)
+        Image.fromarray(image[..., 0]).save(tmp_path / name / f"{row}.png")
+    expected = calibrated_cnn("temperature")
+    for data in ([tmp_path], [x, names[y].tolist()]):
+        model = CalibratedModel(trained_cnn()).fit(*data, verbose=0)
+        assert model.evaluate(*data, verbose=0) == pytest.approx(expected.evaluate(x, y), abs=1e-4)
+    assert not capsys.readouterr().err
+    answers = model.predict_all(tmp_path, 0.95, verbose=1)
+    assert "Predicting" in capsys.readouterr().err
+    x = x[[int(file[2:-4]) for file in answers["file"]]]
+    assert (answers["name"] == names[trained_cnn().predict_on_batch(x).argmax(axis=1)]).all()
+    np.testing.assert_allclose(answers["confidence"], model.predict_confidence(x), atol=1e-5)
+    assert (answers["set"] == model.predict_set(x, 0.95)).mean() > 0.999
+    assert (answers["foreign"] == model.is_foreign(x)).all()
+    assert f"10 classes, {len(y)} images, temperature" in repr(model)
+    assert {"CalibratedModel", "monitor", "metrics"} <= set(dir(est_cert))
 
 
 def test_the_surrogate_fit_equals_the_array_class():

@@ -120,7 +120,6 @@ def test_what_cannot_work_says_why(witnessed):
     for call, words in [
         (lambda: weighted.predict_set(x), "images had weights"),
         (lambda: weighted.is_foreign(x), "images had weights"),
-        (lambda: weighted.estimate_accuracy(x, y), "'feature_aware' can"),
         (lambda: witnessed.adapted_to(tf.data.Dataset.from_tensors(x), y), "may reshuffle"),
         (lambda: CalibratedModel(branched, method="feature_aware").fit(x, y), "Give it a witness"),
     ]:

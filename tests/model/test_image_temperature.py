@@ -112,7 +112,7 @@ def test_images_of_another_size_are_not_taken_for_degraded_ones():
     layers = [keras.Input((None, None, 1)), keras.layers.Resizing(8, 8), trained_cnn()]
     model = CalibratedModel(keras.Sequential(layers), method="shift_aware", corruption="rotation")
     model.fit(*digits().calibration)
-    model.image_temperature_ = replace(model.image_temperature_, strength=1.0)
+    model = with_pixel_strength(model, 1.0)
     larger = TEST.x.repeat(2, axis=1).repeat(2, axis=2)
     with pytest.warns(UserWarning, match=r"shape \(16, 16, 1\).*plain temperature scaling"):
         confidence = model.predict_confidence(larger)

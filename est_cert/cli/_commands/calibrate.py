@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from est_cert.cli import _flags as flags
 from est_cert.cli._keras_start import start_keras
 from est_cert.cli._output import say_notes
+
+if TYPE_CHECKING:
+    from est_cert.calibration import Calibrator
 
 _MODEL_SUFFIXES = (".keras", ".h5", ".hdf5", ".estcert", ".onnx", ".tflite")
 
@@ -54,7 +57,7 @@ def run(
 
 
 def _fit_to_model(
-    method: Any,
+    method: "Calibrator",
     model: str,
     data: str,
     out: str,
@@ -78,7 +81,7 @@ def _fit_to_model(
         method=method,
         witness=job.scorer.witnesses or None,
         multi_label=job.scorer.multi_label,
-        from_logits=from_logits,
+        from_logits=job.from_logits,
         value_range=(0, 255),
         preprocess=job.scorer.preprocess,
         corruption=corruption,
@@ -91,32 +94,29 @@ def _fit_to_model(
     print(f"{done} It takes raw pixels, from 0 to 255. {resizing_of(calibrated)}")
 
 
-def _fit_to_scores(method: Any, path: str, out: str, **reading: Any) -> None:
-    from est_cert._base.outputs import Outputs
-    from est_cert.cli._saved_calibrators import save_calibrator
+def _fit_to_scores(method: "Calibrator", path: str, out: str, **reading: Any) -> None:
+    from est_cert.calibration import ConformalSets
     from est_cert.data import read_scores
 
     if method.needs.corruptions or method.needs.features:
         lesson = "the network's features" if method.needs.features else "corrupted images"
         raise ValueError(f"{method.key} learns from {lesson}, so it needs a model and --data.")
     scores = read_scores(path, **reading)
+    assert scores.labels is not None
     say_notes(scores.notes)
-    if scores.from_logits and Outputs.read(scores.values, True).look_like_probabilities():
-        raise ValueError(f"{path} seems to hold probabilities, not logits. Leave --logits out.")
     method.set_params(from_logits=scores.from_logits).fit(scores.values, scores.labels)
-    save_calibrator(method, scores, out)
+    sets = ConformalSets(from_logits=scores.from_logits).fit(scores.values, scores.labels)
+    method.class_names_, method.conformal_sets_ = scores.class_names, sets
+    method.save(out)
     kind = "logits" if scores.from_logits else "probabilities"
     print(f"{_summary(method, 'rows', out)} It takes {kind}, for {method.n_classes_} classes.")
 
 
-def _summary(calibrator: Any, unit: str, out: str) -> str:
-    temperature = getattr(calibrator, "temperature_", None)
-    may_change = not all(
-        one.keeps_class for one in getattr(calibrator, "calibrators_", [calibrator])
-    )
-    return (
-        f"Fitted {calibrator.key} on {calibrator.n_rows_:,} {unit}"
-        + (f" (temperature {temperature:.3f})" if temperature else "")
-        + f", and wrote {out}."
-        + " It may change the predicted class." * may_change
-    )
+def _summary(calibrator: "Calibrator", unit: str, out: str) -> str:
+    from est_cert.calibration import TemperatureScaling
+
+    done = f"Fitted {calibrator.key} on {calibrator.n_rows_:,} {unit}"
+    if isinstance(calibrator, TemperatureScaling):
+        done += f" (temperature {calibrator.temperature_:.3f})"
+    caveat = "" if calibrator.keeps_class else " It may change the predicted class."
+    return f"{done}, and wrote {out}.{caveat}"

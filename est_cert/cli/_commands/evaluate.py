@@ -25,6 +25,7 @@ def add_to(commands: Any) -> None:
     )
     add("--data", help=f"new labelled images for a calibrated model: {flags.DATA_HELP}")
     add("--adapt", action="store_true", help="first adapt to DATA, without its labels")
+    flags.add_reclassify(parser, "it implies --adapt")
     add("--bins", dest="n_bins", type=flags.count, metavar="N", help="for ECE (default 15)")
     add("--json", dest="as_json", action="store_true", help="print the metrics as JSON")
     flags.add_logits(parser)
@@ -72,15 +73,17 @@ def _of_predictions(file: str, **reading: Any) -> tuple[dict[str, float], "Pair"
         raise ValueError(f"{file} is not calibrated yet. Judge it with est-cert audit.")
     if Path(file).suffix.lower() == ".estcert":
         raise ValueError(f"Give {file} something new to be scored on, with --data.")
-    for_models = {*flags.IMAGE_FLAGS, "adapt"}
+    for_models = {*flags.IMAGE_FLAGS, "adapt", "reclassify"}
     flags.refuse(reading.keys() & for_models, "applies only to a calibrated model, with --data")
     found = read_predictions(file, **reading)
     say_notes(found.notes)
+    if found.y_true.ndim == 2:
+        return found.summarize(), (found.y_true == 1, found.y_proba)
     return found.summarize(), events(*checked(found.y_true, found.y_proba))
 
 
 def _of_calibrated(
-    file: str, data: str, adapt: bool = False, **reading: Any
+    file: str, data: str, adapt: bool = False, reclassify: bool = False, **reading: Any
 ) -> tuple[dict[str, float], "Pair"]:
     import numpy as np
 
@@ -88,15 +91,10 @@ def _of_calibrated(
 
     if Path(file).suffix.lower() in (".csv", ".tsv", ".txt", ".npy", ".npz"):
         raise ValueError("--data goes with a calibrated model. For predictions, use --labels.")
-    batch = open_batch(file, data, adapt, labelled=True, **reading)
-    outputs, labels = batch.outputs, np.asarray(batch.labels)
-    figures = batch.calibrator.evaluate(outputs, labels)
-    top, confidence = (
-        batch.calibrator.predict(outputs),
-        batch.calibrator.predict_confidence(outputs),
-    )
-    if (
-        outputs.is_sigmoid or outputs.multi_label
-    ):  # judged on the probability of a 1, as `figures` is
+    batch = open_batch(file, data, adapt or reclassify, reclassify, labelled=True, **reading)
+    calibrator, outputs, labels = batch.calibrator, batch.outputs, np.asarray(batch.labels)
+    figures = calibrator.evaluate(outputs, labels)
+    top, confidence = calibrator.predict(outputs), calibrator.predict_confidence(outputs)
+    if outputs.is_sigmoid or outputs.multi_label:  # as `figures` is, on the probability of a 1
         return figures, (labels == 1, np.where(top, confidence, 1 - confidence))
     return figures, (top == labels, confidence)

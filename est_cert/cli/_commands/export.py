@@ -15,6 +15,7 @@ def add_to(commands: Any) -> None:
     add("--out", required=True, metavar="PATH", help="a .keras, .tflite or .onnx file, or a folder")
     add("--with-confidence", action="store_true", help="add a second output, named confidence")
     add("--adapt-to", metavar="IMAGES", help="first adapt to these unlabelled images")
+    flags.add_reclassify(parser, "it goes with --adapt-to")
     flags.add_saved_model_flags(parser)
 
 
@@ -24,20 +25,23 @@ def run(
     out: str,
     with_confidence: bool = False,
     adapt_to: str | None = None,
+    reclassify: bool = False,
     **reading: Any,
 ) -> None:
     from est_cert.cli import _saved_models as models
-    from est_cert.cli._adapting import adapted
     from est_cert.data import open_images
 
     flags.check_output(out, file, is_folder=format == "saved_model")
-    model = models.load_calibrated(file, adapt_to is not None)
     if adapt_to is None:
-        flags.refuse(reading, "applies only to the images of --adapt-to")
-        models.say_if_unadapted(model, "--adapt-to IMAGES")
-    else:
-        images = open_images(adapt_to, labelled=False)
-        model = adapted(model, models.observe(model, images, **reading))
+        flags.refuse([*reading, *["reclassify"] * reclassify], "goes with --adapt-to")
+    model = models.load_calibrated(file, adapt_to is not None, reclassify)
+    if adapt_to is not None:
+        batch = models.observe(model, open_images(adapt_to, labelled=False), **reading)
+        if len(batch) < models.FEWEST_TO_ADAPT:
+            raise ValueError(
+                f"--adapt-to needs at least {models.FEWEST_TO_ADAPT} images, but got {len(batch)}."
+            )
+        model = model.adapted_to(batch, reclassify=reclassify)
     model.export(out, format, with_confidence)
     outputs = "Its output is named 'probabilities'."
     if with_confidence:

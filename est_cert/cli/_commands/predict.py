@@ -24,6 +24,7 @@ def add_to(commands: Any) -> None:
     )
     add("--out", required=True, metavar="CSV", help="the table to write")
     add("--adapt", action="store_true", help="adapt to these images, and estimate their accuracy")
+    flags.add_reclassify(parser, "it implies --adapt")
     add(
         "--abstain-below",
         type=flags.fraction,
@@ -52,6 +53,7 @@ def run(
     source: str,
     out: str,
     adapt: bool = False,
+    reclassify: bool = False,
     abstain_below: float | None = None,
     coverage: float | None = None,
     foreign: bool = False,
@@ -62,10 +64,10 @@ def run(
 ) -> int:
     from est_cert._base.csv_files import write_csv
     from est_cert.cli import _prediction_table as table
-    from est_cert.cli._adapting import FEWEST_TO_ADAPT
     from est_cert.cli._inputs import open_batch
+    from est_cert.cli._saved_models import FEWEST_TO_ADAPT
 
-    adapt = adapt or "labels" in reading or save_adapted is not None
+    adapt = adapt or reclassify or "labels" in reading or save_adapted is not None
     written = [path for path in (out, to_label, save_adapted) if path]
     for index, path in enumerate(written):
         flags.check_output(path, file, source, reading.get("labels"), *written[:index])
@@ -74,15 +76,17 @@ def run(
     elif Path(to_label).exists():
         raise FileExistsError(f"{to_label} exists, and may hold your labels. Choose another name.")
     check = partial(table.check_columns, coverage=coverage, foreign=foreign)
-    batch = open_batch(file, source, adapt, labelled=False, check=check, **reading)
+    batch = open_batch(file, source, adapt, reclassify, labelled=False, check=check, **reading)
     columns, remarks = table.columns_of(batch, abstain_below, coverage, foreign)
     write_csv(out, [name for name, _ in columns], zip(*(cells for _, cells in columns)))
     print(f"Wrote {len(batch.names):,} predictions to {out}.", *remarks, sep="\n")
+    judge = batch.model or batch.calibrator
     if adapt and len(batch.names) >= FEWEST_TO_ADAPT:
-        labels = {} if batch.labels is None else {"y": batch.labels}
-        print(f"Estimated accuracy: {batch.judge.estimate_accuracy(batch.outputs, **labels)}")
+        print(f"Estimated accuracy: {judge.estimate_accuracy(batch.outputs, y=batch.labels)}")
     if save_adapted is not None:
-        batch.judge.save(save_adapted)
+        judge.save(save_adapted)
+    elif batch.model and adapt and batch.calibrator.is_shifted_:
+        say(f"{file} itself is not adapted. To deploy this confidence, export with --adapt-to.")
     if to_label is not None:
         picked = table.to_label(batch.names, n_to_label or _N_TO_LABEL)
         write_csv(to_label, ["file", "label"], [(name, None) for name in picked])

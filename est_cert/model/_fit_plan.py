@@ -1,19 +1,35 @@
-"""Which corrupted copies of the calibration images a fit makes."""
+"""Which calibrator a fit makes, and which corrupted copies of the images that learns from."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from sklearn.base import clone
 
 from est_cert._base.arguments import check_choice, check_number
 from est_cert._base.options import option
 from est_cert._base.scored import NameOrFunction, Needs, Scored, Shifts, name_of, shifts_of
-from est_cert.calibration import CALIBRATORS
+from est_cert._keras.scorer import Scorer
+from est_cert.calibration import CALIBRATORS, Calibrator, PerLabel
 from est_cert.corruptions import NAMES
 
 _PROBE_SEVERITIES = tuple(np.arange(1, 11) / 2)
 
 Corruptions = NameOrFunction | Sequence[NameOrFunction]
+
+
+def calibrator_for(method: str | Calibrator, scorer: Scorer) -> Calibrator:
+    """A new calibrator that suits the model's outputs."""
+    calibrator = CALIBRATORS[method]() if isinstance(method, str) else clone(method)
+    if scorer.multi_label and not isinstance(calibrator, PerLabel):
+        calibrator = PerLabel(calibrator)
+    if calibrator.takes_features and not scorer.has_features:
+        raise ValueError(
+            f"The method {calibrator.key!r} needs features, but this model's can't be read: that "
+            "takes a Sequential or functional Keras model whose head is one weighted layer. Give "
+            f"it a {option('witness')}, or choose 'shift_aware'."
+        )
+    return calibrator.set_params(from_logits=scorer.gives_logits)
 
 
 def as_list(corruption: Corruptions) -> list[NameOrFunction]:
@@ -30,7 +46,7 @@ def plan_shifts(
     if not needs.corruptions and corruption is None and severities is None:
         return {}
     if not needs.severities:
-        others = [repr(key) for key, kind in CALIBRATORS.items() if kind().needs.severities]
+        others = [repr(key) for key, kind in CALIBRATORS.items() if kind().takes_shifted]
         raise ValueError(
             f"{option('corruption')} and severities apply only to the methods {', '.join(others)}."
         )
