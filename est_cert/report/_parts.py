@@ -1,19 +1,79 @@
 """The pieces of a report. All their strings are plain text, and are escaped where written."""
 
 import io
+import math
 import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from est_cert.report._cells import format_cell
+from est_cert._base.csv_files import write_csv
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _WIDE_PIXELS = 800
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+@dataclass(frozen=True)
+class Number:
+    """A cell that a page shows in a format of its own, and a CSV file holds in full.
+
+    Parameters
+    ----------
+    value : float or None
+        None and NaN are shown as a dash.
+    style : str, default=".4f"
+        As for Python's ``format``.
+    interval : (low, high) or None, default=None
+        Shown in brackets. A CSV file gets two more columns.
+    spread : float or None, default=None
+        Shown after "±". A CSV file gets one more column.
+
+    Examples
+    --------
+    >>> print(Number(0.8471, ".1%"), Number(0.05, ".2f", interval=(0.04, 0.07)), sep="; ")
+    84.7%; 0.05 (0.04 to 0.07)
+    """
+
+    value: float | None
+    style: str = ".4f"
+    interval: Sequence[float] | None = None
+    spread: float | None = None
+
+    def __str__(self) -> str:
+        if _is_missing(self.value):
+            return "-"
+        shown = format(self.value, self.style)
+        if self.spread is not None:
+            shown += f" ± {self.spread:{self.style}}"
+        if self.interval is not None:
+            shown += f" ({self.interval[0]:{self.style}} to {self.interval[1]:{self.style}})"
+        return shown
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, Real) and math.isnan(value))
+
+
+def format_cell(value: Any) -> str:
+    if _is_missing(value):
+        return "-"
+    if isinstance(value, Integral):
+        return f"{int(value):,}"
+    return f"{float(value):.4f}" if isinstance(value, Real) else str(value)
+
+
+def _csv_fields(cell: Any) -> dict[str, Any]:
+    """By what each adds to its column's title."""
+    if not isinstance(cell, Number):
+        return {"": cell}
+    fields = {"": cell.value} | ({} if cell.spread is None else {" spread": cell.spread})
+    return fields | dict(zip((" low", " high"), () if cell.interval is None else cell.interval))
 
 
 @dataclass(frozen=True)
@@ -32,8 +92,7 @@ class Table:
         Floats are shown with four decimals, and None and NaN as a dash. For another format,
         give a `Number`.
     n_label_columns : int, default=1
-        How many of the first columns are labels. These are aligned left, and their text is
-        never taken for a number.
+        How many of the first columns are labels. These are aligned left.
 
     Examples
     --------
@@ -63,6 +122,17 @@ class Table:
             for line in lines
         ]
         return "\n".join([self.caption, *body])
+
+    def _write(self, folder: Path) -> None:
+        """With one plain number in each cell that shows any."""
+        columns = []
+        for index, title in enumerate(self.header):
+            cells = [_csv_fields(row[index]) for row in self.rows]
+            for part in dict.fromkeys(["", *(part for cell in cells for part in cell)]):
+                values = [None if _is_missing(cell.get(part)) else cell[part] for cell in cells]
+                columns.append([f"{title}{part}", *values])
+        header, *rows = zip(*columns)
+        write_csv(folder / "tables" / f"{self.name}.csv", header, rows)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
-from est_cert._base.csv_files import write_csv
 from est_cert._base.files import PathLike, atomic_path, to_json, writable_folder, write_text
 from est_cert._base.version import VERSION
-from est_cert.report._cells import format_cell, plain_table
-from est_cert.report._parts import Picture, Section, Table
+from est_cert.report._parts import Picture, Section, Table, format_cell
 
 RESULTS_VERSION = 1
 _LIBRARIES = ("keras", "tensorflow", "jax", "numpy", "scipy", "scikit-learn")
@@ -92,8 +90,7 @@ class Report:
         out = writable_folder(folder)
         for part in [*self.summary, *(part for section in self.sections for part in section.parts)]:
             if isinstance(part, Table):
-                header, *rows = plain_table(part.header, part.rows, part.n_label_columns)
-                write_csv(out / "tables" / f"{part.name}.csv", header, rows)
+                part._write(out)
             elif isinstance(part, Picture):
                 with atomic_path(out / f"{part.name}.png") as draft:
                     draft.write_bytes(part.png)

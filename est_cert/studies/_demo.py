@@ -9,10 +9,10 @@ from est_cert.metrics import ece_noise_floor, summarize_confidence
 from est_cert.model import CalibratedModel
 from est_cert.networks import lenet5
 from est_cert.plots import confidence_under_shift
-from est_cert.report import Picture, Report, Section, Table
+from est_cert.report import Picture, Report, Section
 from est_cert.studies._diagrams import reliability_picture
 from est_cert.studies._recalibrations import RECALIBRATION_NAMES
-from est_cert.studies._study import Record, distinct, mean_of
+from est_cert.studies._study import Record, distinct, mean_cell, mean_of, means_table
 from est_cert.training import Recipe, train
 
 _UNSEEN = "fog"
@@ -82,20 +82,11 @@ def _report(results: Record, clean_events: Record) -> Report:
         confidence = {label: series("confidence", name) for name, label in names.items()}
         confidence_under_shift(series("accuracy", "none"), confidence, ax=figure.subplots())
 
-    table = Table(
-        "ece",
-        "ECE, the gap between confidence and accuracy (lower is better)",
-        ["Severity", "Accuracy", *names.values(), "Noise floor"],
-        [
-            [
-                str(level or "clean"),
-                f"{series('accuracy', 'none')[level]:.1%}",
-                *(series("ece", name)[level] for name in names),
-                series("ece_noise_floor", "feature_aware")[level],
-            ]
-            for level in _LEVELS
-        ],
-    )
+    columns = {"Accuracy": mean_cell("accuracy", ".1%")}
+    columns |= {label: mean_cell("ece", recalibration=name) for name, label in names.items()}
+    columns |= {"Noise floor": mean_cell("ece_noise_floor", recalibration="feature_aware")}
+    caption = "ECE, the gap between confidence and accuracy (lower is better). Severity 0 is clean."
+    table = means_table("ece", caption, records, ["severity"], columns)
     opening = (
         f"LeNet-5 on {results['sizes']['test']} handwritten digits under {_UNSEEN}, a corruption "
         "that no calibrator has seen."

@@ -1,12 +1,14 @@
 """What the jobs share."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from est_cert.metrics import foreign_auroc
+from est_cert.report import Number, Table
 
 Record = dict[str, Any]
 Settings = TypeVar("Settings")
@@ -43,6 +45,40 @@ def mean_of(records: Iterable[Record], figure: str, **wanted: Any) -> float:
 
 def distinct(records: Iterable[Record], key: str) -> list[Any]:
     return list(dict.fromkeys(row[key] for row in records))
+
+
+def table_of(
+    name: str, caption: str, records: Iterable[Record], columns: Mapping[str, str]
+) -> Table:
+    """``columns`` maps each title to a key, and for a number its format, as in "ece:.3f".
+
+    A figure is shown with its interval, if the record has one under a key such as "ece_interval".
+    """
+
+    def cell(row: Record, key: str, style: str = "") -> Any:
+        return Number(row[key], style, row.get(f"{key}_interval")) if style else row[key]
+
+    rows = [[cell(row, *column.split(":")) for column in columns.values()] for row in records]
+    return Table(name, caption, list(columns), rows)
+
+
+def mean_cell(figure: str, style: str = ".4f", **wanted: Any) -> Callable[[list[Record]], Number]:
+    return lambda records: Number(mean_of(records, figure, **wanted), style)
+
+
+def means_table(
+    name: str,
+    caption: str,
+    records: Iterable[Record],
+    by: Sequence[str],
+    columns: Mapping[str, Callable[[list[Record]], Number]],
+) -> Table:
+    """A row for each group of records that agree in the keys ``by``, in the order they came."""
+    groups = defaultdict(list)
+    for row in records:
+        groups[tuple(str(row[key]) for key in by)].append(row)
+    rows = [[*key, *(cell(own) for cell in columns.values())] for key, own in groups.items()]
+    return Table(name, caption, [*map(str.capitalize, by), *columns], rows, len(by))
 
 
 def auroc(correct: np.ndarray, confidence: np.ndarray) -> float:

@@ -38,20 +38,20 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 @pytest.mark.parametrize("kind", [OSError, RuntimeError])
 def test_a_full_disk_names_the_file(tmp_path, kind):
-    with pytest.raises(OSError, match="write .*m.bin: No space"), atomic_path(tmp_path / "m.bin"):
+    with pytest.raises(OSError, match="write .*m.bin: .*No space"), atomic_path(tmp_path / "m.bin"):
         raise kind(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def test_a_page_formats_numbers_and_a_csv_does_not(tmp_path):
     rows = [
-        ["50%", "84.7%", "1,234", Number(0.84712, ".1%", interval=(0.8, 0.9))],
-        ["-", "-", "\N{MINUS SIGN}0.5", Number(float("nan"))],
+        ["50%", "1.10", 1234, Number(0.84712, ".1%", interval=(0.8, 0.9))],
+        ["-", None, -0.5, Number(float("nan"))],
     ]
     table = Table("t", "", ["class", "share", "n", "accuracy"], rows)
     Report("", [table], [], {}).write(tmp_path)
     assert "84.7% (80.0% to 90.0%)" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "tables" / "t.csv").read_bytes().splitlines() == [
         b"class,share,n,accuracy,accuracy low,accuracy high",
-        b"50%,0.847,1234,0.84712,0.8,0.9",
+        b"50%,1.10,1234,0.84712,0.8,0.9",
         b"'-,,-0.5,,,",
     ]

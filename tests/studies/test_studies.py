@@ -56,7 +56,7 @@ def test_a_dropout_network_that_failed_to_learn_is_retrained(monkeypatch):
     monkeypatch.setattr(Fitter, "fit", learns_at_the_second_attempt)
     data = digits()
     settings = MethodSettings(network="mlp", method="dropout", recipe=Recipe(epochs=6), n_samples=2)
-    dropout = train_method(settings, data.train, data.calibration, 10, retrain_weak=True)
+    dropout = train_method(settings, data.train, data.calibration, 10, as_in_papers=True)
     assert len(attempts) == 2
     assert np.mean(dropout.predict(data.test.x).argmax(axis=1) == data.test.y) > 0.75
 

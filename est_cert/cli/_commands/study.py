@@ -13,18 +13,18 @@ def add_to(commands: Any) -> None:
         "rerun one of the two papers, or the test on natural shifts; a run that was stopped resumes"
     )
     studies = commands.add_parser("study", help=purpose).add_subparsers(
-        required=True, metavar="STUDY"
+        dest="study", required=True, metavar="STUDY"
     )
 
     purpose = "temperature scaling, ensembles, SWAG and dropout, on three networks"
-    parser = flags.add_command(studies, "certainty", run_certainty, purpose)
+    parser = flags.add_command(studies, "certainty", run, purpose)
     flags.add_study_flags(parser, choices.CERTAINTY_METHODS)
     add = parser.add_argument
     add("--dataset", choices=choices.TRAINABLE_DATASETS, help="default mnist; digits for quick")
     add("--swag-epochs", type=flags.count, metavar="N", help="the last half is averaged")
     add("--seeds", dest="n_seeds", type=flags.count, metavar="N", help="how many repeats")
 
-    parser = flags.add_command(studies, "shift", run_shift, "recalibration on corrupted images")
+    parser = flags.add_command(studies, "shift", run, "recalibration on corrupted images")
     flags.add_study_flags(parser, choices.SHIFT_METHODS)
     add = parser.add_argument
     add("--surrogate", metavar="NAME", help="the corruption to calibrate on")
@@ -35,7 +35,7 @@ def add_to(commands: Any) -> None:
     flags.add_model_flags(parser)
 
     purpose = "the field test: from each source of images to seven kinds of batch from the others"
-    parser = flags.add_command(studies, "natural", run_natural, purpose)
+    parser = flags.add_command(studies, "natural", run, purpose)
     add = parser.add_argument
     add("--data", required=True, nargs="+", metavar="FOLDER", help="trees of <domain>/<class>/")
     flags.add_out_folder(parser)
@@ -49,22 +49,13 @@ def add_to(commands: Any) -> None:
     flags.add_seed(parser)
 
 
-def run_natural(out: str, **options: Any) -> int:
+def run(study: str, out: str, **options: Any) -> int:
     start_keras()
-    from est_cert import studies
+    from est_cert.studies import certainty_study, natural_study, shift_study
 
-    return show_report(studies.natural_study(out=out, **options), out)
-
-
-def run_certainty(out: str, **options: Any) -> int:
-    start_keras()
-    from est_cert import studies
-
-    return show_report(studies.certainty_study(out, **options), out)
-
-
-def run_shift(out: str, **options: Any) -> int:
-    start_keras()
-    from est_cert import studies
-
-    return show_report(studies.shift_study(out, **options), out)
+    jobs: dict[str, Any] = {
+        "certainty": certainty_study,
+        "shift": shift_study,
+        "natural": natural_study,
+    }
+    return show_report(jobs[study](out=out, **options), out)

@@ -52,9 +52,10 @@ class Runner:
             return
         with self._pool() as pool:
             while True:
-                for task in list(waiting.values()):
-                    if all(map(self.is_done, task.inputs.values())):
-                        pool.submit(waiting.pop(task.key))
+                ready = [
+                    one for one in waiting.values() if all(map(self.is_done, one.inputs.values()))
+                ]
+                pool.submit([waiting.pop(task.key) for task in ready])
                 if (finished := pool.next_finished()) is None:
                     break
                 outcome = self._keep(*finished)
@@ -107,25 +108,19 @@ class Runner:
 class _LocalPool:
     def __init__(self, load: Callable[[Task | Data], Arrays]) -> None:
         self.load = load
-        self.ready: list[list[Task]] = []
-        self.is_new_group = True
+        self.ready: list[Task] = []
 
     def device(self) -> str:
         return device_name()
 
-    def submit(self, task: Task) -> None:
-        if self.is_new_group:
-            self.ready.append([])
-        self.ready[-1].append(task)
-        self.is_new_group = False
+    def submit(self, tasks: list[Task]) -> None:
+        """Newly possible tasks go first, so that one network is finished before the next starts."""
+        self.ready[:0] = tasks
 
     def next_finished(self) -> Finished | None:
-        """Newly possible tasks go first, so that one network is finished before the next starts."""
-        self.is_new_group = True
-        self.ready = [group for group in self.ready if group]
         if not self.ready:
             return None
-        task = self.ready[-1].pop(0)
+        task = self.ready.pop(0)
         inputs = {name: self.load(source) for name, source in task.inputs.items()}
         return task, partial(execute, task.function_name, task.settings, inputs)
 
@@ -144,18 +139,18 @@ class _DaskPool:
     def device(self) -> str:
         return self.client.submit(execute, f"{__name__}:_device", {}, {}).result()["name"].item()
 
-    def submit(self, task: Task) -> None:
-        for source in task.inputs.values():
-            if source.key not in self.sent:
-                # A task, and not scattered data, so that it outlives the worker that holds it.
-                self.sent[source.key] = self.client.submit(
-                    dict, self.load(source), key=f"sent-{source.key}"
-                )
-        inputs = {name: self.sent[source.key] for name, source in task.inputs.items()}
-        self.tasks[task.key] = task
-        self.running.add(
-            self.client.submit(execute, task.function_name, task.settings, inputs, key=task.key)
-        )
+    def submit(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            inputs = {name: self._sent(source) for name, source in task.inputs.items()}
+            arguments = task.function_name, task.settings, inputs
+            self.tasks[task.key] = task
+            self.running.add(self.client.submit(execute, *arguments, key=task.key))
+
+    def _sent(self, source: Task | Data) -> Any:
+        if (key := source.key) not in self.sent:
+            # A task, and not scattered data, so that it outlives the worker that holds it.
+            self.sent[key] = self.client.submit(dict, self.load(source), key=f"sent-{key}")
+        return self.sent[key]
 
     def next_finished(self) -> Finished | None:
         future = next(self.running, None)

@@ -89,7 +89,8 @@ def natural_study(
     other = None if witness is None else replace(own, name=str(witness))
 
     def domain_of(folder: Folder) -> Domain:
-        domain = Domain(own.features(folder), folder.labels, other and other.features(folder))
+        witnessed = other.features(folder) if other else None
+        domain = Domain(own.features(folder), folder.labels, witnessed)
         if clean_only:
             return domain
         return replace(domain, blends=own.blends(folder), corrupted=partial(own.corrupted, folder))

@@ -105,7 +105,7 @@ class _Trial:
             _figures(name, correct[rest], adapted.predict_confidence(outputs[rest]))
             | _of_interval(fitted.estimate_accuracy(outputs, y=y), correct)
             | _of_sets(self._sets.adapted_to(outputs, adapted, y), outputs[rest], labels[rest])
-            | {"shifted": float(adapted.is_shifted_)}
+            | {"shifted": float(bool(adapted.is_shifted_))}
         )
 
     def _baselines(self, outputs: Outputs, labels: np.ndarray) -> Iterator[Record]:

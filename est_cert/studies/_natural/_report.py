@@ -52,7 +52,7 @@ def natural_report(records: list[Record], settings: Record, sizes: Sizes) -> Rep
         *(_compared(key, key, means, _ON_EVERY_KIND) for key in ("ece", "top_label_brier")),
         _figures("promises", aims, means.loc["feature_aware"], _PROMISES),
     ]
-    on_whole = [
+    on_whole: list[Table | Picture] = [
         _figures(
             "methods",
             "Without labels, unless named. Only AUROC is better high.",

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from est_cert._base.arguments import check_choice, refuse_unused
 from est_cert._base.files import PathLike, writable_folder
@@ -111,24 +112,20 @@ def shift_study(
     check_choice("preset", preset, PRESETS)
     if (model is None) != (data is None):
         raise ValueError("A model needs data, and data needs a model: give both, or neither.")
+    reading: dict[str, Any] = {
+        "pixel_scale": pixel_scale,
+        "from_logits": from_logits,
+        "class_names": class_names,
+        "image_size": image_size,
+        "resize": resize,
+        "labels": labels,
+    }
+    training = {"train_size": train_size, "n_members": n_members, "n_samples": n_samples}
     if model is None:
-        refuse_unused(
-            "without a model",
-            pixel_scale=pixel_scale,
-            from_logits=from_logits,
-            class_names=class_names,
-            image_size=image_size,
-            resize=resize,
-            labels=labels,
-        )
+        refuse_unused("without a model", **reading)
     else:
         refuse_unused(
-            "to a given model",
-            epochs=epochs,
-            train_size=train_size,
-            n_members=n_members,
-            n_samples=n_samples,
-            mixed_precision=mixed_precision,
+            "to a given model", epochs=epochs, mixed_precision=mixed_precision, **training
         )
     available = {
         case.name: case for case in (PRESETS[preset] if model is None else [OWN_MODEL[preset]])
@@ -141,13 +138,11 @@ def shift_study(
             methods=methods and tuple(methods),
             surrogate=surrogate,
             corruptions=corruptions and tuple(corruptions),
-            train_size=train_size,
             calibration_size=calibration_size,
             test_size=test_size,
-            n_members=n_members,
-            n_samples=n_samples,
             mixed_precision=mixed_precision,
             seed=seed,
+            **training,
         )
         for name in dict.fromkeys(cases or available)
     ]
@@ -155,16 +150,7 @@ def shift_study(
     if model is None:
         sources = [named_sources(case) for case in chosen]
     else:
-        job = UserJob.open(
-            model,
-            data,
-            pixel_scale=pixel_scale,
-            from_logits=from_logits,
-            class_names=class_names,
-            image_size=image_size,
-            resize=resize,
-            labels=labels,
-        )
+        job = UserJob.open(model, data, **reading)
         # A model with ImageNet's classes gets the paper's ImageNet figures beside its own.
         chosen = [overridden(chosen[0], dataset="imagenet" if job.n_classes == 1000 else None)]
         sources = [own_sources(chosen[0], job, model)]

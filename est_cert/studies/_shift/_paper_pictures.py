@@ -12,9 +12,10 @@ from est_cert._base.plot_style import finish
 from est_cert.report import Picture
 from est_cert.studies._recalibrations import RECALIBRATION_NAMES, style_of
 from est_cert.studies._shift._comparison import HISTOGRAM_EDGES
-from est_cert.studies._shift._paper_tables import FIGURE_NAMES, LEVELS, by_severity
-from est_cert.studies._study import METHOD_NAMES, Record, distinct, select
+from est_cert.studies._study import METHOD_NAMES, Record, distinct, mean_of, select
 
+LEVELS = range(6)
+FIGURE_NAMES = {"ece": "ECE", "brier": "Top-label Brier score"}
 _PANELS_PER_ROW = 4
 _MAIN = ("none", "single_image", "multi_image", "shift_aware", "feature_aware")
 
@@ -73,6 +74,10 @@ def _panel_per_method(
     return Picture.draw(name, caption, (2.5 * n_columns + 0.3, 2.5 * n_rows), paint_all)
 
 
+def _by_severity(records: list[Record], figure: str, **wanted: str) -> list[float]:
+    return [mean_of(records, figure, severity=level, **wanted) for level in LEVELS]
+
+
 def _present(records: list[Record], names: tuple[str, ...] = _MAIN) -> list[str]:
     return [name for name in distinct(records, "recalibration") if name in names]
 
@@ -83,7 +88,7 @@ def _line(ax: Axes, x: Any, y: Any, name: str) -> None:
 
 def _lines(figure: str, ax: Axes, found: Record) -> None:
     for name in _present(found["sets"], (*_MAIN, "histogram")):
-        _line(ax, LEVELS, by_severity(found["sets"], figure, recalibration=name), name)
+        _line(ax, LEVELS, _by_severity(found["sets"], figure, recalibration=name), name)
     ax.set_xticks(LEVELS)
 
 
@@ -121,7 +126,7 @@ def _surrogates(ax: Axes, found: Record) -> None:
     for name in _present(records):
         errors = np.array(
             [
-                by_severity(records, "ece", recalibration=name, surrogate=surrogate)
+                _by_severity(records, "ece", recalibration=name, surrogate=surrogate)
                 for surrogate in distinct(records, "surrogate")
             ]
         )
