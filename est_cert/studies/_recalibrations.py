@@ -9,7 +9,7 @@ import numpy as np
 from est_cert._base.outputs import Outputs
 from est_cert._base.plot_style import series_style
 from est_cert._base.scored import CLEAN, Scored, ShiftKey
-from est_cert.calibration import CALIBRATORS
+from est_cert.calibration import CALIBRATORS, Calibrator
 from est_cert.corruptions import NAMES, family_of
 
 
@@ -41,13 +41,14 @@ def _registered(adapts: bool) -> dict[str, Way]:
 # From the simplest to the most involved: those that need a batch come last.
 REGISTERED_WAYS = {"none": Way("Uncalibrated", None), **_registered(False), **_registered(True)}
 WAYS = REGISTERED_WAYS | {
+    "saved": Way("As saved", None),
     "multi_image_100": Way("Multi-image, from 100", "surrogate", True, n_rows=100),
     "shift_aware_stable": Way(
         "Shift-aware (stable mix)", "shift_aware", True, (("class_mix", "stable"),)
     ),
 }
 RECALIBRATION_NAMES = {name: way.title for name, way in WAYS.items()}
-FLAG_NAMES = {name: way.as_flags for name, way in REGISTERED_WAYS.items()}
+FLAG_NAMES = {name: way.as_flags for name, way in REGISTERED_WAYS.items()} | {"saved": "as saved"}
 
 
 def style_of(name: str) -> dict[str, Any]:
@@ -60,17 +61,19 @@ def style_of(name: str) -> dict[str, Any]:
 class Recalibrations:
     """The calibrators on one held-out set. Each is fitted once, when it is first asked for.
 
-    ``corruptions`` replaces, by key, those that a calibrator would choose to learn from.
+    ``corruptions`` replaces, by key, those that a calibrator would choose to learn from. ``saved``
+    is the calibrator that the model came with.
     """
 
     held_out: Scored
     corruptions: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    _fitted: dict[Any, Any] = field(default_factory=dict)
+    saved: Calibrator | None = None
+    _fitted: dict[Any, Calibrator] = field(default_factory=dict)
 
     def can_fit(self, name: str) -> bool:
         """Whether it suits this head, and the held-out set has all that it needs."""
         if (key := WAYS[name].key) is None:
-            return True
+            return name != "saved" or self.saved is not None
         kind, clean = CALIBRATORS[key], self.held_out.clean
         needs = kind().needs
         lacks = (needs.corruptions and not self._sets(key)) or (
@@ -90,14 +93,14 @@ class Recalibrations:
             return outputs.top, 1 - outputs.doubt()
         return calibrator.predict(outputs), calibrator.predict_confidence(outputs)
 
-    def ready_for(self, name: str, outputs: Outputs, tested: str = CLEAN[0]) -> Any:
+    def ready_for(self, name: str, outputs: Outputs, tested: str = CLEAN[0]) -> Calibrator | None:
         """The calibrator, adapted to these outputs if this way adapts; None for no calibrator."""
         if (way := WAYS[name]).key is None:
-            return None
+            return self.saved if name == "saved" else None
         calibrator = self.calibrator(name, tested)
         return calibrator.adapted_to(outputs[: way.n_rows]) if way.adapts else calibrator
 
-    def calibrator(self, name: str, tested: str = CLEAN[0]) -> Any:
+    def calibrator(self, name: str, tested: str = CLEAN[0]) -> Calibrator:
         way, held_out = WAYS[name], self.held_out
         assert way.key is not None
         shifted = self._sets(way.key)
@@ -106,9 +109,10 @@ class Recalibrations:
         shifted = {k: v for k, v in shifted.items() if family_of(k[0]) != family} or shifted
         if (identity := (way.key, way.parameters, *shifted)) not in self._fitted:
             parameters = dict(way.parameters, from_logits=held_out.clean.are_logits)
-            options = {"shifted": shifted} if shifted else {}
             calibrator = CALIBRATORS[way.key]().set_params(**parameters)
-            self._fitted[identity] = calibrator.fit(held_out.clean, held_out.labels, **options)
+            self._fitted[identity] = calibrator.fit(
+                held_out.clean, held_out.labels, shifted=shifted
+            )
         return self._fitted[identity]
 
     def _sets(self, key: str) -> dict[ShiftKey, Outputs]:

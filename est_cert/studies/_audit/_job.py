@@ -26,20 +26,21 @@ from est_cert._base.scored import CLEAN, Scored, ShiftKey, Shifts, shifts_of
 from est_cert._keras.scorer import Classifier
 from est_cert.calibration import CALIBRATORS
 from est_cert.corruptions import NAMES, corrupt
-from est_cert.model import UserJob
+from est_cert.model import CalibratedModel, UserJob
 from est_cert.report import Report
 from est_cert.studies._audit._measure import Audit
 from est_cert.studies._audit._multi_label import multi_label_report
 from est_cert.studies._audit._new_images import NewImages, open_new_images
 from est_cert.studies._audit._next_step import flags_of, next_commands
 from est_cert.studies._audit._report import audit_report
+from est_cert.studies._recalibrations import Recalibrations
 
 DEFAULT_CORRUPTIONS = ("shot_noise", "defocus_blur", "motion_blur", "fog", "brightness")
 _MIN_IMAGES = 40
 
 
 def audit(
-    model: PathLike | Classifier,
+    model: PathLike | Classifier | CalibratedModel,
     data: PathLike | tuple[Any, Any],
     *,
     out: PathLike | None = None,
@@ -54,7 +55,7 @@ def audit(
     from_logits: bool = False,
     class_names: PathLike | Sequence[str] | None = None,
     image_size: Sequence[int] | None = None,
-    resize: str = "bilinear",
+    resize: str | None = None,
     labels: PathLike | None = None,
     max_errors: Sequence[float] = (0.01, 0.05, 0.1, 0.2),
     seed: int = 0,
@@ -64,14 +65,15 @@ def audit(
 
     Parameters
     ----------
-    model : keras.Model, Predictor or path
-        A trained classifier, or its file.
+    model : keras.Model, Predictor, CalibratedModel or path
+        A trained classifier, or its file. One that is calibrated already is judged as it was saved.
     data : a folder with a subfolder for each class, an .npz file, or raw pixels as ``(x, y)``
         Images that the model was not trained on.
     out : path or None, default=None
         The folder for the report. None writes nothing.
     new_data : a folder, an .npz file, ``(x,)`` or ``(x, y)``, optional
-        Images from a new source. If they have labels, the methods are compared on them.
+        Images from a new source, which the verdict is then about. If they have labels, the
+        methods are compared on them.
     witness : keras.Model, str or path, optional
         For the feature-aware method; see `est_cert.model.UserJob.open`.
     multi_label : bool, default=False
@@ -140,7 +142,7 @@ def audit(
     if job.scorer.multi_label:
         refuse_unused("to a multi-label head", new_data=new_data, witness=witness)
         fitted = {}
-    new_images = None if new_data is None else open_new_images(new_data, job)
+    new_job = None if new_data is None else open_new_images(new_data, job)
     n_passes = 1 + (len(fitted) + len(tested)) / 2
     minutes_per_image = _seconds_per_image(job, n_passes) / 60
     n_images = min(len(job.images), max_images)
@@ -156,17 +158,19 @@ def audit(
     warning = job.check_pixels(calibration_rows, test_rows)
     for note in job.images.notes if progress else ():
         say(one_line(note))
+    describes = bool(tested) or bool(job.calibrator and job.calibrator.needs.pixel_statistics)
+    score = partial(_score, describes=describes)
     with progress_bar("Auditing", round(n_images * n_passes), shown=progress) as advance:
-        held_out = _score(job, calibration_rows, fitted, [CLEAN], [seed, 0], advance)
-        test = _score(job, test_rows, tested, [CLEAN, *tested], [seed, 1], advance)
+        held_out = score(job, calibration_rows, fitted, [CLEAN], [seed, 0], advance)
+        test = score(job, test_rows, tested, [CLEAN, *tested], [seed, 1], advance)
 
     flags = flags_of(reading | {"pixel_scale": job.pixel_scale})
     settings = {
         "model": model if isinstance(model, str | os.PathLike) else type(model).__name__,
         "pixel_scale": job.pixel_scale,
-        "from_logits": from_logits,
+        "from_logits": job.from_logits,
         "image_shape": job.shape,
-        "resize": resize,
+        "resize": job.resize,
         "fitted_on": list(fitted),
         "tested_on": list(tested),
         "seed": seed,
@@ -176,9 +180,13 @@ def audit(
     if job.scorer.multi_label:
         report = multi_label_report(held_out, test, job, settings, commands_for)
     else:
-        measured, new = Audit(held_out, test, max_errors), None
-        if new_images is not None:
-            new = NewImages.judge(new_images, job, measured, max_images, seed, progress)
+        measured = Audit(Recalibrations(held_out, saved=job.calibrator), test, max_errors)
+        new = None
+        if new_job is not None:
+            rows = np.random.default_rng(seed).permutation(len(new_job.images))[:max_images]
+            with progress_bar("New images", len(rows), shown=progress) as advance:
+                scored = score(new_job, rows, {}, [CLEAN], [seed], advance)
+            new = NewImages.judge(new_job, rows, scored, measured)
         report = audit_report(measured, job, test_rows, settings, warning, commands_for, new)
     if out is not None:
         report.write(out)
@@ -216,7 +224,7 @@ def _seconds_per_image(job: UserJob, n_passes: float) -> float:
     score = partial(job.scorer.score, x, labelled=False, features=[CLEAN])
     score()  # the first call traces the graph
     _, network = timed(score)
-    _, corrupting = timed(lambda: corrupt(x, "gaussian_noise", 3))
+    corrupting = timed(lambda: corrupt(x, "gaussian_noise", 3))[1] if n_passes > 1 else 0
     # Each image is decoded twice: once beforehand, to find any that is broken.
     return (2 * decoding + n_passes * network + (n_passes - 1) * corrupting) / len(x)
 
@@ -228,13 +236,14 @@ def _score(
     featured: list[ShiftKey],
     seed: list[int],
     advance: Advance,
+    describes: bool,
 ) -> Scored:
-    statistics = pixel_statistics if shifts else None
     return job.scorer.score(
         job.stream(rows),
         None,
         shifts,
-        statistics=statistics,
+        labelled=job.images.labels is not None,
+        statistics=pixel_statistics if describes else None,
         features=featured,
         value_range=BYTE_RANGE,
         seed=seed,

@@ -3,6 +3,8 @@
 import warnings
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import product
 
 import numpy as np
 from scipy.stats import norm
@@ -26,33 +28,35 @@ _MAX_ROWS_TO_CERTIFY = 100_000
 
 
 class Audit:
-    """``correct[method][set]`` and ``confidence[method][set]`` have an entry for each image."""
+    """Every method on one set of labelled images, and on any corrupted copies of them."""
 
-    def __init__(self, held_out: Scored, test: Scored, max_errors: Sequence[float]) -> None:
-        self.held_out, self.fits = held_out, Recalibrations(held_out)
-        self.outputs = {CLEAN: test.clean, **test.shifted}
-        self.labels, self.max_errors = test.labels, max_errors
-        self.n_calibration, self.shifted = len(held_out.labels), list(test.shifted)
-        self.correct: dict[str, dict[ShiftKey, np.ndarray]] = {}
-        self.confidence: dict[str, dict[ShiftKey, np.ndarray]] = {}
-        for name in filter(self.fits.can_fit, REGISTERED_WAYS):
-            self.correct[name], self.confidence[name] = {}, {}
-            for key, outputs in self.outputs.items():
-                # Warnings about one batch of a stress test would only alarm.
-                with warnings.catch_warnings(action=None if key == CLEAN else "ignore"):
-                    predicted, confidence = self.fits.predictions(name, outputs, key[0])
-                self.correct[name][key] = predicted == test.labels
-                self.confidence[name][key] = confidence
+    def __init__(self, fits: Recalibrations, test: Scored, max_errors: Sequence[float]) -> None:
+        self.fits, self.labels, self.max_errors = fits, test.labels, max_errors
+        self.outputs, self.shifted = {CLEAN: test.clean, **test.shifted}, list(test.shifted)
+        self.methods = list(filter(fits.can_fit, ("saved", *REGISTERED_WAYS)))
+        self.own = self.methods[0]  # what the model gives as it is
+        self._pairs = {}
+        for name, (key, outputs) in product(self.methods, self.outputs.items()):
+            # Warnings about one batch of a stress test would only alarm.
+            with warnings.catch_warnings(action=None if key == CLEAN else "ignore"):
+                predicted, confidence = fits.predictions(name, outputs, key[0])
+            self._pairs[name, key] = predicted == test.labels, confidence
 
-    def pair(self, method: str, key: ShiftKey = CLEAN) -> tuple[np.ndarray, np.ndarray]:
-        return self.correct[method][key], self.confidence[method][key]
+    def pair(self, method: str, *sets: ShiftKey) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each answer is right, and its confidence; by default on the clean images."""
+        correct, confidence = zip(*(self._pairs[method, key] for key in sets or [CLEAN]))
+        return np.concatenate(correct), np.concatenate(confidence)
 
     def _proba(self, method: str) -> np.ndarray:
         calibrator = self.fits.ready_for(method, outputs := self.outputs[CLEAN])
         proba = outputs.proba() if calibrator is None else calibrator.predict_proba(outputs)
         return proba if proba.size > len(proba) else np.column_stack([1 - proba, proba])
 
-    def clean_figures(self, method: str) -> Record:
+    @cached_property
+    def figures(self) -> dict[str, Record]:
+        return {method: self._figures(method) for method in self.methods}
+
+    def _figures(self, method: str) -> Record:
         pair = self.pair(method)
         interval = bootstrap_interval(expected_calibration_error, *pair, n_resamples=_N_RESAMPLES)
         return summarize_confidence(*pair) | {
@@ -62,13 +66,13 @@ class Audit:
             "ece_noise_limit": ece_noise_floor(pair[1], quantile=0.95),
             "classwise_ece": classwise_calibration_error(self.labels, self._proba(method)),
             "auroc": auroc(*pair),
-            "brier_interval": _mean_interval(self.losses(method, [CLEAN])),
+            "brier_interval": _mean_interval(brier_losses(*pair)),
         }
 
     def prediction_sets(self) -> list[Record]:
         """At each usual coverage for which there are enough calibration images."""
-        clean = self.held_out.clean
-        sets = ConformalSets(from_logits=clean.are_logits).fit(clean, self.held_out.labels)
+        clean, labels = self.fits.held_out.clean, self.fits.held_out.labels
+        sets = ConformalSets(from_logits=clean.are_logits).fit(clean, labels)
         true_entries, records = (np.arange(len(self.labels)), self.labels), []
         for aim in (aim for aim in _COVERAGES if aim / (1 - aim) < len(clean)):
             members = {key: sets.predict_set(one, aim) for key, one in self.outputs.items()}
@@ -83,7 +87,8 @@ class Audit:
             )
         return records
 
-    def shifted_figures(self, method: str) -> list[Record]:
+    @cached_property
+    def shifted_figures(self) -> list[Record]:
         return [
             {"corruption": key[0], "severity": key[1], "recalibration": method}
             | summarize_confidence(*(pair := self.pair(method, key)))
@@ -91,32 +96,24 @@ class Audit:
                 "confidence": pair[1].mean(),
                 "ece_noise_floor": ece_noise_floor(pair[1], n_simulations=50),
             }
-            for key in self.shifted
+            for method, key in product(self.methods, self.shifted)
         ]
 
-    def losses(self, method: str, sets: Sequence[ShiftKey]) -> np.ndarray:
-        """Each image's top-label Brier loss, as a mean over its copies in these sets."""
-        return np.mean([brier_losses(*self.pair(method, key)) for key in sets], axis=0)
-
-    def leaders(self, sets: Sequence[ShiftKey]) -> list[str]:
-        return leaders({method: self.losses(method, sets) for method in self.confidence})
+    def leaders(self, *sets: ShiftKey) -> list[str]:
+        """An image's copies are not independent, so each image has one loss, their mean."""
+        losses = {name: brier_losses(*self.pair(name, *sets)) for name in self.methods}
+        return leaders({k: one.reshape(-1, len(self.labels)).mean(0) for k, one in losses.items()})
 
     def abstention(self, method: str) -> list[Record]:
-        records = []
+        records, (correct, confidence) = [], self.pair(method, *self.shifted)
         for max_error in self.max_errors:
-            correct, confidence = self.correct[method], self.confidence[method]
             line = abstention_threshold(*self.pair(method), max_error=max_error)
-            outcomes = [correct[k][confidence[k] >= line.threshold] for k in self.shifted]
-            answered = np.concatenate(outcomes or [np.empty(0)])
-            records.append(
-                {
-                    "max_error": max_error,
-                    **vars(line),
-                    "images_needed": _rows_to_certify(*self.pair(method), max_error),
-                    "shifted_coverage": len(answered) / max(1, len(self.labels) * len(outcomes)),
-                    "shifted_error": 1 - answered.mean() if len(answered) else np.nan,
-                }
-            )
+            needed = _rows_to_certify(*self.pair(method), max_error)
+            records.append({"max_error": max_error, **vars(line), "images_needed": needed})
+            if self.shifted:
+                answered = confidence >= line.threshold
+                records[-1]["shifted_coverage"] = answered.mean()
+                records[-1]["shifted_error"] = _mean(~correct[answered])
         return records
 
     def per_class(self, method: str) -> list[Record]:

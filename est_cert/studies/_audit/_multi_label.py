@@ -13,7 +13,7 @@ from est_cert.report import Number, Report, Section, Table
 from est_cert.studies._audit._measure import brier_losses, leaders
 from est_cert.studies._diagrams import reliability_picture
 from est_cert.studies._recalibrations import FLAG_NAMES
-from est_cert.studies._study import Record
+from est_cert.studies._study import Record, mean_cell, means_table
 
 _METHODS = ("temperature", "platt", "isotonic")
 _COLUMNS = {"accuracy": "Accuracy", "ece": "ECE", "brier": "Brier", "nll": "NLL"}
@@ -31,6 +31,9 @@ def multi_label_report(
     commands_for: Callable[[str], list[str]],
 ) -> Report:
     ways: dict[str, Callable[[Outputs], np.ndarray]] = {"none": _own_probabilities}
+    if job.calibrator is not None:
+        ways = {"saved": job.calibrator.predict_proba} | ways
+    own = next(iter(ways))
     for method in _METHODS:
         calibrator = PerLabel(method, from_logits=held_out.clean.are_logits)
         ways[method] = calibrator.fit(held_out.clean, held_out.labels).predict_proba
@@ -44,32 +47,26 @@ def multi_label_report(
     clean = {name: by_set[CLEAN] for name, by_set in figures.items()}
     floor = np.mean([ece_noise_floor(column, n_simulations=50) for column in proba[method].T])
     summary = [
-        f"This head has {y.shape[1]} labels. Their mean ECE is {clean['none']['ece']:.3f}; noise "
+        f"This head has {y.shape[1]} labels. Their mean ECE is {clean[own]['ece']:.3f}; noise "
         f"alone gives {floor:.3f}.",
-        _advice(method, clean),
+        _advice(method, clean[own], clean[method]),
     ]
     if commands := commands_for(method):
         summary += ["Next, run:", *commands]
 
-    def mean_shifted(name: str) -> float:
-        errors = [figures[name][key]["ece"] for key in test.shifted]
-        return float(np.mean(errors)) if errors else np.nan
-
-    rows = [
-        [FLAG_NAMES[name], *(row[key] for key in _COLUMNS), mean_shifted(name)]
-        for name, row in clean.items()
+    records = [
+        row | {"method": FLAG_NAMES[name], "is_clean": key == CLEAN}
+        for name, by_set in figures.items()
+        for key, row in by_set.items()
     ]
-    header = ["Method", *_COLUMNS.values(), "ECE, corrupted"]
-    each = {name: summarize_labels(y, proba[name], average=False) for name in ("none", method)}
+    columns = {title: mean_cell(key, is_clean=True) for key, title in _COLUMNS.items()}
+    columns |= {"ECE, corrupted": mean_cell("ece", is_clean=False)} if test.shifted else {}
+    table = means_table("clean", "Means over the labels", records, ["method"], columns)
+    each = {name: summarize_labels(y, proba[name], average=False) for name in (own, method)}
     pooled = {FLAG_NAMES[name]: (y.ravel(), proba[name].ravel()) for name in each}
+    picture = reliability_picture("reliability", "All the labels' probabilities", pooled)
     sections = [
-        Section(
-            "All labels",
-            [
-                reliability_picture("reliability", "All the labels' probabilities", pooled),
-                Table("clean", "Means over the labels", header, rows),
-            ],
-        ),
+        Section("All labels", [picture, table]),
         Section("By label", [_by_label(each, y, job)]),
         Section("What was done", [_LEFT_OUT, *job.images.notes]),
     ]
@@ -88,10 +85,9 @@ def _own_probabilities(outputs: Outputs) -> np.ndarray:
     return np.column_stack([one.proba()[:, 1] for one in outputs.labels()])
 
 
-def _advice(method: str, clean: dict[str, Record]) -> str:
-    if method == "none":
+def _advice(method: str, own: Record, new: Record) -> str:
+    if new is own:
         return "Recommended: leave the model as it is. No calibrator does measurably better here."
-    own, new = clean["none"], clean[method]
     return (
         f"Recommended: {method} for each label, the simplest of the best. The mean ECE goes to "
         f"{new['ece']:.3f}, and the accuracy from {own['accuracy']:.1%} to {new['accuracy']:.1%}."

@@ -7,30 +7,25 @@ from typing import Any
 import numpy as np
 
 from est_cert._base.archives import open_zip
-from est_cert._base.outputs import Outputs
-from est_cert._base.progress import progress_bar
-from est_cert._base.scored import CLEAN
+from est_cert._base.scored import Scored
 from est_cert.calibration import AccuracyEstimate, ForeignDetector
-from est_cert.data import ImageSet, open_images
-from est_cert.metrics import summarize_confidence
+from est_cert.data import open_images
 from est_cert.model import UserJob
-from est_cert.report import Number, Table
-from est_cert.studies._audit._measure import Audit, auroc, brier_losses, leaders
-from est_cert.studies._diagrams import reliability_picture
-from est_cert.studies._recalibrations import FLAG_NAMES
+from est_cert.studies._audit._measure import Audit
 from est_cert.studies._study import Record
 
 _FEWEST_IMAGES = 10
+_STANDARD_ERRORS = 1.96
 
 
-def open_new_images(data: Any, job: UserJob) -> ImageSet:
+def open_new_images(data: Any, job: UserJob) -> UserJob:
     labelled = _has_labels(data, job)
     images = open_images(data, labelled=labelled, class_names=job.class_names, resize=job.resize)
     if len(images) < _FEWEST_IMAGES:
         raise ValueError(
             f"The new data needs {_FEWEST_IMAGES} images or more; it has {len(images)}."
         )
-    return images
+    return replace(job, images=images)
 
 
 def _has_labels(data: Any, job: UserJob) -> bool:
@@ -47,109 +42,60 @@ def _has_labels(data: Any, job: UserJob) -> bool:
 
 @dataclass(frozen=True)
 class NewImages:
-    n_images: int
-    claimed: float  # the network's own mean confidence
+    """What can be told of them without labels, and with labels an `Audit` of their own."""
+
+    job: UserJob
+    rows: np.ndarray
+    audit: Audit | None
     method: str | None  # that tests for shift and estimates the accuracy, if any can
-    is_shifted: bool | None
-    estimate: AccuracyEstimate | None
+    claimed: float  # the model's mean confidence, as it is
     foreign: float | None
-    events: dict[str, tuple[np.ndarray, np.ndarray]]  # by method; empty without labels
-    notes: list[str]
+    is_shifted: bool | None = None
+    estimate: AccuracyEstimate | None = None
+    reclassified: Record | None = None
 
     @classmethod
-    def judge(
-        cls, images: ImageSet, job: UserJob, audit: Audit, limit: int, seed: int, progress: bool
-    ) -> "NewImages":
-        rows = np.random.default_rng(seed).permutation(len(images))[:limit]
-        with progress_bar("New images", len(rows), shown=progress) as advance:
-            scored = job.scorer.score(
-                replace(job, images=images).stream(rows),
-                labelled=images.labels is not None,
-                features=[CLEAN],
-                advance=advance,
-            )
-        outputs, fits = scored.clean, audit.fits
+    def judge(cls, job: UserJob, rows: np.ndarray, scored: Scored, old: Audit) -> "NewImages":
+        outputs, fits = scored.clean, old.fits
         method = next(filter(fits.can_fit, ("feature_aware", "shift_aware")), None)
         if method is None and scored.labels is None:
             raise ValueError(
                 "Without labels, new images are judged by their features, and this model's can't "
                 "be read. Give it a witness, or audit with the corruptions."
             )
-        adapted = None if method is None else fits.ready_for(method, outputs)
-        events = {}
-        for name in audit.confidence if scored.labels is not None else ():
-            predicted, confidence = fits.predictions(name, outputs)
-            events[name] = (predicted == scored.labels, confidence)
-        return cls(
-            len(outputs),
-            1 - outputs.doubt().mean(),
-            method,
-            adapted and adapted.is_shifted_,
-            adapted and adapted.estimate_accuracy(outputs),
-            _foreign_share(audit, outputs),
-            events,
-            images.notes,
-        )
-
-    @property
-    def figures(self) -> dict[str, Record]:
-        return {
-            name: summarize_confidence(*pair)
-            | {"confidence": pair[1].mean(), "auroc": auroc(*pair)}
-            for name, pair in self.events.items()
-        }
-
-    @property
-    def leaders(self) -> list[str]:
-        """By their labels; without any, the method for a shift, if there is one."""
-        if self.events:
-            return leaders({name: brier_losses(*pair) for name, pair in self.events.items()})
-        return [self.method] if self.method and self.is_shifted else []
-
-    @property
-    def sentence(self) -> str:
-        finding = {True: "have shifted", False: "show no shift", None: "were not tested for shift"}
-        opening = f"The {self.n_images:,} new images {finding[self.is_shifted]}."
-        opening += f" On them it claims {self.claimed:.1%}"
-        if self.events:
-            return f"{opening}, and is right {self.events['none'][0].mean():.1%} of the time."
-        return f"{opening}, and its estimated accuracy is {self.estimate}."
+        audit = None if scored.labels is None else Audit(fits, scored, old.max_errors)
+        (answers, confidence), foreign = fits.predictions(old.own, outputs), None
+        if outputs.features:
+            detector = ForeignDetector().fit(fits.held_out.clean, fits.held_out.labels)
+            foreign = float(detector.is_foreign(outputs).mean())
+        found = cls(job, rows, audit, method, confidence.mean(), foreign)
+        if method is None:
+            return found
+        fitted = fits.calibrator(method)
+        is_shifted, reclassified = fitted.adapted_to(outputs).is_shifted_, None
+        if fitted.reclassifies:
+            adapted = fitted.adapted_to(outputs, reclassify=True)
+            classes, believed = adapted.predict(outputs), adapted.predict_confidence(outputs)
+            reclassified = _gain(answers, classes, scored.labels) | {"estimate": believed.mean()}
+        estimate = fitted.estimate_accuracy(outputs)
+        return replace(found, is_shifted=is_shifted, estimate=estimate, reclassified=reclassified)
 
     def results(self) -> Record:
         return {
-            "images": self.n_images,
+            "images": len(self.rows),
             "shifted": self.is_shifted,
             "own_confidence": self.claimed,
             "estimate": self.estimate and vars(self.estimate),
             "foreign": self.foreign,
-            "methods": self.figures,
+            "reclassified": self.reclassified,
+            "methods": self.audit.figures if self.audit else {},
         }
 
-    def parts(self) -> list[Any]:
-        parts: list[Any] = []
-        if self.method is not None:
-            parts += [f"Without labels, {self.method} estimates an accuracy of {self.estimate}."]
-        if self.foreign is not None:
-            parts += [f"{self.foreign:.1%} of them look foreign; of ordinary images, up to 5% do."]
-        if not self.events:
-            advice = "For a valid interval, label 50 of them: see est-cert predict --to-label."
-            return [*parts, advice, *self.notes]
-        best = min(self.events, key=lambda name: brier_losses(*self.events[name]).mean())
-        shown = {FLAG_NAMES[name]: self.events[name] for name in ("none", best)}
-        columns = {"accuracy": "Accuracy", "confidence": "Mean confidence", "ece": "ECE"}
-        columns |= {"top_label_brier": "Top-label Brier", "auroc": "AUROC"}
-        styles = dict.fromkeys(("accuracy", "confidence"), ".1%")
-        rows = [
-            [FLAG_NAMES[name], *(Number(row[key], styles.get(key, ".3f")) for key in columns)]
-            for name, row in self.figures.items()
-        ]
-        table = Table("new", "No method saw these labels.", ["Method", *columns.values()], rows)
-        picture = reliability_picture("new", "Below the diagonal is overconfident.", shown)
-        return [*parts, picture, table, *self.notes]
 
-
-def _foreign_share(audit: Audit, outputs: Outputs) -> float | None:
-    if not outputs.features:
-        return None
-    detector = ForeignDetector().fit(audit.held_out.clean, audit.held_out.labels)
-    return float(detector.is_foreign(outputs).mean())
+def _gain(before: np.ndarray, after: np.ndarray, labels: np.ndarray | None) -> Record:
+    changed = {"changed": np.mean(before != after)}
+    if labels is None:
+        return changed
+    gains = (after == labels).astype(int) - (before == labels)
+    is_clear = bool(gains.mean() > _STANDARD_ERRORS * gains.std() / np.sqrt(len(gains)))
+    return changed | {"accuracy": np.mean(after == labels), "is_clear_gain": is_clear}

@@ -7,15 +7,13 @@ from typing import Any
 
 from est_cert.studies._recalibrations import WAYS
 
-_DEFAULTS = (("pixel_scale", "0-255"), ("resize", "bilinear"))
-
 
 def flags_of(reading: dict[str, Any]) -> list[str]:
     """What ``est-cert calibrate`` needs to read the model and images as this audit did."""
     flags = []
     for name, value in reading.items():
         flag = "--logits" if name == "from_logits" else f"--{name.replace('_', '-')}"
-        if value is None or value is False or (name, value) in _DEFAULTS:
+        if value is None or value is False or (name, value) == ("pixel_scale", "0-255"):
             continue
         if name == "class_names" and not _is_path(value):
             value = ",".join(value)
@@ -27,7 +25,12 @@ def flags_of(reading: dict[str, Any]) -> list[str]:
 
 
 def next_commands(
-    method: str, model: object, data: object, flags: list[str], new_data: object = None
+    method: str,
+    model: object,
+    data: object,
+    flags: list[str],
+    new_data: object = None,
+    reclassify: bool = False,
 ) -> list[str]:
     """A model or images that were given in memory get stand-in names."""
     if (way := WAYS[method]).key is None:
@@ -37,7 +40,15 @@ def next_commands(
     out = f"{Path(model).stem}.calibrated.estcert"
     calibrate = ["calibrate", model, "--data", data, "--calibration", way.key, *flags, "--out", out]
     new_images = str(new_data) if _is_path(new_data) else "NEW_IMAGES"
-    predict = ["predict", out, new_images, "--adapt", "--out", "predictions.csv"]
+    predict = [
+        "predict",
+        out,
+        new_images,
+        "--adapt",
+        *["--reclassify"] * reclassify,
+        "--out",
+        "predictions.csv",
+    ]
     return [shlex.join(["est-cert", *words]) for words in [calibrate, predict][: 1 + way.adapts]]
 
 

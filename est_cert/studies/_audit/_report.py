@@ -1,6 +1,7 @@
 """The audit's page."""
 
 import io
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,21 +9,19 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from est_cert.calibration import CALIBRATORS
+from est_cert.metrics import risk_coverage_curve
 from est_cert.model import UserJob
-from est_cert.plots import confidence_under_shift
-from est_cert.report import Number, Picture, Report, Section, Table, Thumbnail
-from est_cert.studies._audit._decisions import abstention_parts, sets_table
+from est_cert.plots import confidence_under_shift, risk_coverage_plot
+from est_cert.report import Picture, Report, Section, Table, Thumbnail
 from est_cert.studies._audit._measure import CLEAN, Audit
 from est_cert.studies._audit._new_images import NewImages
-from est_cert.studies._audit._verdict import reach_verdict
+from est_cert.studies._audit._verdict import comparison, reach_verdict
 from est_cert.studies._diagrams import reliability_picture
 from est_cert.studies._recalibrations import FLAG_NAMES as NAMES
-from est_cert.studies._recalibrations import WAYS
-from est_cert.studies._study import Record, distinct, mean_of
+from est_cert.studies._study import Record, distinct, mean_cell, mean_of, means_table, table_of
 
 _N_MISTAKES = 12
-_PLOTTED = ("none", "temperature", "feature_aware", "multi_image", "shift_aware")
+_PLOTTED = ("none", "saved", "temperature", "feature_aware", "multi_image", "shift_aware")
 _THUMBNAIL_SIZE = (128, 128)
 
 
@@ -32,174 +31,203 @@ def audit_report(
     test_rows: np.ndarray,
     settings: Record,
     warning: str | None,
-    commands_for: Callable[[str], list[str]],
+    commands_for: Callable[..., list[str]],
     new: NewImages | None,
 ) -> Report:
-    clean = {method: audit.clean_figures(method) for method in audit.confidence}
-    shifted = [row for method in audit.confidence for row in audit.shifted_figures(method)]
-    verdict = reach_verdict(audit, clean, shifted, new)
-    method = verdict.recommended
-    abstention, per_class = audit.abstention(method), audit.per_class(method)
-    sizes = {"calibration": audit.n_calibration, "test": len(test_rows)}
-    sets = audit.prediction_sets()
-    sections = [Section("On the new images", new.parts())] if new else []
-    on_clean, *on_shifted = verdict.comparisons
-    sections.append(Section("On clean images", [on_clean, *_clean_parts(audit, clean, method)]))
-    if shifted:
-        sections.append(
-            Section("Under shift", [*on_shifted, *_shift_parts(clean, shifted, method)])
-        )
-    sections += [
-        Section("When to abstain", abstention_parts(audit, abstention, method)),
-        Section("Prediction sets", [sets_table(sets, bool(shifted))]),
-        Section("The most confident mistakes", _mistakes(audit, job, test_rows, method)),
-        Section("By class", [_class_table(per_class, job, method)]),
-        Section("What was done", [*_method_notes(settings, sizes), *job.images.notes]),
-    ]
-    results = {
-        "job": "audit",
-        "settings": settings,
-        "sizes": sizes,
-        "verdict": vars(verdict),
-        "figures": {
-            "clean": clean,
-            "shifted": shifted,
-            "abstention": abstention,
-            "per_class": per_class,
-            "sets": sets,
-            "new": new and new.results(),
-        },
+    verdict = reach_verdict(audit, new)
+    method, (on_clean, *on_corrupted) = verdict.recommended, verdict.comparisons
+    old = [Section("On the held-out images", [on_clean, *_method_parts("clean", audit, method)])]
+    if audit.shifted:
+        old.append(Section("Under corruption", [*on_corrupted, *_corrupted_parts(audit, method)]))
+    # Decisions are about the new images too, if they have labels.
+    judged, shown, rows = (
+        (new.audit, new.job, new.rows) if new and new.audit else (audit, job, test_rows)
+    )
+    images, sets = "held-out" if judged is audit else "new", judged.prediction_sets()
+    abstention, per_class = judged.abstention(method), judged.per_class(method)
+    decisions = {
+        "When to abstain": list(_abstention_parts(judged, abstention, method)),
+        "Prediction sets": [_sets_table(sets, bool(judged.shifted))],
+        "The most confident mistakes": [_mistakes(judged, shown, rows, method)],
+        "By class": [_class_table(per_class, job, method)],
     }
+    rest = [
+        Section(f"{title}, on the {images} images", parts) for title, parts in decisions.items()
+    ]
+    sections = [Section("On the new images", list(_new_parts(new, method)))] if new else []
+    sections += rest + old if images == "new" else old + rest
+    sizes = {"calibration": len(audit.fits.held_out.labels), "test": len(test_rows)}
+    sections.append(Section("What was done", [*_method_notes(settings, sizes), *job.images.notes]))
+    figures = {
+        "clean": audit.figures,
+        "shifted": audit.shifted_figures,
+        "new": new and new.results(),
+    }
+    figures |= {"abstention": abstention, "per_class": per_class, "sets": sets}
+    results = {"job": "audit", "settings": settings, "sizes": sizes}
+    results |= {"verdict": vars(verdict), "figures": figures}
     summary = verdict.sentences
+    reclassify = verdict.reclassify and new is not None and method == new.method
     if warning:  # calibrating a model that is fed wrongly would only hide the mistake
         summary = [warning, "Check those first. Until then, the figures below mean little."]
-    elif commands := commands_for(method):
-        summary = [*summary, "Next, run:", commands[0]]
-        sections.append(Section("What to run next", commands))
+    elif commands := commands_for(method, reclassify=reclassify):
+        summary = [*summary, "Next, run:", *commands]
         results["next"] = commands
     return Report("Can this model's confidence be trusted?", summary, sections, results)
 
 
-def _percent(share: float) -> Number:
-    return Number(share, ".1%")
+def _new_parts(new: NewImages, method: str) -> Iterator[Any]:
+    if new.audit is None:
+        yield "For a valid interval, label 50 of them: see est-cert predict --to-label."
+    else:
+        yield comparison("On them", new.audit.leaders())
+        yield from _method_parts("new", new.audit, method)
+    if new.method is not None:
+        shift = "a shift" if new.is_shifted else "no shift"
+        yield f"Without labels, {new.method} finds {shift}. Its estimate is {new.estimate}."
+    if new.foreign is not None:
+        yield f"{new.foreign:.1%} of them look foreign; of ordinary images, up to 5% do."
+    yield from new.job.images.notes
 
 
-def _clean_parts(audit: Audit, clean: dict[str, Record], method: str) -> list[Any]:
-    shown = ("none", "temperature" if method == "none" else method)
-    events = {NAMES[m]: audit.pair(m) for m in shown}
-    caption = "Each bin's accuracy, with its 95% interval. Below the diagonal is overconfident."
-
-    table = Table(
-        "clean",
+def _method_parts(name: str, audit: Audit, method: str) -> list[Any]:
+    shown = (audit.own, "temperature" if method == audit.own else method)
+    picture = reliability_picture(
+        "reliability" if name == "clean" else name,
+        "Each bin's accuracy, with its 95% interval. Below the diagonal is overconfident.",
+        {NAMES[one]: audit.pair(one) for one in shown},
+    )
+    table = table_of(
+        name,
         "Lower is better, and 95% intervals are in brackets. The noise floor is the ECE that a "
         "perfectly calibrated model would score on this many images. AUROC, where higher is "
         "better, is the chance that a right answer gets more confidence than a wrong one.",
         [
-            *("Method", "Accuracy", "Mean confidence", "ECE", "Noise floor", "AECE"),
-            *("Class-wise ECE", "Top-label Brier", "AUROC"),
+            row | {"method": NAMES[one], "top_label_brier_interval": row["brier_interval"]}
+            for one, row in audit.figures.items()
         ],
-        [
-            [
-                NAMES[name],
-                *(_percent(row[key]) for key in ("accuracy", "confidence")),
-                Number(row["ece"], ".3f", row["ece_interval"]),
-                *(Number(row[key], ".3f") for key in ("ece_noise_floor", "aece", "classwise_ece")),
-                Number(row["top_label_brier"], ".3f", row["brier_interval"]),
-                Number(row["auroc"], ".3f"),
-            ]
-            for name, row in clean.items()
-        ],
+        {"Method": "method", "Accuracy": "accuracy:.1%", "Mean confidence": "confidence:.1%"}
+        | {"ECE": "ece:.3f", "Noise floor": "ece_noise_floor:.3f", "AECE": "aece:.3f"}
+        | {"Class-wise ECE": "classwise_ece:.3f", "Top-label Brier": "top_label_brier:.3f"}
+        | {"AUROC": "auroc:.3f"},
     )
-    return [reliability_picture("reliability", caption, events), table]
+    return [picture, table]
 
 
-def _shift_parts(clean: dict[str, Record], shifted: list[Record], method: str) -> list[Any]:
-    levels = distinct(shifted, "severity")
+def _corrupted_parts(audit: Audit, method: str) -> list[Any]:
+    records = [row | {"method": NAMES[row["recalibration"]]} for row in audit.shifted_figures]
+    levels, tested = (distinct(records, key) for key in ("severity", "corruption"))
 
     def series(figure: str, name: str) -> list[float]:
-        rest = [mean_of(shifted, figure, recalibration=name, severity=level) for level in levels]
-        return [clean[name][figure], *rest]
+        rest = [mean_of(records, figure, recalibration=name, severity=level) for level in levels]
+        return [audit.figures[name][figure], *rest]
 
     def paint(figure: Figure) -> None:
-        shown = [name for name in clean if name in (*_PLOTTED, method)]
-        confidence_under_shift(
-            series("accuracy", "none"),
-            {NAMES[name]: series("confidence", name) for name in shown},
-            severities=[0, *levels],
-            ax=figure.subplots(),
-        )
+        shown = [name for name in audit.methods if name in (*_PLOTTED, method)]
+        confidence = {NAMES[name]: series("confidence", name) for name in shown}
+        accuracy, ax = series("accuracy", audit.own), figure.subplots()
+        confidence_under_shift(accuracy, confidence, severities=[0, *levels], ax=ax)
 
-    columns = {name: ("ece", {"corruption": name}) for name in distinct(shifted, "corruption")}
-    columns |= {"All": ("ece", {}), "Noise floor": ("ece_noise_floor", {})}
-    columns |= {"Top-label Brier": ("top_label_brier", {})}
-    rows: list[list[Any]] = [
-        [
-            NAMES[name],
-            _percent(mean_of(shifted, "accuracy", recalibration=name)),
-            *(
-                Number(mean_of(shifted, key, recalibration=name, **of), ".3f")
-                for key, of in columns.values()
-            ),
-        ]
-        for name in clean
-    ]
-    header = ["Method", "Accuracy", *columns]
+    columns = {"Accuracy": mean_cell("accuracy", ".1%")}
+    columns |= {name: mean_cell("ece", ".3f", corruption=name) for name in tested}
+    columns |= {"All": mean_cell("ece", ".3f"), "Noise floor": mean_cell("ece_noise_floor", ".3f")}
+    columns |= {"Top-label Brier": mean_cell("top_label_brier", ".3f")}
     return [
         Picture.draw("shift", "A trustworthy confidence follows the black line.", (6.4, 4), paint),
-        Table("shifted", "ECE, as a mean over the severities", header, rows),
+        means_table("shifted", "ECE, as a mean over the severities", records, ["method"], columns),
     ]
 
 
-def _mistakes(audit: Audit, job: UserJob, test_rows: np.ndarray, method: str) -> list[Any]:
-    own, calibrated = audit.confidence["none"][CLEAN], audit.confidence[method][CLEAN]
-    wrong = np.flatnonzero(~audit.correct["none"][CLEAN])
-    is_comparable = method != "none" and CALIBRATORS[WAYS[method].key or ""].keeps_class
+def _abstention_parts(audit: Audit, records: list[Record], method: str) -> Iterator[Any]:
+    def paint(figure: Figure) -> None:
+        groups = {"As they are": [CLEAN]} | ({"Corrupted": audit.shifted} if audit.shifted else {})
+        curves = {name: risk_coverage_curve(*audit.pair(method, *groups[name])) for name in groups}
+        risk_coverage_plot(curves, ax=figure.subplots())
+
+    columns = {"Wanted error": "max_error:.1%", "Threshold": "threshold"}
+    columns |= {"Answered": "coverage:.1%", "Errors among them": "error:.1%"}
+    if audit.shifted:
+        columns["Answered, corrupted"] = "shifted_coverage:.1%"
+        columns["Errors, corrupted"] = "shifted_error:.1%"
+    if certified := [row for row in records if math.isfinite(row["threshold"])]:
+        yield table_of(
+            "abstention",
+            f"Answer only at or above the threshold ({NAMES[method]} confidence). With 95% "
+            "certainty, the error rate on images like these then stays below the wanted one. No "
+            "bound holds on others. est-cert calibrate refits on all the images, which moves the "
+            "confidences a little; to certify that model, use abstention_threshold on new images.",
+            [row | {"threshold": _rounded_down(row["threshold"])} for row in certified],
+            columns,
+        )
+    if needs := [
+        f"{row['max_error'] * 100:g}% would take about {row['images_needed']:,} test images"
+        if row["images_needed"]
+        else f"{row['max_error'] * 100:g}% is out of reach even for the surest answers"
+        for row in records
+        if not math.isfinite(row["threshold"])
+    ]:
+        yield (
+            f"These {len(audit.labels):,} test images certify no threshold for some error rates: "
+            f"{'; '.join(needs)}."
+        )
+    yield Picture.draw("risk_coverage", "What abstaining gains", (5.6, 3.6), paint)
+
+
+def _rounded_down(threshold: float) -> str:
+    """Down, so that images tied at it still pass; and with more digits as it nears 1."""
+    digits = 3 + int(-math.log10(max(1 - threshold, 1e-12)))
+    return f"{math.floor(threshold * 10**digits) / 10**digits:.{digits}f}"
+
+
+def _sets_table(records: list[Record], has_shifted: bool) -> Table:
+    columns = {"--coverage": "aim:.1%", "Hold the true class": "coverage:.1%"}
+    columns |= {"Classes in a set": "size:.2f"}
+    columns |= {"Hold it, corrupted": "shifted_coverage:.1%"} if has_shifted else {}
+    caption = (
+        "est-cert predict --coverage gives each image a set of classes. These are not adapted, so "
+        "their chance to hold the true one is guaranteed only on images like the held-out ones."
+    )
+    return table_of("sets", caption, records, columns)
+
+
+def _mistakes(audit: Audit, job: UserJob, rows: np.ndarray, method: str) -> str | list[Thumbnail]:
+    said, own = audit.fits.predictions(audit.own, audit.outputs[CLEAN])
+    classes, calibrated = audit.fits.predictions(method, audit.outputs[CLEAN])
+    is_comparable = (classes == said) & (method != audit.own)
+    wrong = np.flatnonzero(said != audit.labels)
     worst = wrong[np.argsort(-own[wrong], kind="stable")][:_N_MISTAKES]
-    thumbnails = [
+    return [
         Thumbnail(
             _png(pixels),
             [
-                f"Said: {job.class_name(audit.outputs[CLEAN].top[row])}",
+                f"Said: {job.class_name(said[row])}",
                 f"Label: {job.class_name(audit.labels[row])}",
-                f"{own[row]:.1%} sure" + f", calibrated {calibrated[row]:.1%}" * is_comparable,
-                f"Image {job.images.names[test_rows[row]]}",
+                f"{own[row]:.1%} sure"
+                + f", calibrated {calibrated[row]:.1%}" * int(is_comparable[row]),
+                f"Image {job.images.names[rows[row]]}",
             ],
         )
-        for row, pixels in zip(worst, job.images.read(job.shape, test_rows[worst]))
-    ]
-    return [thumbnails or "The model made no mistakes on the clean test images."]
+        for row, pixels in zip(worst, job.images.read(job.shape, rows[worst]))
+    ] or "The model made none."
 
 
 def _png(pixels: np.ndarray) -> bytes:
-    image, stream = (
-        Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels),
-        io.BytesIO(),
-    )
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     image.thumbnail(_THUMBNAIL_SIZE)
-    image.save(stream, format="png")
+    image.save(stream := io.BytesIO(), format="png")
     return stream.getvalue()
 
 
 def _class_table(records: list[Record], job: UserJob, method: str) -> Table:
-    shares = {"precision": "Right when predicted", "own_confidence": "Own confidence"}
-    if method != "none":
-        shares["confidence"] = f"{NAMES[method]} confidence"
-    return Table(
+    return table_of(
         "classes",
-        "On clean images. A class's confidence should match how often that prediction is right. "
-        "ECE is that of the class's probability, on all the images.",
-        ["Class", "Images", "Found", "Times predicted", *shares.values(), "ECE"],
-        [
-            [
-                job.class_name(row["class"]),
-                row["images"],
-                _percent(row["recall"]),
-                row["predicted"],
-                *(_percent(row[key]) for key in shares),
-                Number(row["ece"], ".3f"),
-            ]
-            for row in records
-        ],
+        "A class's confidence should match how often that prediction is right. ECE is that of the "
+        "class's probability, on all the images.",
+        [row | {"class": job.class_name(row["class"])} for row in records],
+        {"Class": "class", "Images": "images", "Found": "recall:.1%"}
+        | {"Times predicted": "predicted", "Right when predicted": "precision:.1%"}
+        | {f"{NAMES['none']} confidence": "own_confidence:.1%"}
+        | {f"{NAMES[method]} confidence": "confidence:.1%", "ECE": "ece:.3f"},
     )
 
 
@@ -209,7 +237,7 @@ def _method_notes(settings: Record, sizes: dict[str, int]) -> Iterator[str]:
         f"calibrators were fitted on {sizes['calibration']:,} random images, and tested on "
         f"{sizes['test']:,} others. All of this assumes that the model was trained on none of "
         "them. ECE uses 15 uniform bins. Methods are compared by their top-label Brier score, with "
-        "a paired bootstrap over the images."
+        "a paired test over the images."
     )
     if settings["fitted_on"]:
         seen = ", ".join(dict.fromkeys(name for name, _ in settings["fitted_on"]))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from est_cert.studies._audit._measure import CLEAN, Audit
+from est_cert.studies._audit._measure import Audit
 from est_cert.studies._audit._new_images import NewImages
 from est_cert.studies._recalibrations import FLAG_NAMES
 from est_cert.studies._study import MIN_OUTCOMES, Record, mean_of
@@ -20,50 +20,85 @@ class Verdict:
     recommended: str
     clean_leaders: list[str]
     shifted_leaders: list[str]
+    reclassify: bool
 
 
-def reach_verdict(
-    audit: Audit, clean: dict[str, Record], shifted: list[Record], new: NewImages | None = None
-) -> Verdict:
-    clean_leaders = audit.leaders([CLEAN])
-    shifted_leaders = audit.leaders(audit.shifted) if audit.shifted else []
-    # Real new images count for more than corruptions.
-    ahead = (new.leaders if new else []) or shifted_leaders
-    # Among the best under shift, prefer those that cost nothing on clean images; then the simplest.
-    candidates = [name for name in ahead if name in clean_leaders] or ahead or clean_leaders
-    if _is_miscalibrated(clean["none"]):
-        candidates = [name for name in candidates if name != "none"] or candidates
-    recommended, own = candidates[0], clean["none"]
-    sentences = [f"{_on_clean_images(own, len(audit.labels))} {_on_ranking(own['auroc'])}"]
-    sentences += [new.sentence] if new else [_under_shift(shifted)] if shifted else []
-    advice = _advice(recommended, clean, shifted, new)
+def reach_verdict(audit: Audit, new: NewImages | None = None) -> Verdict:
+    """With new images it is about those, and the others are only described."""
+    own, clean_leaders = audit.figures[audit.own], audit.leaders()
+    shifted_leaders = audit.leaders(*audit.shifted) if audit.shifted else []
+    comparisons = [comparison("On held-out images", clean_leaders)]
+    comparisons += [comparison("Under corruption", shifted_leaders)] if audit.shifted else []
+    if new is None:
+        (is_faulty, headline), ahead = _measured(audit, "images like these"), shifted_leaders
+        sentences = [headline, *([_under_corruption(audit)] if audit.shifted else [])]
+    else:
+        is_faulty, headline = (
+            _measured(new.audit, "the new images") if new.audit else _estimated(audit, new)
+        )
+        ahead = new.audit.leaders() if new.audit else [new.method or ""] * bool(new.is_shifted)
+        sentences = [headline, f"On the held-out images {_facts(own)}"]
+    # Among the best, prefer those that cost nothing on held-out images; then the simplest.
+    ahead = ahead or clean_leaders
+    if is_faulty:
+        ahead = [name for name in ahead if name != audit.own] or ahead
+    recommended = next((name for name in ahead if name in clean_leaders), ahead[0])
+    advice = _advice(recommended, audit, new, is_faulty)
     if recommended not in clean_leaders:
         simplest = FLAG_NAMES[clean_leaders[0]]
-        advice += f" That has a cost on clean images. If yours never change, choose {simplest}."
-    comparisons = [_comparison("On clean images", clean_leaders)]
-    comparisons += [_comparison("Under shift", shifted_leaders)] if shifted else []
-    return Verdict([*sentences, advice], comparisons, recommended, clean_leaders, shifted_leaders)
+        advice += (
+            f" That has a cost on images like the held-out ones. For those, choose {simplest}."
+        )
+    sentences.append(advice)
+    if new and new.reclassified:
+        sentences.append(_on_reclassifying(new, new.reclassified))
+    reclassify = bool(new and new.reclassified and new.reclassified.get("is_clear_gain"))
+    return Verdict(sentences, comparisons, recommended, clean_leaders, shifted_leaders, reclassify)
 
 
-def _is_miscalibrated(figures: Record) -> bool:
-    return figures["ece"] > max(figures["ece_noise_limit"], _NEGLIGIBLE_ECE)
-
-
-def _on_clean_images(own: Record, n_images: int) -> str:
-    facts = (
+def _facts(own: Record) -> str:
+    return (
         f"it claims {own['confidence']:.1%} on average, and is right {own['accuracy']:.1%} of the "
         f"time (ECE {own['ece']:.3f}; noise alone gives {own['ece_noise_floor']:.3f})."
     )
-    if _is_miscalibrated(own):
-        return f"Don't take this model's confidence as it is. It is {_fault(own)}: {facts}"
-    if own["ece_noise_limit"] > _BLIND_ECE:
-        return (
-            f"No fault stands out in this model's confidence, but {n_images} test images are too "
-            f"few to rule out an ECE below {own['ece_noise_limit']:.2f}: {facts}"
+
+
+def _measured(audit: Audit, images: str) -> tuple[bool, str]:
+    """Whether labels show a fault, and the paragraph that says what they show."""
+    own = audit.figures[audit.own]
+    if is_faulty := own["ece"] > max(own["ece_noise_limit"], _NEGLIGIBLE_ECE):
+        finding = f"don't take this model's confidence as it is. It is {_fault(own)}"
+    elif own["ece_noise_limit"] > _BLIND_ECE:
+        finding = (
+            f"no fault stands out in this model's confidence, but {len(audit.labels)} test images "
+            f"are too few to rule out an ECE below {own['ece_noise_limit']:.2f}"
         )
-    if own["auroc"] < _USELESS_AUROC:
-        return f"This model's confidence is right on average, but of no use: {facts}"
-    return f"On images like these, this model's confidence can be trusted: {facts}"
+    elif own["auroc"] < _USELESS_AUROC:
+        finding = "this model's confidence is right on average, but of no use"
+    else:
+        finding = "this model's confidence can be trusted"
+    return is_faulty, f"On {images}, {finding}: {_facts(own)} {_on_ranking(own['auroc'])}"
+
+
+def _estimated(audit: Audit, new: NewImages) -> tuple[bool, str]:
+    """As `_measured`, for new images without labels."""
+    assert new.estimate is not None
+    shift = "have shifted" if new.is_shifted else "show no shift"
+    opening = f"The {len(new.rows):,} new images {shift}."
+    facts = f"it claims {new.claimed:.1%}, and its estimated accuracy is {new.estimate}."
+    if not new.estimate.low <= new.claimed <= new.estimate.high:
+        fault = "overconfident" if new.claimed > new.estimate.high else "underconfident"
+        return (
+            True,
+            f"{opening} Don't take this model's confidence as it is. It is {fault}: {facts}",
+        )
+    if new.is_shifted:
+        return (
+            False,
+            f"{opening} Only labels can show whether its confidence holds on them: {facts}",
+        )
+    is_faulty, finding = _measured(audit, "images like them")
+    return is_faulty, f"{opening} {finding}"
 
 
 def _on_ranking(auroc: float) -> str:
@@ -87,18 +122,13 @@ def _fault(figures: Record) -> str:
     return "overconfident" if gap > 0 else "underconfident"
 
 
-def _under_shift(shifted: list[Record]) -> str:
-    accuracy, confidence, ece, floor = (
-        mean_of(shifted, figure, recalibration="none")
-        for figure in ("accuracy", "confidence", "ece", "ece_noise_floor")
-    )
-    return (
-        f"On corrupted images it claims {confidence:.1%}, and is right {accuracy:.1%} of the time "
-        f"(mean ECE {ece:.3f}; noise alone gives {floor:.3f})."
-    )
+def _under_corruption(audit: Audit) -> str:
+    figures = ("accuracy", "confidence", "ece", "ece_noise_floor")
+    means = {key: mean_of(audit.shifted_figures, key, recalibration=audit.own) for key in figures}
+    return f"On corrupted images {_facts(means)}"
 
 
-def _comparison(where: str, leaders: list[str]) -> str:
+def comparison(where: str, leaders: list[str]) -> str:
     names = [FLAG_NAMES[name] for name in leaders]
     if len(names) == 1:
         return f"{where}, {names[0]} is best by more than noise."
@@ -106,24 +136,32 @@ def _comparison(where: str, leaders: list[str]) -> str:
     return f"{where} there is no winner: {listed} are within noise of each other."
 
 
-def _advice(
-    method: str, clean: dict[str, Record], shifted: list[Record], new: NewImages | None
-) -> str:
-    if method == "none":
+def _advice(method: str, audit: Audit, new: NewImages | None, is_faulty: bool) -> str:
+    if method == audit.own and is_faulty:
+        return "No calibrator that was tried mends that. Calibrate on labelled images like these."
+    if method == audit.own:
         return "Recommended: leave the model as it is. No calibrator does measurably better here."
-    effect = (
-        f"ECE goes from {clean['none']['ece']:.3f} to {clean[method]['ece']:.3f} on clean images"
-    )
-    if new and new.figures:
-        before, after = (new.figures[name]["ece"] for name in ("none", method))
-        effect += f", and from {before:.3f} to {after:.3f} on the new ones"
-    elif shifted:
-        before, after = (mean_of(shifted, "ece", recalibration=name) for name in ("none", method))
-        effect += f", and from {before:.3f} to {after:.3f} under shift"
-    if (accuracy := clean[method]["accuracy"]) != (own := clean["none"]["accuracy"]):
-        effect += (
-            f". It changes some classes, and so the accuracy, from {own:.1%} to {accuracy:.1%}"
-        )
-    is_untested = new and new.leaders and not new.figures
-    why = "which is made for such shifts" if is_untested else "the simplest of the best"
-    return f"Recommended: {FLAG_NAMES[method]}, {why}. {effect}."
+    if new and new.is_shifted and not new.audit:
+        return f"Recommended: {FLAG_NAMES[method]}, which is made for such shifts."
+    judged, where = (new.audit, "the new") if new and new.audit else (audit, "held-out")
+    before, after = judged.figures[audit.own], judged.figures[method]
+    effect = f"ECE goes from {before['ece']:.3f} to {after['ece']:.3f} on {where} images"
+    if audit.shifted and not new:
+        ece = [mean_of(audit.shifted_figures, "ece", recalibration=m) for m in (audit.own, method)]
+        effect += ", and from {:.3f} to {:.3f} on corrupted ones".format(*ece)
+    if after["accuracy"] != before["accuracy"]:
+        change = f"from {before['accuracy']:.1%} to {after['accuracy']:.1%}"
+        effect += f". It changes some classes, and so the accuracy, {change}"
+    return f"Recommended: {FLAG_NAMES[method]}, the simplest of the best. {effect}."
+
+
+def _on_reclassifying(new: NewImages, found: Record) -> str:
+    opening = f"Reclassifying ({new.method} --adapt --reclassify) would change"
+    if not found["changed"]:
+        return f"{opening} no answer."
+    opening += f" {found['changed']:.1%} of the answers"
+    if new.audit is None:
+        return f"{opening}. It then expects {found['estimate']:.1%} to be right; labels would tell."
+    before = new.audit.figures[new.audit.own]["accuracy"]
+    doubt = "" if found["is_clear_gain"] else ", which is no clear gain"
+    return f"{opening}, and the accuracy from {before:.1%} to {found['accuracy']:.1%}{doubt}."
