@@ -28,6 +28,7 @@ nav:
   - Manual:
       - own-model.md
       - shift.md
+      - monitoring.md
       - calibration.md
       - metrics.md
       - guarantees.md

@@ -9,7 +9,7 @@ _BREACHED = 1
 
 
 def add_to(commands: Any) -> None:
-    purpose = "say of each batch of images whether it has shifted, and estimate its accuracy"
+    purpose = "estimate the accuracy on a stream of batches, and say when its source changed"
     parser = flags.add_command(commands, "monitor", run, purpose)
     add = parser.add_argument
     add("file", metavar="FILE", help=flags.FILE_HELP)
@@ -18,8 +18,9 @@ def add_to(commands: Any) -> None:
         "--min-accuracy",
         type=flags.fraction,
         metavar="A",
-        help="exit with status 1 if any batch's estimate is lower",
+        help="exit with status 1 if a window's estimate, or a batch's whole interval, is lower",
     )
+    add("--state", metavar="FILE", help="keeps the history from run to run; made if missing")
     add("--out", metavar="DIR", help="a folder for results.json, and a page with a plot")
     add("--json", dest="as_json", action="store_true", help="print the figures as JSON")
     flags.add_pixel_scale(parser, "Needed only if FILE was fitted in Python on scaled pixels.")
@@ -40,4 +41,4 @@ def run(file: str, out: str | None = None, as_json: bool = False, **options: Any
         print(report)
     else:
         show_report(report, out)
-    return _BREACHED if any(row["breach"] for row in report.results["figures"]) else 0
+    return _BREACHED if report.results["alarm"] else 0

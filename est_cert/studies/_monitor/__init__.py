@@ -1,0 +1,1 @@
+"""Watching a deployed model over a stream of unlabelled batches."""

@@ -1,0 +1,146 @@
+"""A stream's history, and the window of recent batches from its present source."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from est_cert._base.archives import read_npz
+from est_cert._base.features import TINY, sample_rows, unit
+from est_cert._base.files import PathLike, atomic_path, to_json
+from est_cert._base.outputs import Outputs
+from est_cert.calibration import Calibrator
+from est_cert.studies._engine._tasks import as_array
+from est_cert.studies._monitor._changes import first_of_new_source
+from est_cert.studies._study import Record, in_half_precision
+
+FORMAT_VERSION = 1
+MOST_BATCHES, _ROWS_KEPT = 14, 256
+_FEWEST_IMAGES = 10
+_SAME_NETWORK = 0.05  # one network's outputs differ between devices by less than this share
+
+
+@dataclass
+class _Recent:
+    record: Record  # its entry in the history
+    sample: Outputs
+    files: np.ndarray  # a digest of each
+    direction: np.ndarray | None
+
+
+@dataclass
+class Stream:
+    """``probe`` is the model's outputs on a fixed image, by which a saved state knows its model."""
+
+    calibrator: Calibrator
+    probe: Outputs
+    history: list[Record] = field(default_factory=list)
+    _window: list[_Recent] = field(default_factory=list)
+
+    def add(self, outputs: Outputs, files: np.ndarray, about: Record) -> Record:
+        """Judge a batch with the help of those before it. Only ``source`` may be revised later."""
+        outputs = _bare(outputs)
+        record = about | {"source": self.history[-1]["source"] if self.history else 1}
+        # A folder that has grown since takes the place of its earlier self.
+        for old in [old for old in self._window if np.isin(old.files, files).mean() > 0.5]:
+            self._window = [one for one in self._window if one is not old]
+            self.history.remove(old.record)
+        record |= {"images": len(outputs), "shifted": None, "shift_score": None}
+        direction = None
+        if len(outputs) >= _FEWEST_IMAGES:
+            alone = self.calibrator.adapted_to(outputs)
+            record |= {"shifted": alone.is_shifted_, "shift_score": alone.shift_score_}
+            direction = alone.shift_direction_
+        sample = outputs[sample_rows(len(outputs), _ROWS_KEPT)]
+        # Rounded as in a saved state, so that one run and many give the same figures.
+        views = tuple(in_half_precision(view).astype(np.float32) for view in sample.features)
+        recent = _Recent(record, replace(sample, features=views), files, direction)
+        self._window = [*self._window, recent][-MOST_BATCHES:]
+        self.history.append(record)
+        self._follow_source()
+        record |= self._estimates(outputs)
+        return record
+
+    def _follow_source(self) -> None:
+        first = first_of_new_source(
+            [_evidence(one) for one in self._window],
+            [one.direction for one in self._window],
+            [np.bincount(one.sample.top, minlength=self.probe.n_classes) for one in self._window],
+        )
+        self._window = self._window[first:]
+        for one in self._window if first else ():
+            one.record["source"] += 1
+
+    def _estimates(self, outputs: Outputs) -> Record:
+        parts = [*(one.sample for one in self._window[:-1]), outputs]
+        adapted = self.calibrator.adapted_to(Outputs.joined(parts))
+        means = [float(adapted.predict_confidence(part).mean()) for part in parts]
+        sizes = [one.record["images"] for one in self._window]
+        alone = self.calibrator.estimate_accuracy(outputs)
+        return {
+            "accuracy": means[-1],
+            "low": min(alone.low, means[-1]),
+            "high": max(alone.high, means[-1]),
+            "window_batches": len(parts),
+            "window_accuracy": float(np.average(means, weights=sizes)),
+        }
+
+    def save(self, path: PathLike) -> None:
+        """An .npz file, whatever its name. The window's batches are the history's last."""
+        notes = {"format_version": FORMAT_VERSION, "history": self.history}
+        text = to_json(notes).encode(errors="backslashreplace")
+        arrays = {"est_cert_monitor": as_array(text), "probe": self._mark}
+        for place, one in enumerate(self._window):
+            own = {"scores": one.sample.values, "files": one.files, "direction": one.direction}
+            own |= {str(i): in_half_precision(view) for i, view in enumerate(one.sample.features)}
+            arrays |= {f"{place}/{key}": value for key, value in own.items() if value is not None}
+        with atomic_path(path) as draft, draft.open("wb") as stream:
+            np.savez(stream, **arrays)  # type: ignore[arg-type]
+
+    def resumed(self, path: PathLike) -> Self:
+        advice = "Name another file, to start a new history."
+        try:
+            arrays = read_npz(path)
+            notes = json.loads(arrays["est_cert_monitor"].tobytes())
+        except (KeyError, ValueError) as error:
+            raise ValueError(f"{path} is damaged, or is not a monitor's state. {advice}") from error
+        if (version := notes["format_version"]) > FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format version {version}, but this est_cert reads up to "
+                f"{FORMAT_VERSION}. Upgrade est_cert."
+            )
+        then, now = arrays["probe"], self._mark
+        if then.shape != now.shape or np.linalg.norm(then - now) > _SAME_NETWORK:
+            raise ValueError(f"{path} is the history of another model. {advice}")
+        history, window = notes["history"], []
+        n_recent = sum(name.endswith("/scores") for name in arrays)
+        for place, record in enumerate(history[len(history) - n_recent :]):
+            scores, n_views = arrays[f"{place}/scores"], len(self.probe.features)
+            sample = replace(
+                _bare(self.probe),
+                values=scores,
+                given_shape=(len(scores), *self.probe.given_shape[1:]),
+                features=tuple(arrays[f"{place}/{i}"].astype(np.float32) for i in range(n_views)),
+            )
+            files, direction = arrays[f"{place}/files"], arrays.get(f"{place}/direction")
+            window.append(_Recent(record, sample, files, direction))
+        return replace(self, history=history, _window=window)
+
+    @property
+    def _mark(self) -> np.ndarray:
+        """The scores and the features count alike, whatever their scales."""
+        parts = [self.probe.values, *self.probe.features]
+        lengths = np.log1p([[np.linalg.norm(part) for part in parts]])
+        return np.hstack([*map(unit, parts), lengths])
+
+
+def _bare(outputs: Outputs) -> Outputs:
+    """With only what adapting reads."""
+    return replace(outputs, pixel_statistics=None, foreignness=None)
+
+
+def _evidence(batch: _Recent) -> float:
+    if batch.direction is None:  # too few images to test, or a method with a scale of its own
+        return {None: 0.0, False: -1.0, True: 1.0}[batch.record["shifted"]]
+    return float(np.clip(np.log(batch.record["shift_score"] + TINY), -1, 1))
