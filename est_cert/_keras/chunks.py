@@ -5,6 +5,7 @@ before the next is read, so a data set may reshuffle on every pass.
 """
 
 import itertools
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ Images = Any  # an array, a tf.data.Dataset or a keras.utils.PyDataset
 Chunk = tuple[np.ndarray, np.ndarray | None]
 Columns = tuple[Any, ...]  # the images, then arrays that line up with them, or None
 
+_KEEPS_LABELS = re.compile(r"_?(Prefetch|Cache|Shuffle|Take|Skip|Batch|Unbatch|Options)Dataset")
 # What data sets of dictionaries call their parts.
 _KEYS = {
     "images": ("image", "images", "img", "pixel_values", "x"),
@@ -53,6 +55,9 @@ class _Renumbered:
 
 def stated_class_names(x: Images) -> list[str] | None:
     """What the labels of a data set from Keras's loaders stand for."""
+    # tf.data drops the names at each step, also at those that can't change a label.
+    while _KEEPS_LABELS.fullmatch(type(x).__name__) and not hasattr(x, "class_names"):
+        x = x._input_dataset
     numbers = getattr(x, "class_indices", {})  # from flow_from_directory
     names = getattr(x, "class_names", None) or sorted(numbers, key=numbers.__getitem__)
     # Given a list of labels, the loader keeps them as they are, and still calls them class names.

@@ -106,13 +106,12 @@ def read_predictions(
             return _from_top_label(found, names or [], notes)
         if (truth := found.roles.get("label")) and truth.cells.ndim == 2:
             marks = check_label_columns(truth.cells, found.scores.shape, "the label array")
-            values = Outputs.read(found.scores, found.from_logits, multi_label=True).values
+            values = Outputs.of_user(found.scores, found.from_logits, multi_label=True).values
             return Predictions(marks, expit(values) if found.from_logits else values, False, notes)
         scores = scores_in(found, names, True, notes)
         proba = scores.values
         if scores.from_logits:
-            outputs = Outputs.read(proba, True)
-            outputs.warn_if_probabilities()
+            outputs = Outputs.of_user(proba, True)
             proba = outputs.finish(outputs.proba())
         assert scores.labels is not None
         return Predictions(scores.labels, proba, False, notes)

@@ -13,7 +13,6 @@ import est_cert
 from est_cert import CalibratedModel
 from est_cert._base.pixels import is_another_scale
 from est_cert._keras.seeding import seeded
-from est_cert.calibration import TemperatureScaling
 from est_cert.corruptions import corrupt
 from est_cert.methods import DeepEnsemble, MCDropout
 from tests.support import digits, trained_cnn
@@ -99,13 +98,13 @@ def test_probabilities_passed_as_logits():
         CalibratedModel(ending_in(SIGMOIDS["hidden"]), from_logits=True).fit(X, Y)
 
 
-def test_wrong_scales_and_labels_get_warnings_and_right_ones_none():
+def test_wrong_scales_and_labels_are_refused_and_right_ones_pass():
     with warnings.catch_warnings(action="error", category=UserWarning):
         model = CalibratedModel(trained_cnn()).fit(X, Y)
-        for images in (FLOATS, X[:1], X // 10, 0 * X, corrupt(X, "contrast", 5)):
+        for images in (FLOATS, X[:1], X // 10, X // 99, 0 * X, corrupt(X, "contrast", 5)):
             model.predict(images)
     for images in (X / 255, X / 127.5 - 1, X - 120.0, X * 255.0):
-        with pytest.warns(UserWarning, match="those of the fit ran from 0 to 255"):
+        with pytest.raises(ValueError, match="those of the fit ran from 0 to 255"):
             model.predict(images)
     with pytest.raises(ValueError, match="rescales raw pixels itself"):
         CalibratedModel(trained_cnn(), preprocess=layers.Rescaling(1 / 255)).fit(X, Y)
@@ -123,22 +122,14 @@ def test_the_usual_scales_are_all_told_apart():
         assert is_another_scale(found, expected) == (found != expected), (found, expected)
 
 
-class Weighing(TemperatureScaling):
-    def fit(self, scores, y, *, sample_weight=None):
-        self.weight_of_class_ = np.bincount(y, sample_weight)
-        return super().fit(scores, y)
-
-    def evaluate(self, scores, y, *, sample_weight=None):
-        return {"total": sample_weight.sum()}
-
-
-def test_weights_reach_the_calibrator_or_are_refused():
-    weights = Y + 1.0
+def test_weights_count_as_repeated_images_or_are_refused():
+    weights = Y % 3 + 1
+    repeated = X.repeat(weights, axis=0), Y.repeat(weights)
+    expected = CalibratedModel(trained_cnn()).fit(*repeated).evaluate(*repeated)["nll"]
     data = tf.data.Dataset.from_tensor_slices((X, Y, weights)).shuffle(len(X)).batch(32)
     for arguments, options in (([data], {}), ([X, Y], {"sample_weight": weights})):
-        model = CalibratedModel(trained_cnn(), method=Weighing()).fit(*arguments, **options)
-        assert (model.calibrator_.weight_of_class_ == np.bincount(Y) * np.arange(1, 11)).all()
-        assert model.evaluate(*arguments, **options) == {"total": weights.sum()}
+        model = CalibratedModel(trained_cnn()).fit(*arguments, **options)
+        assert model.evaluate(*arguments, **options)["nll"] == pytest.approx(expected, rel=1e-4)
     with pytest.warns(UserWarning, match="count alike"):
         model.estimate_accuracy(data)
     with pytest.raises(ValueError, match="'surrogate' can't use weights"):

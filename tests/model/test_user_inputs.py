@@ -90,7 +90,8 @@ def test_a_data_sets_own_classes_are_matched_by_name(folder, label_mode):
     model = CalibratedModel(network(layers.Rescaling(1 / 255)), class_names=NAMES)
     model.fit(load(label_mode=label_mode))
     assert model.evaluate(X, Y)["accuracy"] == ACCURACY
-    assert model.evaluate(load(class_names=NAMES[:8:-1], label_mode=label_mode))["accuracy"] == 1
+    some = load(class_names=NAMES[:8:-1], label_mode=label_mode)
+    assert model.evaluate(some.unbatch().shuffle(9).batch(5).cache().prefetch(1))["accuracy"] == 1
     numbers = [Y[int(path.stem)].item() for path in sorted(folder.glob("*/*"))]
     assert model.evaluate(load(labels=numbers))["accuracy"] == ACCURACY
 
