@@ -82,7 +82,8 @@ def harmless_share(
     A few wild rows can rule the NLL. If they make the Brier score clearly worse, stop at its best.
     """
     rows = sample_rows(len(outputs), _MAX_GUARD_VALUES // outputs.n_classes)
-    some = Outputs(outputs.values[rows], outputs.are_logits, outputs.given_shape)
+    values = np.maximum(outputs.values[rows], -1e30, dtype=np.float64)  # a mask may be far lower
+    some = Outputs(values, outputs.are_logits, outputs.given_shape)
     counts, goal = np.ones(len(rows)) if weights is None else weights[rows], fitted(some)
 
     def losses(share: float) -> np.ndarray:

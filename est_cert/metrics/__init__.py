@@ -17,16 +17,20 @@ from est_cert.metrics._abstention import (
 from est_cert.metrics._calibration_error import (
     adaptive_expected_calibration_error,
     adaptive_maximum_calibration_error,
+    classwise_calibration_error,
     expected_calibration_error,
     maximum_calibration_error,
     smooth_calibration_error,
 )
-from est_cert.metrics._classwise import classwise_calibration_error
 from est_cert.metrics._detection import foreign_auroc, foreign_false_positive_rate
 from est_cert.metrics._entropy import mutual_information, predictive_entropy
-from est_cert.metrics._p_value import calibration_p_value
 from est_cert.metrics._reliability import ReliabilityCurve, reliability_curve
-from est_cert.metrics._sampling_noise import Interval, bootstrap_interval, ece_noise_floor
+from est_cert.metrics._sampling_noise import (
+    Interval,
+    bootstrap_interval,
+    calibration_p_value,
+    ece_noise_floor,
+)
 from est_cert.metrics._scores import brier_score, negative_log_likelihood
 from est_cert.metrics._summary import summarize, summarize_confidence, summarize_labels
 

@@ -1,7 +1,14 @@
 """The gap between confidence and accuracy, as one number."""
 
+from typing import Any
+
+import numpy as np
 from numpy.typing import ArrayLike
 
+from est_cert._base.arguments import check_count
+from est_cert._base.bins import uniform_bins
+from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.events import checked, times, total_weight, weighted, weights_of
 from est_cert.metrics._reliability import reliability_curve
 
 
@@ -177,3 +184,70 @@ def smooth_calibration_error(
     return reliability_curve(
         y_true, y_proba, strategy="smooth", sample_weight=sample_weight
     ).expected_error
+
+
+def classwise_calibration_error(
+    y_true: ArrayLike,
+    y_proba: ArrayLike,
+    *,
+    n_bins: int = 15,
+    average: bool = True,
+    sample_weight: ArrayLike | None = None,
+) -> Any:
+    """The ECE of each class's own probability, over all rows, averaged over the classes.
+
+    Most probabilities are near 0 when there are many classes, so compare it only between models
+    of the same classes. From Kull et al., "Beyond Temperature Scaling: Obtaining Well-Calibrated
+    Multiclass Probabilities with Dirichlet Calibration".
+
+    Parameters
+    ----------
+    y_true : array of shape (N,) or (N, 1), or one-hot
+        Class indices or booleans.
+    y_proba : array of shape (N, K), (N, 1) or (N,)
+        Class probabilities. One column is read as a sigmoid output, which has two classes.
+    n_bins : int, default=15
+        The number of bins, of equal width.
+    average : bool, default=True
+        Give the mean. Otherwise give each class's error.
+    sample_weight : array of shape (N,), optional
+        How many rows each row counts as.
+
+    Returns
+    -------
+    float, or array of shape (K,)
+        From 0 to 1.
+
+    Examples
+    --------
+    >>> classwise_calibration_error([0, 1], [[0.5, 0.25, 0.25]] * 2, average=False)
+    array([0.  , 0.25, 0.25])
+    """
+    n_bins = check_count("n_bins", n_bins)
+    labels, proba, weights = weighted(checked(y_true, y_proba), sample_weight)
+    if proba.ndim == 1:
+        proba = np.stack([1 - proba.astype(np.float64), proba], axis=1)
+    n_rows, n_classes = proba.shape
+
+    def tally(classes: np.ndarray, values: np.ndarray, amounts: np.ndarray | None) -> np.ndarray:
+        cells = classes * n_bins + uniform_bins(values, n_bins)[0]
+        return np.bincount(cells, amounts, n_classes * n_bins).reshape(-1, n_bins).astype(float)
+
+    def expected(rows: slice) -> np.ndarray:
+        block, own_weights = proba[rows], weights_of(rows, weights)
+        # Nearly all lie in the lowest bin, which is cheaper to get as what the others leave.
+        high = np.flatnonzero(block > 0.99 / n_bins)
+        values, (row, column) = block.take(high).astype(np.float64), np.divmod(high, n_classes)
+        sums = tally(column, values, times(values, weights_of(row, own_weights)))
+        if own_weights is None:
+            totals = np.einsum("nk->k", block, dtype=np.float64)
+        else:
+            totals = own_weights @ block
+        sums[:, 0] += totals - sums.sum(axis=1)
+        return sums
+
+    blocks = row_blocks(n_rows, n_classes, max(2**17, 32 * n_classes * n_bins))
+    observed = tally(labels, proba[np.arange(n_rows), labels].astype(np.float64), weights)
+    gaps = observed - sum(map_blocks(expected, blocks))
+    errors = np.abs(gaps).sum(axis=1) / total_weight(weights, n_rows)
+    return float(errors.mean()) if average else errors

@@ -126,7 +126,7 @@ def test_adapting_leaves_the_original_and_starts_from_the_fit(fitted, data):
     assert (fitted.predict_confidence(new) == before).all()
 
 
-def test_it_takes_what_it_declares_and_refuses_the_rest(kind, fitted, data):
+def test_it_takes_what_it_declares_and_refuses_the_rest(fitted, data):
     assert len(fitted.titles) <= 1 + fitted.adapts
     rows, y = seen_by(fitted, data.logits[:300]), data.y[:300]
     shifted = {("a", 1): data.new[:300]}
@@ -136,10 +136,9 @@ def test_it_takes_what_it_declares_and_refuses_the_rest(kind, fitted, data):
         "learns_from_labels": lambda: fitted.adapted_to(rows, y=y),
         "takes_features": lambda: fitted.predict(rows, features=data.logits[:300]),
         "takes_shifted": lambda: clone(fitted).fit(rows, y, shifted=shifted),
+        "reclassifies": lambda: fitted.adapted_to(rows, reclassify=True),
+        "takes_weights": lambda: clone(fitted).fit(rows, y, sample_weight=y + 1, **needed),
     }
-    if kind != "feature_aware":
-        calls["reclassifies"] = lambda: fitted.adapted_to(rows, reclassify=True)
-        calls["takes_weights"] = lambda: clone(fitted).fit(rows, y, sample_weight=y + 1, **needed)
     for ability, call in calls.items():
         if getattr(fitted, ability):
             call()

@@ -99,3 +99,12 @@ def test_a_grid_search_takes_a_calibrator():
         HistogramBinning(from_logits=True), {"n_bins": [1, 10]}, scoring="neg_log_loss"
     )
     assert search.fit(*overconfident()).best_params_ == {"n_bins": 10}
+
+
+def test_a_masked_class_changes_nothing():
+    logits, y = overconfident(300)
+    masked = np.c_[logits / 9, np.full(300, np.finfo("f4").min)].astype("f4")
+    scaling = TemperatureScaling(from_logits=True)
+    expected = scaling.fit(logits / 9, y).temperature_
+    with np.errstate(over="ignore"):
+        assert scaling.fit(masked, y).temperature_ == pytest.approx(expected, rel=1e-4)

@@ -7,8 +7,9 @@ have become frequent, and they deserve more.
 import numpy as np
 from scipy.special import logit
 
+from est_cert._base.features import TINY
+
 ODDS_MARGIN = 1e-4  # log-odds stop here, where float32 still resolves them
-TINY = 1e-12
 _STEPS = 20
 _PRIOR_ROWS = 5
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from est_cert._base.features import class_sums
 from est_cert._base.outputs import softmax
 from est_cert._base.saving import Saved
 
@@ -70,32 +71,24 @@ class CleanReference(Saved):
         offset = statistics.mean(axis=0)
         counts = np.bincount(labels, minlength=n_classes)
 
-        def class_sums(values: np.ndarray) -> np.ndarray:
-            sums = np.zeros((n_classes, *values.shape[1:]))
-            np.add.at(sums, labels, values)
-            return sums
-
         # Ridge regression between class means; the penalty matters only when classes are tiny.
-        confusion = class_sums(proba) / np.maximum(counts, 1)[:, None]
+        confusion = class_sums(proba, labels, n_classes) / np.maximum(counts, 1)[:, None]
         penalty = _SHRINKAGE_ROWS / rows_per_class * np.eye(n_classes)
         effects = np.linalg.solve(
             confusion.T @ (counts[:, None] * confusion) + penalty,
-            confusion.T @ class_sums(statistics - offset),
+            confusion.T @ class_sums(statistics - offset, labels, n_classes),
         )
         residuals = statistics - offset - proba @ effects
         scale = np.maximum(residuals.std(axis=0), 1e-6)
         residuals /= scale
-        products = class_sums(residuals[:, :, None] * residuals[:, None, :])
+        products = np.array([(own := residuals[labels == k]).T @ own for k in range(n_classes)])
         pooled = products.sum(axis=0) / n_rows
-        covariances = (products + _SHRINKAGE_ROWS * pooled) / (counts + _SHRINKAGE_ROWS)[
-            :, None, None
-        ]
+        covariances = products + _SHRINKAGE_ROWS * pooled
+        covariances /= (counts + _SHRINKAGE_ROWS)[:, None, None]
         covariances += 1e-3 * np.eye(len(scale))  # some statistics can be functions of others
         usual = proba.mean(axis=0)
-        responsiveness = (counts @ np.diag(confusion) / n_rows - usual @ usual) / max(
-            1 - usual @ usual, 1e-9
-        )
-        responsiveness = float(np.clip(responsiveness, 0.1, 1))
+        gain = counts @ np.diag(confusion) / n_rows - usual @ usual
+        responsiveness = float(np.clip(gain / max(1 - usual @ usual, 1e-9), 0.1, 1))
         return cls(temperature, offset, effects, scale, covariances, counts, usual, responsiveness)
 
     @property
