@@ -77,7 +77,7 @@ class Calibrator(Declarations, ClassifierMixin, BaseEstimator):
         results are in their order.
     shift_score_, shift_direction_ : float and array, or None
         Once adapted, if it `detects_shift`: how clearly the batch has moved; and, if it takes
-        features, which way.
+        features, which way. The direction is not saved.
     conformal_sets_ : ConformalSets, or None
         What ``est-cert calibrate`` keeps with a calibrator of scores.
 

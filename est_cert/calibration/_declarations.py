@@ -65,7 +65,7 @@ class Declarations(RowHooks, SavedEstimator):
     @property
     def reads_features(self) -> bool:
         """Whether each row's confidence, as it stands, depends on that row's features."""
-        return self._reads_features
+        return False
 
     @classmethod
     def suits(cls, outputs: Outputs) -> bool:
@@ -97,10 +97,6 @@ class Declarations(RowHooks, SavedEstimator):
                     f"The method {self.key!r} can't {_ABILITIES[ability]}; "
                     f"{' or '.join(able) or 'none'} can."
                 )
-
-    @property
-    def _reads_features(self) -> bool:
-        return False
 
     def _feature_widths(self) -> list[int] | None:
         """The columns in each array of the fit's features."""
@@ -170,7 +166,3 @@ class Declarations(RowHooks, SavedEstimator):
                     f"{clean.given_shape}. They must be outputs on the same images, row for row."
                 )
         return sets
-
-    def _read_labelled(self, scores: Scores, y: ArrayLike) -> tuple[Outputs, np.ndarray]:
-        outputs = self._read(scores)
-        return outputs, outputs.checked_labels(y)
