@@ -5,8 +5,6 @@ from importlib import import_module
 from numbers import Real
 from typing import ClassVar
 
-import numpy as np
-from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from est_cert._base.class_names import in_class_order

@@ -108,3 +108,9 @@ def test_a_masked_class_changes_nothing():
     expected = scaling.fit(logits / 9, y).temperature_
     with np.errstate(over="ignore"):
         assert scaling.fit(masked, y).temperature_ == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", [HistogramBinning, IsotonicCalibration])
+def test_rows_that_are_all_right_get_half_an_imagined_mistake(kind):
+    fitted = kind().fit(np.linspace(0.6, 0.99, 49), np.ones(49))
+    assert fitted.predict_confidence([0.7, 0.999]) == pytest.approx(1 - 0.5 / 50)
