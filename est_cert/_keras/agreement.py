@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import expit
 
 from est_cert._base.outputs import Outputs
+from est_cert._keras.inference import Inference
 
 N_PROBED = 8
 _REPEAT_TOLERANCE = 1e-3
@@ -32,8 +33,7 @@ def check_own_predict(
     model: keras.Model, inputs: np.ndarray, proba: np.ndarray, from_logits: bool, multi_label: bool
 ) -> None:
     """``proba`` is what we made of ``inputs``, with two columns for a sigmoid."""
-    given = getattr(model, "own_predict", model.predict)(inputs, verbose=0)
-    own = np.asarray(keras.tree.flatten(given)[0], np.float32).reshape(len(inputs), -1)
+    own = np.asarray(_own_outputs(model, inputs), np.float32).reshape(len(inputs), -1)
     if multi_label:
         own = expit(own) if from_logits else own
     elif from_logits:
@@ -46,3 +46,20 @@ def check_own_predict(
             "preprocessor or another step outside them. Make that step a layer of the model, or "
             "take it out of predict() and pass it as `preprocess`."
         )
+
+
+def _own_outputs(model: keras.Model, inputs: np.ndarray) -> np.ndarray:
+    steps = ("predict", "predict_step", "make_predict_function")
+    predict = getattr(model, "own_predict", model.predict)
+    is_stock = all(getattr(model, step).__module__.startswith("keras.") for step in steps)
+    if is_stock and predict == model.predict:
+        return Inference([model], as_they_are=True).run(inputs)
+    # On JAX, Keras's predict() loses the weights if it fails.
+    variables = model.variables if keras.backend.backend() == "jax" else []
+    kept = [np.array(variable) for variable in variables]
+    try:
+        return keras.tree.flatten(predict(inputs, verbose=0))[0]
+    except BaseException:
+        for variable, value in zip(variables, kept):
+            variable.assign(value)
+        raise

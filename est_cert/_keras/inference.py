@@ -17,23 +17,27 @@ from est_cert._keras.device import (
     suited_batch_size,
 )
 from est_cert._keras.fast_cpu import fast_for_inference
-from est_cert._keras.graph import Shape, allows_xla, has_graph, image_shape_of
+from est_cert._keras.graph import Shape, all_layers, allows_xla, has_graph, image_shape_of
 
 Tensor = Any
+Launch = Callable[[np.ndarray], Tensor]
 
 
 class Inference(keras.Model):
     """Layers in a row, always in inference mode and traced once.
 
-    ``state`` holds further variables that they read, which JAX must be told about.
+    ``state`` holds further variables that they read, which JAX must be told about. With
+    ``as_they_are``, no faster twin stands in for them.
     """
 
-    def __init__(self, steps: Sequence[keras.Layer], state: Any = None) -> None:
+    def __init__(
+        self, steps: Sequence[keras.Layer], state: Any = None, as_they_are: bool = False
+    ) -> None:
         super().__init__(autocast=False)
-        self.steps = [fast_for_inference(step) for step in steps]
+        self.steps = [step if as_they_are else fast_for_inference(step) for step in steps]
         self.state = state
         self.built = True
-        self._traces: dict[tuple[int, ...], Callable[[Tensor], Tensor]] = {}
+        self._traces: dict[Shape, Launch] = {}
         self._largest_batch = math.inf
         if not all(map(allows_xla, steps)):
             self.jit_compile = False
@@ -96,18 +100,50 @@ class Inference(keras.Model):
     def _launch(self, batch: np.ndarray) -> Tensor:
         first = self.steps[0]
         dtype = first.inputs[0].dtype if has_graph(first) else "float32"
-        if keras.backend.backend() != "tensorflow":
-            return self.predict_on_batch(batch.astype(dtype, copy=False))
-        import tensorflow as tf
-
-        # Keras's own function waits for each batch, and traces again for a second batch size.
         if (shape := batch.shape[1:]) not in self._traces:
-            function = tf.function(lambda x: self(x), jit_compile=self.jit_compile or None)
-            spec = tf.TensorSpec((None, *shape), dtype)
-            self._traces[shape] = function.get_concrete_function(spec)
+            trace = _jax_function if keras.backend.backend() == "jax" else _tensorflow_function
+            self._traces[shape] = trace(self, shape, dtype)
         # Bytes are widened on the device, which quarters the transfer.
         pixels = batch if batch.dtype == np.uint8 else batch.astype(dtype, copy=False)
-        return self._traces[shape](tf.cast(tf.constant(pixels), dtype))
+        return self._traces[shape](pixels)
+
+
+def _tensorflow_function(model: keras.Model, shape: Shape, dtype: str) -> Launch:
+    """Keras's own waits for each batch, and traces again for a second batch size."""
+    import tensorflow as tf
+
+    function = tf.function(lambda x: model(x), jit_compile=model.jit_compile or None)
+    traced = function.get_concrete_function(tf.TensorSpec((None, *shape), dtype))
+    return lambda batch: traced(tf.cast(tf.constant(batch), dtype))
+
+
+def _jax_function(model: keras.Model, shape: Shape, dtype: str) -> Launch:
+    """Keras's own gives the weights' memory away to the step, so a step that fails loses them."""
+    import jax
+
+    if not all(layer.built for layer in all_layers(model)):
+        model(keras.ops.zeros((1, *shape), dtype))
+    weights = set(map(id, model.weights))
+    fixed = model.non_trainable_variables
+    seeds = {index: state for index, state in enumerate(fixed) if id(state) not in weights}
+
+    def step(values: list[list[Tensor]], x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        outputs, updated = model.stateless_call(*values, x.astype(dtype))
+        return outputs, [updated[index] for index in seeds]
+
+    compiled = jax.jit(step) if model.jit_compile else step
+
+    def launch(batch: Tensor) -> np.ndarray:
+        if (distribution := keras.distribution.distribution()) is not None:
+            batch = jax.device_put(batch, distribution.get_data_layout(batch.shape).backend_layout)
+        values = [[one.value for one in group] for group in (model.trainable_variables, fixed)]
+        outputs, advanced = compiled(values, batch)
+        outputs = np.asarray(outputs)  # a failure surfaces here, before any state is replaced
+        for state, value in zip(seeds.values(), advanced):
+            state.assign(value)
+        return outputs
+
+    return launch
 
 
 def _to_host(outputs: Sequence[Tensor]) -> np.ndarray:
