@@ -94,7 +94,13 @@ def copy_of(layer: keras.Layer, **changes: Any) -> keras.Layer:
 
 
 def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
-    target.set_weights(source.get_weights())
+    """By name, since LoRA and quantising leave the weights in another order than building."""
+
+    def by_name(layer: keras.Layer) -> list[keras.Variable]:
+        return sorted(layer.weights, key=lambda weight: weight.name.rstrip("_0123456789"))
+
+    for given, taking in zip(by_name(source), by_name(target), strict=True):
+        taking.assign(given.numpy())
     finalize_weights(target)
 
 

@@ -1,7 +1,8 @@
-"""Rebuilding the .h5 models that Keras 3 can't open, whether Keras 2 or Keras 3 wrote them.
+"""Rebuilding the files of Keras 2, and those .h5 files of Keras 3 that it can't open itself.
 
-They hold arguments that are gone, Sequentials inside Sequentials, or plain operations such as
-those of ``preprocess_input``. Nothing in a file is run: an operation must be in the table here.
+They hold arguments that are gone or mean something else now, Sequentials inside Sequentials, or
+plain operations such as those of ``preprocess_input``. Nothing in a file is run: an operation must
+be in the table here.
 """
 
 import operator
@@ -39,6 +40,52 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 _SECOND_OPERANDS = ("y", "bias", "slice_spec")
 _DROPPED = ("module", "function_type", "output_shape_type", "output_shape_module")  # of a Lambda
 
+# Keras 3 opens these without complaint, and computes something else.
+CHANGED_MEANINGS = ("hard_sigmoid", "RandomCrop")
+# Keras 2's arguments that Keras 3 lacks, and the layers that had them. None bears on inference.
+_GONE = {
+    "Random": ("rng_type",),
+    "SpatialDropout": ("trainable", "noise_shape"),
+    "MultiHeadAttention": ("query_shape", "key_shape", "value_shape", "softmax_robust_masking"),
+    "Transpose": ("groups",),
+} | dict.fromkeys(
+    ("DepthwiseConv", "SeparableConv"),
+    ("groups", "kernel_initializer", "kernel_regularizer", "kernel_constraint"),
+)
+
+
+def from_keras_2(entry: Config) -> Config:
+    """A JSON hook: each layer in Keras 3's terms, so that it predicts as it did in Keras 2."""
+    kind, config = entry.get("class_name"), entry.get("config")
+    if not (isinstance(kind, str) and isinstance(config, dict)):
+        return entry
+    if str(entry.get("module")).startswith(("keras", "tf_keras")):
+        entry = entry | {"module": entry["module"].removeprefix("tf_"), "registered_name": None}
+    else:  # a .keras file keeps this name apart
+        kind = entry.get("registered_name") or kind
+    common = {key: config[key] for key in ("name", "dtype", "batch_input_shape") if key in config}
+    match kind:
+        case "RandomCrop":  # it resized when predicting, where Keras 3 cuts the middle out
+            size = {side: config[side] for side in ("height", "width")}
+            kind, config = "Resizing", common | size | {"crop_to_aspect_ratio": True}
+        case "RandomHeight" | "RandomWidth":
+            kind, config = "Identity", common
+        case "ThresholdedReLU":
+            kind, config = "ReLU", common | {"threshold": config["theta"]}
+        case "SyncBatchNormalization":
+            kind = "BatchNormalization"
+    if hasattr(keras.layers, kind):
+        gone = {name for part, names in _GONE.items() if part in kind for name in names}
+        gone |= set() if config.get("time_major") else {"time_major"}
+        config = {name: value for name, value in config.items() if name not in gone}
+    for name, value in config.items():
+        is_changed = name.endswith("activation") and value == "hard_sigmoid"
+        if is_changed and not keras.saving.get_registered_object(value):
+            # Its slope was 1/5, and is now 1/6.
+            steps = [keras.layers.Rescaling(1.2), keras.layers.Activation(value)]
+            config[name] = keras.saving.serialize_keras_object(keras.layers.Pipeline(steps))
+    return entry | {"class_name": kind, "config": config}
+
 
 def rebuild(entry: Config, custom_objects: Mapping[str, Any]) -> Any:
     """The layer or model that an entry of the file's configuration describes, without weights."""
@@ -66,10 +113,6 @@ def _layer(kind: str, given: Config, custom_objects: Mapping[str, Any]) -> Any:
         return keras.Input(batch_shape=shape, dtype=config.get("dtype"), name=config["name"])
     if isinstance(policy := config.get("dtype"), dict):
         config["dtype"] = policy["config"]["name"]
-    if kind.startswith(("DepthwiseConv", "SeparableConv")) or kind.endswith("Transpose"):
-        unused = () if kind.endswith("Transpose") else ("initializer", "regularizer", "constraint")
-        for name in ("groups", *(f"kernel_{role}" for role in unused)):
-            config.pop(name, None)
     if kind == "BatchNormalization" and isinstance(config["axis"], list):
         (config["axis"],) = config["axis"]
     if kind == "Lambda":
@@ -110,7 +153,7 @@ def _graph(config: Config, custom_objects: Mapping[str, Any]) -> keras.Model:
         match value:
             case ["_CONSTANT_VALUE", -1, constant, *_]:
                 return _plain(constant)
-            case [str(name), int(call), int(output), *_] if name in results:
+            case [str(name), int(call), int(output), *_] if name in parts:
                 return tensor(name, call, output)
             case {"class_name": "__keras_tensor__", "config": {"keras_history": history}}:
                 return tensor(*_plain(history))
@@ -118,14 +161,25 @@ def _graph(config: Config, custom_objects: Mapping[str, Any]) -> keras.Model:
                 return type(value)(map(resolved, value))
         return value
 
+    parts, waiting = {}, []
     for entry in config["layers"]:
-        name, is_operation = entry["name"], _is_operation(entry)
-        part = _operation(entry) if is_operation else rebuild(entry, custom_objects)
-        results[name] = [[part]] if entry["class_name"] == "InputLayer" else []
-        for node in entry["inbound_nodes"]:
-            arguments, options = _call_of(_plain(node))
-            options = {key: resolved(value) for key, value in options.items()}
-            results[name].append(keras.tree.flatten(part(*resolved(arguments), **options)))
+        name = entry["name"]
+        parts[name] = _operation(entry) if _is_operation(entry) else rebuild(entry, custom_objects)
+        results[name] = [[parts[name]]] if entry["class_name"] == "InputLayer" else []
+        waiting += [
+            (name, index, _plain(node)) for index, node in enumerate(entry["inbound_nodes"])
+        ]
+    # A shared layer's later calls may take what layers further down the list give.
+    for _ in range(len(waiting)):
+        for name, index, node in waiting:
+            if index == len(results[name]):
+                arguments, options = _call_of(node)
+                try:
+                    arguments, values = resolved([arguments, list(options.values())])
+                except IndexError:
+                    continue
+                given = parts[name](*arguments, **dict(zip(options, values)))
+                results[name].append(keras.tree.flatten(given))
     inputs, outputs = (
         keras.tree.flatten(resolved(_plain(config[end])))
         for end in ("input_layers", "output_layers")

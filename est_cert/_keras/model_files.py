@@ -7,18 +7,20 @@ import shutil
 import warnings
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import h5py
 import keras
+import numpy as np
 
 from est_cert._base.archives import check_unpacked_size, open_zip
 from est_cert._base.files import PathLike, existing_file, scratch_folder
 from est_cert._base.options import FLAGS, option
 from est_cert._keras.depthwise import use_depthwise_kernels
 from est_cert._keras.graph import finalize_weights
-from est_cert._keras.legacy_files import rebuild
+from est_cert._keras.legacy_files import CHANGED_MEANINGS, from_keras_2, rebuild
 
 _MISSING_CODE = re.compile(
     r"Could not (?:(?:locate|deserialize)(?: class| function)? '|interpret activation .*?: )"
@@ -67,6 +69,12 @@ def _load(source: Path, objects: dict[str, Any]) -> keras.Model:
 def _load_archive(source: Path, objects: dict[str, Any]) -> keras.Model:
     with open_zip(source, "a Keras model") as archive:
         text = archive.read("config.json").decode()
+        version = json.loads(archive.read("metadata.json"))["keras_version"]
+    if version.startswith("2."):
+        model = rebuild(json.loads(text, object_hook=from_keras_2), objects)
+        model.load_weights(source)
+        finalize_weights(model)
+        return model
     if '"module": "keras_hub.' in text:
         _import_keras_hub()
     with warnings.catch_warnings():  # a KerasHub task compiles itself, and we never train it
@@ -95,13 +103,14 @@ def _load_legacy(source: Path, objects: dict[str, Any]) -> keras.Model:
         sizes: list[int] = []
         file.visititems(lambda _, item: sizes.append(getattr(item, "nbytes", 0)))
         check_unpacked_size("it", sum(sizes))
-        config = json.loads(file.attrs["model_config"])
-    try:
-        model = _load(source, objects)
-    except Exception:  # what Keras can't open, it reports in many ways
-        model = None
+        text = np.asarray(file.attrs["model_config"]).astype(str).item()
+        is_keras_3 = str(file.attrs.get("keras_version")).startswith("3.")
+    model = None
+    if is_keras_3 or not any(f'"{name}"' in text for name in CHANGED_MEANINGS):
+        with suppress(Exception):  # what Keras can't open, it reports in many ways
+            model = _load(source, objects)
     if model is None or not model.built:
-        model = rebuild(config, objects)
+        model = rebuild(json.loads(text, object_hook=None if is_keras_3 else from_keras_2), objects)
         model.load_weights(source, by_name=True)
     finalize_weights(model)
     return model

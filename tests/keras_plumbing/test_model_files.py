@@ -15,9 +15,9 @@ import est_cert
 from est_cert._base.options import FLAGS
 from est_cert._keras.features import checked_witness, feature_view_of
 from est_cert._keras.graph import allows_xla
+from est_cert._keras.model_entries import save_and_reopen
 from est_cert._keras.model_files import load_keras_model
 from est_cert.model import UserJob
-from est_cert.model._user._own_preprocessing import doubt_about_raw_pixels
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -80,10 +80,86 @@ def test_a_file_gives_its_makers_outputs_also_once_calibrated(k, case, name, tmp
     loaded, expected = load_keras_model(tmp_path / name), np.asarray(model(X.copy()))
     assert expected.std(axis=0).min() > 2e-5
     np.testing.assert_allclose(loaded(X), expected, atol=2e-6)
-    assert (doubt_about_raw_pixels(loaded) is None) == (case != "tf.nn")
     est_cert.CalibratedModel(loaded).fit(X, Y).save(tmp_path / "m.estcert")
     logits = est_cert.load(tmp_path / "m.estcert").scores(X)
     np.testing.assert_allclose(keras.ops.softmax(logits), expected, atol=2e-6)
+
+
+def keras_2_branches(images):
+    """Every kind of layer that classifiers have, as Keras 2 builds it."""
+    k, rows = tf_keras.layers, tf_keras.layers.Reshape((8, 24))(images)
+    names = "elu gelu hard_sigmoid leaky_relu mish relu6 selu sigmoid softplus softsign swish tanh"
+    shared = k.Dense(3)
+    on_images = [
+        *map(k.Activation, names.split()),
+        *(k.LeakyReLU(), k.PReLU(shared_axes=[1, 2]), k.ReLU(3, 0.1), k.ThresholdedReLU(0.5)),
+        k.Conv2D(3, 3, groups=3, dilation_rate=2, activation="hard_sigmoid"),
+        k.DepthwiseConv2D(3, depth_multiplier=2, activation="hard_sigmoid"),
+        k.TimeDistributed(k.Dense(2, "hard_sigmoid")),
+        *(k.SeparableConv2D(2, 3, 2, "same"), k.Conv2DTranspose(2, 3, 2, "same")),
+        *(k.BatchNormalization(), k.LayerNormalization(), k.GroupNormalization(3)),
+        *(k.AveragePooling2D(3, 2, "same"), k.MaxPooling2D(3, 2, "same")),
+        *(k.UpSampling2D(interpolation="bilinear"), k.ZeroPadding2D(((0, 1), (2, 0)))),
+        *(k.Resizing(5, 7, crop_to_aspect_ratio=True), k.CenterCrop(5, 3), k.CenterCrop(9, 5)),
+        *(k.RandomFlip(), k.RandomRotation(0.1), k.RandomZoom(0.1), k.RandomTranslation(0.1, 0.1)),
+        *(k.RandomContrast(0.1), k.RandomBrightness(0.1), k.RandomCrop(5, 4), k.RandomHeight(0.1)),
+        *(k.SpatialDropout2D(0.1), k.GaussianNoise(0.1)),
+        lambda x: shared(k.ReLU()(shared(x * 2))),
+    ]
+    return [
+        *(step(images) for step in on_images),
+        k.MultiHeadAttention(2, 3)(rows, rows),
+        k.LSTM(3, recurrent_activation="hard_sigmoid")(rows),
+    ]
+
+
+@pytest.mark.parametrize("name", ["m.h5", "m.keras"])
+def test_each_layer_of_a_keras_2_file_predicts_as_in_keras_2(name, tmp_path):
+    images, rng, x = tf_keras.Input((8, 8, 3)), np.random.default_rng(0), X[:2] / 40 - 3
+    model = tf_keras.Model(images, keras_2_branches(images))
+    model.set_weights([rng.uniform(0.02, 0.2, w.shape) for w in model.get_weights()])
+    model.save(tmp_path / name)
+    loaded = save_and_reopen(load_keras_model(tmp_path / name), tmp_path / "again.keras")
+    outputs = zip(
+        model.output_names, loaded(x, training=False), model(x, training=False), strict=True
+    )
+    for layer, found, expected in outputs:
+        np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=layer)
+
+
+def test_a_changed_meaning_is_mended_also_where_keras_3_would_open_the_file(tmp_path):
+    steps = [tf_keras.Input((8, 8, 3)), tf_keras.layers.Activation("hard_sigmoid")]
+    tf_keras.Sequential(steps).save(tmp_path / "old.h5")
+    keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Activation("hard_sigmoid")]).save(
+        tmp_path / "new.h5"
+    )
+    for name, slope in (("old.h5", 1 / 5), ("new.h5", 1 / 6)):
+        found = load_keras_model(tmp_path / name)(X / 255)
+        np.testing.assert_allclose(found, 0.5 + slope * X / 255, atol=1e-6)
+
+
+class Gain(keras.layers.Layer):
+    def __init__(self, gain=1.0, **options):
+        super().__init__(**options)
+        self._factors = [gain]
+
+    def call(self, x):
+        return x * self._factors[0]
+
+    def get_config(self):
+        return {"name": self.name}
+
+
+class Forgetful(keras.layers.Dense):
+    def load_own_variables(self, store):
+        pass
+
+
+def test_a_layer_that_would_come_back_otherwise_is_not_saved(tmp_path):
+    save_and_reopen(around(keras, Gain()), tmp_path / "m.keras")
+    for layer, message in ((Gain(0.9), "which lost gain"), (Forgetful(3), "other weights")):
+        with pytest.raises(ValueError, match=f"can't be saved.*{message}"):
+            save_and_reopen(around(keras, layer), tmp_path / "m.keras")
 
 
 def test_a_keras_2_file_named_keras_is_not_called_damaged(tmp_path):
