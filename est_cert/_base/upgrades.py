@@ -30,6 +30,7 @@ _ADDED_IN_3: dict[str, Node] = {
     "conformal_sets": {"drawn_": None, "labelled_": None, "as_in_format_2_": True},
     "foreign_detector": {"adapted_": None},
     "calibrated_model": {"shift_signs": None},
+    "runtime_model": {"takes_bytes": True},
 }
 
 

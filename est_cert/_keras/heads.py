@@ -1,19 +1,17 @@
 """What kind of scores a model gives: read from its graph where that shows it, else from them."""
 
-import warnings
 from typing import Literal, NoReturn
 
 import numpy as np
 
 from est_cert._base.inputs import check_probabilities
 from est_cert._base.options import option
-from est_cert._base.outputs import unrounded
+from est_cert._base.rounding import sums_to_one
 
 # "sigmoid" is a single output, and "sigmoids" one for each class. Logits are "open".
 Head = Literal["softmax", "sigmoid", "sigmoids", "open"]
 
 _NAME = "the model's output"
-_ROUNDING = 0.02  # what a half-precision softmax leaves of its sum
 _ENOUGH_VALUES = 24  # fewer logits could all lie from 0 to 1 by chance
 
 
@@ -23,7 +21,7 @@ def head_of_scores(scores: np.ndarray) -> Head:
         return "open"
     if scores.shape[1] == 1:
         return "sigmoid"
-    return "softmax" if np.abs(scores.sum(axis=1) - 1).max() < _ROUNDING else "sigmoids"
+    return "softmax" if sums_to_one(scores).all() else "sigmoids"
 
 
 def refuse_sigmoids(evidence: str) -> NoReturn:
@@ -41,7 +39,7 @@ def checked_probabilities(scores: np.ndarray) -> np.ndarray:
             f"{scores.shape[1]} separate sigmoids"
         )
     advice = f"If it gives logits, set {option('from_logits', True)}."
-    return check_probabilities(unrounded(scores), _NAME, logits_advice=advice)
+    return check_probabilities(scores, _NAME, logits_advice=advice)
 
 
 def check_claimed_logits(scores: np.ndarray) -> None:
@@ -52,5 +50,6 @@ def check_claimed_logits(scores: np.ndarray) -> None:
     found = f"{option('from_logits', True)} is set, but the model's outputs all lie from 0 to 1"
     if head == "softmax":
         raise ValueError(f"{found} and sum to 1, so they are probabilities. Leave it out.")
-    kind = "one sigmoid's" if head == "sigmoid" else "separate sigmoids', as in a multi-label model"
-    warnings.warn(f"{found}. They look like probabilities: {kind}.", stacklevel=2)
+    # The logits of a few like images may lie in that range, but not all over it.
+    if np.ptp(scores) > 0.5 and len(np.unique(scores)) >= _ENOUGH_VALUES:
+        raise ValueError(f"{found}, so they are a sigmoid's probabilities. Leave it out.")

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any, Protocol, TypeAlias, TypeGuard
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import keras
 import numpy as np
+from keras import KerasTensor
 from scipy.special import expit
 
 from est_cert._base.blocks import row_blocks
@@ -15,12 +16,11 @@ from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import ValueRange
 from est_cert._base.progress import Advance
-from est_cert._base.saving import Saved
 from est_cert._base.scored import CLEAN, Scored, ShiftKey, Shifts
 from est_cert._keras.agreement import N_PROBED, check_own_predict, check_repeatable
 from est_cert._keras.chunks import Images, joined_column, read_chunks, read_weighted_chunks, regroup
 from est_cert._keras.features import checked_witness, feature_view_of
-from est_cert._keras.graph import Shape, allows_xla, check_model, image_shape_of
+from est_cert._keras.graph import Shape, check_model, image_shape_of
 from est_cert._keras.heads import check_claimed_logits, checked_probabilities
 from est_cert._keras.inference import Inference, conform
 from est_cert._keras.logits import LogitView
@@ -28,39 +28,34 @@ from est_cert._keras.prefetch import one_ahead
 from est_cert.corruptions import corrupt
 
 _PREPROCESSED_AT_ONCE = 64
+_FEATURE_ROWS = 1024
 
 Measure = Callable[[np.ndarray], np.ndarray]  # from images to one row for each
 
 
+@runtime_checkable
 class Sampler(Protocol):
-    """A predictor of `est_cert.methods`, as far as it matters here."""
+    """The contract of the predictors of `est_cert.methods`, whose base class documents it."""
 
     image_shape: Shape | None
     from_logits: bool
+    networks: Sequence[keras.Model]
+    is_average: bool
 
-    def predict(self, x: Images) -> np.ndarray: ...
+    def scores(self, x: Images) -> np.ndarray: ...
+
+    def to_graph(self, run: Callable[[keras.Model, str], KerasTensor]) -> KerasTensor: ...
 
 
 Classifier: TypeAlias = keras.Model | Sampler
 
 
-def is_sampler(model: object) -> TypeGuard[Sampler]:
-    return isinstance(model, Saved) and hasattr(model, "predict_samples")
-
-
-def is_runtime_file(model: object) -> bool:
-    """Whether it is a SavedModel, ONNX or LiteRT file: one network, whose graph is closed to us."""
-    return hasattr(model, "predict_unchanged")
-
-
 def networks_of(model: Classifier) -> list[keras.Model]:
-    if not is_sampler(model):
-        return [model]
-    return getattr(model, "models", [model.model] if hasattr(model, "model") else [])
+    return list(model.networks) if isinstance(model, Sampler) else [model]
 
 
 def input_shape_of(model: Classifier) -> Shape | None:
-    return model.image_shape if is_sampler(model) else image_shape_of(model)
+    return model.image_shape if isinstance(model, Sampler) else image_shape_of(model)
 
 
 class Scorer:
@@ -87,12 +82,12 @@ class Scorer:
                 f"got {type(preprocess).__name__}."
             )
         self.preprocess, self.batch_size, self.multi_label = preprocess, batch_size, multi_label
-        self.model = model if is_sampler(model) else check_model(model)
+        self.model = model if isinstance(model, Sampler) else check_model(model)
         self.image_shape = input_shape_of(self.model)
         self._view, self.network = None, None
-        if is_sampler(self.model):
+        if isinstance(self.model, Sampler):
             self._check_sampler(self.model, from_logits)
-            self.gives_logits = is_runtime_file(self.model) and self.model.from_logits
+            self.gives_logits = self.model.from_logits and not self.model.is_average
         else:
             self._view = LogitView(self.model)
             self._check_head(self._view, from_logits)
@@ -117,7 +112,7 @@ class Scorer:
                 f"{name} gives probabilities. If its networks give logits, pass from_logits=True "
                 "to it instead."
             )
-        if self.multi_label and not is_runtime_file(sampler):
+        if self.multi_label and sampler.is_average:
             raise ValueError(f"{name} can't sample a multi-label head.")
 
     def _check_head(self, view: LogitView, from_logits: bool) -> None:
@@ -160,8 +155,6 @@ class Scorer:
         check_repeatable(self._proba, images)
         if not isinstance(model := self.model, keras.Model):
             return
-        if not (allows_xla(model) or hasattr(model, "own_predict")) and model.jit_compile:
-            return  # its own predict would stop at the op that XLA lacks
         inputs = images.astype(np.float32)
         if self.preprocess is not None:
             inputs = self._preprocessing.run(inputs, len(inputs))
@@ -169,7 +162,7 @@ class Scorer:
         check_own_predict(model, inputs, self._proba(images), self._claims_logits, self.multi_label)
 
     def check_logits(self, outputs: Outputs) -> None:
-        """Refuse, or warn of, what was said to be logits but looks like probabilities."""
+        """Refuse what was said to be logits but looks like probabilities."""
         if self._claims_logits:
             check_claimed_logits(outputs.values[:, 1:] if outputs.is_sigmoid else outputs.values)
 
@@ -191,7 +184,7 @@ class Scorer:
     ) -> Scored:
         """Read the data once, and keep only outputs: each corrupted chunk is dropped after use.
 
-        ``features`` names the sets that get them. ``digest`` may shrink each chunk's outputs.
+        ``features`` names the sets that get them. ``digest`` may shrink the outputs as they come.
         """
         self.refresh()
         shifts = shifts or {}
@@ -215,8 +208,12 @@ class Scorer:
         for key, images, described in one_ahead(versions()):
             if verify and not parts[CLEAN]:
                 self.verify(images)
-            outputs = self._outputs(images, key in features)
-            parts[key].append(digest(replace(outputs, pixel_statistics=described)))
+            # A chunk's features can take far more room than its images.
+            at_once = _FEATURE_ROWS if self.has_features else len(images)
+            for rows in row_blocks(len(images), 1, at_once):
+                outputs = self._outputs(images[rows], key in features)
+                own = None if described is None else described[rows]
+                parts[key].append(digest(replace(outputs, pixel_statistics=own)))
             if advance:
                 advance(len(images))
         sets = {key: Outputs.joined(parts.pop(key)) for key in list(parts)}
@@ -243,26 +240,24 @@ class Scorer:
 
     def _of_chunk(self, images: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         """The scores, and any features that come with them for free."""
-        if is_sampler(self.model):
-            return self._sampled(images), []
-        scores, views = self._steps.run(images, self.batch_size), []
-        if self.feature_view:
+        is_sampled = self.network is None
+        scores = self._sampled(images) if is_sampled else self._steps.run(images, self.batch_size)
+        views = []
+        if self.feature_view and not is_sampled:
             width = self.feature_view.n_scores
             scores, views = scores[:, :width].copy(), [scores[:, width:]]
         is_plain = self.gives_logits or self.multi_label
         return scores if is_plain else checked_probabilities(scores), views
 
     def _sampled(self, images: np.ndarray) -> np.ndarray:
-        is_plain = self.gives_logits or self.multi_label
-        predict = getattr(self.model, "predict_unchanged" if is_plain else "predict")
         if self.preprocess is None:
-            return predict(images)
+            return self.model.scores(images)
         # Regrouped, since preprocessing may enlarge the images a great deal.
         batches = (
             (self._preprocessing.run(images[rows], self.batch_size), None)
             for rows in row_blocks(len(images), 1, self.batch_size or _PREPROCESSED_AT_ONCE)
         )
-        return np.concatenate([predict(chunk) for chunk, _ in regroup(batches)])
+        return np.concatenate([self.model.scores(chunk) for chunk, _ in regroup(batches)])
 
 
 def measure_shifted(

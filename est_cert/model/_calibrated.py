@@ -22,7 +22,6 @@ from est_cert._base.saving import Saved, save
 from est_cert._base.scored import name_of
 from est_cert._keras.chunks import Images, is_data_set
 from est_cert._keras.image_stream import ImageStream
-from est_cert._keras.inference import conform
 from est_cert._keras.scorer import Scorer
 from est_cert.calibration import (
     CALIBRATORS,
@@ -34,9 +33,7 @@ from est_cert.calibration import (
 )
 from est_cert.methods import Predictor
 from est_cert.model._companions import FeatureSample, fit_sets, required_detector, required_sets
-from est_cert.model._deployment import deployable_model, parts_of
-from est_cert.model._export_checks import check_export, trial_images
-from est_cert.model._exports import check_target, export_model
+from est_cert.model._export import deployable_model, export_model
 from est_cert.model._fit_checks import check_fit
 from est_cert.model._fit_plan import Corruptions, as_list, calibrator_for, plan_shifts
 from est_cert.model._passes import score_for_fit, score_new
@@ -495,18 +492,7 @@ class CalibratedModel(Saved):
         format : "keras", "saved_model", "litert" or "onnx"
         with_confidence : bool
         """
-        check_target(path, format)
-        self._warn_unless_adapted()
-        fitted = self._scorer, self._fitted(), self.image_shape_, self.value_range
-        model = deployable_model(*fitted, with_confidence, format in ("litert", "onnx"))
-        images = trial_images(self.image_shape_, self.pixel_range_)
-        outputs = score_new(self, images).clean
-        expected = {"probabilities": self.predict(outputs)}
-        if with_confidence:
-            expected["confidence"] = self.predict_confidence(outputs)
-        images = conform(images, model.input.shape[1:])
-        check = partial(check_export, images=images, expected=expected, parts=parts_of(*fitted[:2]))
-        export_model(model, path, format, self.class_names, check)
+        export_model(self, path, format, with_confidence)
 
     def _use(self, model: keras.Model | Predictor, multi_label: bool) -> None:
         self._scorer = Scorer(

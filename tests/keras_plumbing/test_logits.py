@@ -91,14 +91,23 @@ class Subclassed(keras.Model):
         return ops.softmax(x)
 
 
-def test_a_subclassed_model_falls_back_and_warns_if_saturated():
+def test_a_subclassed_model_is_calibrated_on_its_probabilities():
     model = Subclassed()
     model(LOGITS)
     expected = TemperatureScaling(from_logits=True).fit(LOGITS / 20, Y).temperature_
     found = CalibratedModel(model).fit(LOGITS / 20, Y).calibrator_.temperature_
     assert found == pytest.approx(expected, rel=1e-4)
-    with pytest.warns(UserWarning, match="saturated"):
-        CalibratedModel(model).fit(LOGITS, Y)
+
+
+class Squashing(keras.Model):
+    def call(self, x):
+        return ops.sigmoid(x[:, :1] / 30)
+
+
+def test_a_hidden_sigmoid_is_not_taken_for_logits():
+    (model := Squashing())(LOGITS)
+    with pytest.raises(ValueError, match="a sigmoid's probabilities. Leave it out"):
+        CalibratedModel(model, from_logits=True).fit(LOGITS, Y > 4)
 
 
 def test_independent_sigmoids_are_not_taken_for_a_softmax():

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import cache
+from itertools import product
 
 import keras
 import numpy as np
@@ -14,7 +15,7 @@ from est_cert._base.pixel_statistics import pixel_statistics, statistics_with
 from est_cert.calibration import CALIBRATORS, SurrogateCalibration
 from est_cert.corruptions import corrupt
 from est_cert.methods import DeepEnsemble, MCDropout
-from est_cert.model._exports import export_model
+from est_cert.model._export._converters import convert, to_litert, to_onnx
 from tests.support import calibrated_cnn, digits, small_cnn, trained_cnn, with_pixel_strength
 
 CALIBRATION = digits().calibration
@@ -76,13 +77,30 @@ RUNTIMES = {
 }
 
 
-@pytest.mark.parametrize("format", RUNTIMES)
-@pytest.mark.parametrize("case", CASES)
+# A SavedModel runs TensorFlow's own ops, so no calibrator can fail there alone.
+@pytest.mark.parametrize(
+    ("case", "format"), [*product(CASES, ["litert", "onnx"]), ("feature_aware", "saved_model")]
+)
 def test_export(case, format, tmp_path):
     name, run = RUNTIMES[format]
     fitted(case).export(tmp_path / name, format=format, with_confidence=True)
     assert [path.name for path in tmp_path.iterdir()] == [name]
     assert_matches(fitted(case), *run(tmp_path / name))
+
+
+class Dimming(layers.Layer):
+    def call(self, x):
+        return x * 0.9
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("format", ["litert", "onnx"])
+def test_either_backend_exports_a_look_up_and_a_layer_of_ones_own(format, tmp_path):
+    network = keras.Sequential([keras.Input((8, 8, 1)), Dimming(), trained_cnn()])
+    model = CalibratedModel(network, method="isotonic").fit(*CALIBRATION)
+    name, run = RUNTIMES[format]
+    model.export(tmp_path / name, format, with_confidence=True)
+    assert_matches(model, *run(tmp_path / name))
 
 
 def test_keras_files_load_where_est_cert_cannot_be_imported(tmp_path):
@@ -115,7 +133,7 @@ def test_pixel_statistics_of_colour_images_survive_export(format, tmp_path):
     images = keras.Input(x.shape[1:])
     model = keras.Model(images, statistics_with(keras.ops, images, (-1, 1)))
     name, run = RUNTIMES[format]
-    export_model(model, tmp_path / name, format, None, check=lambda run: None)
+    convert(to_litert if format == "litert" else to_onnx, model, x.shape[1:], tmp_path / name)
     np.testing.assert_allclose(run(tmp_path / name, x)[0], pixel_statistics(x, (-1, 1)), atol=1e-4)
 
 

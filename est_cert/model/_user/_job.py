@@ -129,7 +129,7 @@ class UserJob:
         if is_path and not Path(data).exists():
             raise FileNotFoundError(f"{data} does not exist.")  # before the model's slow loading
         if isinstance(model, str | os.PathLike):
-            model = load_user_model(model, from_logits)
+            model = load_user_model(model, from_logits, pixel_scale)
         own_preprocess = expected = calibrator = None
         if getattr(model, "key", None) == "calibrated_model":  # whose module imports this one
             fitted_range = getattr(model, "pixel_range_", None)
@@ -197,7 +197,7 @@ class UserJob:
         Scorer
             As the attribute ``scorer``.
         """
-        model = load_user_model(path, from_logits)
+        model = load_user_model(path, from_logits, pixel_scale)
         preprocess = preprocessing_for(input_shape_of(model), pixel_scale, shape)
         return Scorer(model, from_logits, preprocess, reads_features=True)
 

@@ -1,7 +1,5 @@
 """The calibrated model as stock Keras."""
 
-from collections.abc import Callable
-
 import keras
 from keras import KerasTensor, layers, ops
 
@@ -10,11 +8,9 @@ from est_cert._base.pixel_statistics import statistics_with
 from est_cert._base.pixels import BYTE_RANGE, ValueRange
 from est_cert._keras.graph import all_layers, with_xla_of
 from est_cert._keras.inference import call_for_inference
-from est_cert._keras.portable import needs_fixed_size, portable
-from est_cert._keras.scorer import Scorer, is_runtime_file, networks_of
+from est_cert._keras.scorer import Scorer, networks_of
 from est_cert._keras.seeding import seeded
 from est_cert.calibration import Calibrator
-from est_cert.methods import DeepEnsemble
 
 _SMALLEST_NORMAL = 1.2e-38  # runtimes flush smaller float32 values to 0
 
@@ -25,35 +21,31 @@ def deployable_model(
     fitted_shape: tuple[int, ...],
     value_range: ValueRange | None,
     with_confidence: bool,
-    is_portable: bool = False,
 ) -> keras.Model:
-    """With ``is_portable``, it is fit only for converting to LiteRT or ONNX."""
-    parts = parts_of(scorer, calibrator)
+    preprocess = [] if scorer.preprocess is None else [scorer.preprocess]
+    witnesses = scorer.witnesses if calibrator.reads_features else []
+    parts = [*preprocess, *networks_of(scorer.model), *witnesses]
     for layer in (layer for part in parts for layer in all_layers(part)):
         if type(layer).__module__.startswith("est_cert."):
             raise ValueError(
                 f"The model can't be exported: {type(layer).__name__} is not a stock Keras layer."
             )
 
-    def run(layer: keras.Layer, x: KerasTensor, name: str) -> KerasTensor:
-        return _run(portable(layer) if is_portable else layer, x, name)
-
     scorer.refresh()
     own_shape = scorer.image_shape if scorer.preprocess is None else None
     reads_pixels = calibrator.needs.pixel_statistics
-    # Pixel statistics hold only at the size of the fit.
-    if own_shape and (reads_pixels or (is_portable and any(map(needs_fixed_size, parts)))):
+    if own_shape and reads_pixels:  # their statistics hold only at the size of the fit
         own_shape = tuple(own or fitted for own, fitted in zip(own_shape, (*fitted_shape, 1)))
     with seeded(0):
         images = keras.Input(own_shape or fitted_shape, name="images")
         x = images
         if scorer.preprocess is not None:
-            x = run(scorer.preprocess, x, "preprocess")
+            x = _run(scorer.preprocess, x, "preprocess")
         views: list[KerasTensor] = []
         if calibrator.reads_features:
-            scores, views = _scores_and_features(scorer, images, x, run)
+            scores, views = _scores_and_features(scorer, images, x)
         else:
-            scores = _network_scores(scorer, x, run)
+            scores = _network_scores(scorer, x)
         is_sigmoid = scores.shape[-1] == 1 and not scorer.multi_label
         statistics = (
             statistics_with(ops, images, value_range or BYTE_RANGE) if reads_pixels else None
@@ -73,12 +65,6 @@ def deployable_model(
     return model
 
 
-def parts_of(scorer: Scorer, calibrator: Calibrator) -> list[keras.Layer]:
-    preprocess = [] if scorer.preprocess is None else [scorer.preprocess]
-    witnesses = scorer.witnesses if calibrator.reads_features else []
-    return [*preprocess, *networks_of(scorer.model), *witnesses]
-
-
 def _logits(scorer: Scorer, scores: KerasTensor) -> KerasTensor:
     """Two for a sigmoid, and each label's log-odds for a multi-label head."""
 
@@ -95,34 +81,21 @@ def _logits(scorer: Scorer, scores: KerasTensor) -> KerasTensor:
 
 
 def _scores_and_features(
-    scorer: Scorer, images: KerasTensor, x: KerasTensor, run: Callable[..., KerasTensor]
+    scorer: Scorer, images: KerasTensor, x: KerasTensor
 ) -> tuple[KerasTensor, list[KerasTensor]]:
-    views = [_as_rows(run(one, images, f"witness_{i}")) for i, one in enumerate(scorer.witnesses)]
+    views = [_as_rows(_run(one, images, f"witness_{i}")) for i, one in enumerate(scorer.witnesses)]
     if (view := scorer.feature_view) is None:
-        return _network_scores(scorer, x, run), views
-    both = run(view.network, x, "features")
+        return _network_scores(scorer, x), views
+    both = _run(view.network, x, "features")
     is_one_network = scorer.network is not None
-    scores = both[:, : view.n_scores] if is_one_network else _network_scores(scorer, x, run)
+    scores = both[:, : view.n_scores] if is_one_network else _network_scores(scorer, x)
     return scores, [both[:, view.n_scores :], *views]
 
 
-def _network_scores(scorer: Scorer, x: KerasTensor, run: Callable[..., KerasTensor]) -> KerasTensor:
+def _network_scores(scorer: Scorer, x: KerasTensor) -> KerasTensor:
     if scorer.network is not None:
-        return _as_rows(run(scorer.network, x, "network"))
-    if is_runtime_file(scorer.model):
-        raise ValueError(
-            "The model can't be exported: it came as a SavedModel, ONNX or LiteRT file, which has "
-            "no Keras layers to add to. Use est_cert.load, or calibrate the Keras model behind it."
-        )
-    if not isinstance(ensemble := scorer.model, DeepEnsemble):
-        raise ValueError(
-            f"{type(scorer.model).__name__} can't be exported: it draws its samples while it "
-            "predicts, which stock layers can't repeat. Use est_cert.load, or a DeepEnsemble."
-        )
-    members = [_as_rows(run(m, x, f"member_{i}")) for i, m in enumerate(ensemble.models)]
-    if ensemble.from_logits:
-        members = [ops.sigmoid(m) if m.shape[-1] == 1 else ops.softmax(m) for m in members]
-    return sum(members[1:], members[0]) / len(members)
+        return _as_rows(_run(scorer.network, x, "network"))
+    return scorer.model.to_graph(lambda network, name: _as_rows(_run(network, x, name)))
 
 
 def _run(layer: keras.Layer, x: KerasTensor, name: str) -> KerasTensor:

@@ -1,4 +1,4 @@
-"""Twins of a model without what LiteRT and ONNX lack: half precision, and most ways to resize."""
+"""Twins of a model without what LiteRT and ONNX lack: low precision, and most ways to resize."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from keras import layers, ops
 from est_cert._base.blocks import row_blocks
 from est_cert._keras.graph import (
     all_layers,
+    copy_of,
     copy_weights,
     has_graph,
     is_unusual_resizing,
@@ -18,8 +19,8 @@ from est_cert._keras.graph import (
 _HALF = ("float16", "bfloat16", "mixed_float16", "mixed_bfloat16")
 
 
-def uses_half_precision(layer: keras.Layer) -> bool:
-    return any(part.compute_dtype in _HALF for part in all_layers(layer))
+def has_low_precision(layer: keras.Layer) -> bool:
+    return any(part.compute_dtype in _HALF or part.quantization_mode for part in all_layers(layer))
 
 
 def needs_fixed_size(layer: keras.Layer) -> bool:
@@ -28,13 +29,21 @@ def needs_fixed_size(layer: keras.Layer) -> bool:
 
 
 def portable(layer: keras.Layer) -> keras.Layer:
-    if uses_half_precision(layer):
+    if any(part.compute_dtype in _HALF for part in all_layers(layer)):
         config = _in_float32(keras.saving.serialize_keras_object(layer))
         # Safe mode guards against strangers' files. This is the caller's own model.
         twin = keras.saving.deserialize_keras_object(config, own_objects(layer), safe_mode=False)
-        copy_weights(layer, twin)
+        _copy_by_place(layer, twin)
         layer = twin
-    return _with_matrix_resizing(layer)
+    return _with_plain_steps(layer)
+
+
+def _copy_by_place(layer: keras.Layer, twin: keras.Layer) -> None:
+    """A layer that several nested models share has a twin in each."""
+    if not has_graph(layer):
+        return copy_weights(layer, twin)
+    for pair in zip(layer.layers, twin.layers, strict=True):
+        _copy_by_place(*pair)
 
 
 def _in_float32(config: Any) -> Any:
@@ -51,12 +60,31 @@ def _needs_matrices(layer: Any) -> bool:
     return not (layer.pad_to_aspect_ratio and layer.fill_value)  # that is not linear
 
 
-def _with_matrix_resizing(layer: Any) -> Any:
+def _is_quantized_dense(layer: Any) -> bool:
+    return type(layer) is layers.Dense and bool(layer.quantization_mode)
+
+
+def _with_plain_steps(layer: Any) -> Any:
     if _needs_matrices(layer):
         return _MatrixResizing(layer)
-    if not (has_graph(layer) and needs_fixed_size(layer)):
-        return layer
-    return keras.models.clone_model(layer, clone_function=_with_matrix_resizing)
+    if _is_quantized_dense(layer):
+        return _dequantized(layer)
+    if has_graph(layer) and (
+        needs_fixed_size(layer) or any(map(_is_quantized_dense, all_layers(layer)))
+    ):
+        return keras.models.clone_model(layer, clone_function=_with_plain_steps)
+    return layer
+
+
+def _dequantized(dense: layers.Dense) -> layers.Dense:
+    """Its kernel is read from its answers, since each mode stores it in a way of its own."""
+    linear, width = copy_of(dense, activation="linear"), dense.kernel.shape[0]
+    bias = np.asarray(linear(np.zeros((1, width), np.float32)))[0]
+    units = (np.eye(r.stop - r.start, width, r.start, np.float32) for r in row_blocks(width, width))
+    twin = layers.Dense(dense.units, dense.activation, name=dense.name, dtype="float32")
+    twin.build((None, width))
+    twin.set_weights([np.concatenate([linear(rows) - bias for rows in units]), bias])
+    return twin
 
 
 class _MatrixResizing(layers.Layer):

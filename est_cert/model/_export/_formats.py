@@ -1,0 +1,124 @@
+"""Files for other runtimes. Each is run there, and compared with ``predict``, before it is kept."""
+
+import contextlib
+import io
+import json
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import keras
+
+from est_cert._base.arguments import check_choice
+from est_cert._base.choices import EXPORT_SUFFIXES
+from est_cert._base.files import PathLike, atomic_path
+from est_cert._keras._loading import litert_files, onnx_files
+from est_cert._keras._loading.saved_models import GRAPH_FILE
+from est_cert._keras.graph import Shape
+from est_cert._keras.inference import conform
+from est_cert._keras.model_entries import save_and_reopen
+from est_cert.model._export._checks import Run, check_export, trial_images
+from est_cert.model._export._converters import convert, named, to_litert, to_onnx, write_endpoints
+from est_cert.model._export._portable import needs_fixed_size
+
+if TYPE_CHECKING:
+    from est_cert.model._calibrated import CalibratedModel
+
+_CLASS_NAMES_FILE = "class_names.json"
+
+# It takes the model, the shape of the fit's images, the path, and the class names as JSON.
+Writer = Callable[[keras.Model, Shape, Path, str | None], Run]
+
+
+def export_model(
+    calibrated: "CalibratedModel", path: PathLike, format: str, with_confidence: bool
+) -> None:
+    _check_target(Path(path), format)
+    model = calibrated.to_keras(with_confidence=with_confidence)
+    images = trial_images(calibrated.image_shape_, calibrated.pixel_range_)
+    outputs = calibrated.observe(images)
+    confidence = [calibrated.predict_confidence(outputs)] if with_confidence else []
+    expected = named([calibrated.predict(outputs), *confidence])
+    images = conform(images, model.input.shape[1:])
+    names = calibrated.class_names and json.dumps(calibrated.class_names, ensure_ascii=False)
+    title, write = _FORMATS[format]
+    with atomic_path(path, folder=format == "saved_model") as draft:
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):  # the converters print despite verbose
+                run = write(model, images.shape[1:], draft, names or None)
+            check_export(run, images, expected, model, calibrated.multi_label)
+        except (OSError, ImportError, MemoryError):
+            raise
+        except Exception as error:  # the converters' and runtimes' errors share no narrower base
+            cause = " ".join(str(error).split("failed:")[-1].split())[:300]
+            raise ValueError(f"The model can't be exported to {title}: {cause}") from error
+
+
+def _check_target(target: Path, format: str) -> None:
+    check_choice("format", format, EXPORT_SUFFIXES)
+    if (suffix := EXPORT_SUFFIXES[format]) and target.suffix != suffix:
+        raise ValueError(f"The name of a {format} file must end in {suffix}; got {target}.")
+    if format == "onnx":
+        onnx_files.require_onnx()
+    is_taken = target.is_file() or any(target.glob("*"))
+    if format == "saved_model" and is_taken and not (target / GRAPH_FILE).exists():
+        raise FileExistsError(f"{target} exists and is not a SavedModel, so it is not replaced.")
+
+
+def _append_names(path: Path, names: str | None) -> None:
+    """A .keras file is a zip, and LiteRT's own convention is to put one behind the model."""
+    if names is not None:
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.writestr(_CLASS_NAMES_FILE, names)
+
+
+def _portable_shape(model: keras.Model, fitted: Shape) -> Shape:
+    return fitted if needs_fixed_size(model) else model.input.shape[1:]
+
+
+def _write_keras(model: keras.Model, fitted: Shape, path: Path, names: str | None) -> Run:
+    reopened = save_and_reopen(model, path)
+    _append_names(path, names)
+    return lambda images: named(reopened(images))
+
+
+def _write_saved_model(model: keras.Model, fitted: Shape, folder: Path, names: str | None) -> Run:
+    import tensorflow as tf
+
+    write_endpoints(
+        model,
+        model.input.shape[1:],
+        folder,
+        serve=lambda images: model(images, training=False),
+        serving_default=lambda images: named(model(images, training=False)),
+    )
+    if names is not None:
+        (extras := folder / "assets.extra").mkdir()
+        (extras / _CLASS_NAMES_FILE).write_text(names, encoding="utf-8")
+    loaded = tf.saved_model.load(str(folder))
+    return lambda images: loaded.signatures["serving_default"](images=tf.constant(images))
+
+
+def _write_litert(model: keras.Model, fitted: Shape, path: Path, names: str | None) -> Run:
+    convert(to_litert, model, _portable_shape(model, fitted), path)
+    _append_names(path, names)
+    return litert_files.start(path.read_bytes()).run
+
+
+def _write_onnx(model: keras.Model, fitted: Shape, path: Path, names: str | None) -> Run:
+    import onnx
+
+    convert(to_onnx, model, _portable_shape(model, fitted), path)
+    if names is not None:
+        (whole := onnx.load(path)).metadata_props.add(key="class_names", value=names)
+        onnx.save(whole, path)
+    return onnx_files.start(path.read_bytes()).run  # the converter only logs an op that it lacks
+
+
+_FORMATS: dict[str, tuple[str, Writer]] = {
+    "keras": ("Keras", _write_keras),
+    "saved_model": ("SavedModel", _write_saved_model),
+    "litert": ("LiteRT", _write_litert),
+    "onnx": ("ONNX", _write_onnx),
+}
