@@ -26,7 +26,7 @@ Images = Any  # an array, a tf.data.Dataset or a keras.utils.PyDataset
 Chunk = tuple[np.ndarray, np.ndarray | None]
 Columns = tuple[Any, ...]  # the images, then arrays that line up with them, or None
 
-_KEEPS_LABELS = re.compile(r"_?(Prefetch|Cache|Shuffle|Take|Skip|Batch|Unbatch|Options)Dataset")
+_KEEPS_LABELS = re.compile(r"_?(Prefetch|Cache|Shuffle|Take|Skip|Batch|Options)Dataset")
 # What data sets of dictionaries call their parts.
 _KEYS = {
     "images": ("image", "images", "img", "pixel_values", "x"),

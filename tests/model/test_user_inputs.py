@@ -91,7 +91,7 @@ def test_a_data_sets_own_classes_are_matched_by_name(folder, label_mode):
     model.fit(load(label_mode=label_mode))
     assert model.evaluate(X, Y)["accuracy"] == ACCURACY
     some = load(class_names=NAMES[:8:-1], label_mode=label_mode)
-    assert model.evaluate(some.unbatch().shuffle(9).batch(5).cache().prefetch(1))["accuracy"] == 1
+    assert model.evaluate(some.shuffle(9).take(1).cache().prefetch(1))["accuracy"] == 1
     numbers = [Y[int(path.stem)].item() for path in sorted(folder.glob("*/*"))]
     assert model.evaluate(load(labels=numbers))["accuracy"] == ACCURACY
 
