@@ -28,7 +28,7 @@ _KEYS_OF_VERSION_1 = {
 # By key, the fields that version 3 added, with the values that keep an older file's numbers.
 _ADDED_IN_3: dict[str, Node] = {
     "conformal_sets": {"drawn_": None, "labelled_": None, "as_in_format_2_": True},
-    "foreign_detector": {"adapted_": None},
+    "foreign_detector": {"adapted_": None, "moved_": None},
     "calibrated_model": {"shift_signs": None},
     "runtime_model": {"takes_bytes": True},
 }

@@ -1,9 +1,10 @@
 """A summary of ordinary images' features, and how far a new image is from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from sklearn.metrics import pairwise_distances_argmin
 
 from est_cert._base.blocks import row_blocks
 from est_cert._base.features import TINY, class_sums, unit
@@ -13,6 +14,7 @@ _N_AXES = 32  # along which the classes vary most, and distances count less
 _SHRINKAGE = 1.0  # the mean variance is added to each axis's
 _FEWEST_IN_A_CENTRE = 3  # the mean of fewer would be little else than one image's embedding
 _N_NEIGHBOURS = 3
+_MIXED = 0.4  # of the other classes, beside the commonest
 _SAME_SCENE = 0.25  # of the mean squared distance between two images of one class
 _SKETCH_WIDTH = 128  # random axes, which keep distances well enough to find near copies
 
@@ -42,6 +44,19 @@ class Familiar(Saved):
         floor = _SHRINKAGE * np.vdot(rows, rows) / rows.shape[1] + TINY
         axes = axes.T * np.sqrt(1 - np.sqrt(floor / (spreads**2 + floor)))
         return cls(axes.astype(np.float16), mean, _whitened(centres, axes).astype(np.float16))
+
+    def moved_to(self, view: np.ndarray) -> "Familiar":
+        """With every class moved as these images are from their nearest ones, if they are a mix.
+
+        The move of a few classes would say little about the others.
+        """
+        centres, axes = self.centres.astype(np.float32), self.axes.astype(np.float32)
+        rows = _whitened(unit(np.asarray(view, np.float32)) - self.mean, axes)
+        nearest = pairwise_distances_argmin(rows, centres)
+        n_classes = len(rows) ** 2 / np.square(np.bincount(nearest)).sum()  # were they as common
+        if n_classes - 1 < _MIXED * (len(centres) - 1):
+            return self
+        return replace(self, centres=centres + np.median(rows - centres[nearest], axis=0))
 
     @cached_property
     def _targets(self) -> np.ndarray:

@@ -30,7 +30,7 @@ _N_FOLDS = 5
 _MIN_SAMPLE, _MAX_SAMPLE, _SAMPLE_PER_CLASS = 2048, 10_000, 10
 _BLOCK_VALUES = 2**22
 _FEWEST_TO_ADAPT = 10
-_LEEWAY = 1.25  # for a new source's scores to have a longer tail than those of the fit
+_NEW_SOURCE = 0.75  # a batch is from one if half of it is stranger than this share of the fit
 
 
 class ForeignDetector(SavedEstimator, BaseEstimator):
@@ -71,6 +71,7 @@ class ForeignDetector(SavedEstimator, BaseEstimator):
         "ordinary_",
         "reads_logits_",
         "adapted_",
+        "moved_",
     )
 
     def __init__(self, *, false_alarms: float = 0.05) -> None:
@@ -128,12 +129,13 @@ class ForeignDetector(SavedEstimator, BaseEstimator):
         n_kept = max(n_scenes, min(len(rows), rows_needed(1 - self.false_alarms)))
         kept = ((np.arange(n_kept) + 0.5) * len(rows) / n_kept).astype(int)
         self.ordinary_ = np.sort((signs - self.centre_) @ self.weights_)[kept]
-        self.adapted_: np.ndarray | None = None
+        self.adapted_: np.ndarray | None = None  # in place of ordinary_, after adapted_to
+        self.moved_: list[Familiar] | None = None  # and in place of familiar_
         self.familiar_ = [Familiar.fit(view, labels) for view in views]
         return self
 
     def adapted_to(self, features: Features | Outputs) -> Self:
-        """A new detector for this batch's source, whose threshold is raised as far as that needs.
+        """A new detector for this batch's source: the classes and the threshold move with it.
 
         Most of the batch must be of known classes. The rest may be foreign: the threshold follows
         the batch's more ordinary half, where that is far below its strangest images.
@@ -147,17 +149,19 @@ class ForeignDetector(SavedEstimator, BaseEstimator):
         ForeignDetector
             The original is left as it was.
         """
-        found, own, adapted = np.sort(self.foreignness(features)), self.ordinary_, copy.copy(self)
-        adapted.adapted_ = None
-        if len(found) >= _FEWEST_TO_ADAPT:
-            (low, middle), (own_low, own_middle) = (
-                np.quantile(s, [0.1, 0.5]) for s in (found, own)
-            )
-            stretch = _LEEWAY * max(1, (middle - low) / (own_middle - own_low + TINY))
-            seen = np.interp(_levels(own), _levels(found), found, right=np.inf)
-            adapted.adapted_ = np.maximum(
-                own, np.minimum(middle + stretch * (own - own_middle), seen)
-            )
+        adapted, own = copy.copy(self), self.ordinary_
+        adapted.adapted_ = adapted.moved_ = None
+        if len(found := adapted.foreignness(features)) < _FEWEST_TO_ADAPT:
+            return adapted
+        views = self._read(features)[0]
+        if views and np.median(found) > np.quantile(own, _NEW_SOURCE):
+            rows = sample_rows(len(found), _MIN_SAMPLE)
+            adapted.moved_ = [one.moved_to(view[rows]) for one, view in zip(self.familiar_, views)]
+            found = adapted.foreignness(features)
+        (low, middle), (own_low, own_middle) = (np.quantile(s, [0.1, 0.5]) for s in (found, own))
+        stretch = max(1, (middle - low) / (own_middle - own_low + TINY))
+        seen = np.interp(_levels(own), _levels(found), np.sort(found), right=np.inf)
+        adapted.adapted_ = np.maximum(own, np.minimum(middle + stretch * (own - own_middle), seen))
         return adapted
 
     def foreignness(self, features: Features | Outputs) -> np.ndarray:
@@ -186,7 +190,8 @@ class ForeignDetector(SavedEstimator, BaseEstimator):
         widest = max(max(one._targets.shape) for one in self.familiar_)
 
         def signs(rows: slice) -> np.ndarray:
-            return np.hstack([one.signs(view[rows]) for one, view in zip(self.familiar_, views)])
+            pairs = zip(self.moved_ or self.familiar_, views)
+            return np.hstack([one.signs(view[rows]) for one, view in pairs])
 
         found = np.vstack([signs(rows) for rows in row_blocks(len(margins), widest, _BLOCK_VALUES)])
         return (np.hstack([found, margins]) - self.centre_) @ self.weights_

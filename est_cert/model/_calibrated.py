@@ -348,8 +348,7 @@ class CalibratedModel(Saved):
         booleans of shape (N,)
         """
         self._fitted()
-        limit = required_detector(self.foreign_detector_).threshold_
-        return np.asarray(self.observe(x).foreignness) > limit
+        return required_detector(self.foreign_detector_).is_foreign(self.observe(x))
 
     def predict_top_k_confidence(self, x: Images) -> np.ndarray:
         """The chance that the top k hold the true class. See `SurrogateCalibration`.

@@ -66,7 +66,7 @@ def score_new(
     if isinstance(x, Outputs):
         return Scored(x, y, weights=None if weights is None else checked_weights(weights, len(x)))
     reads_pixels = calibrator.needs.pixel_statistics and not as_batch
-    keeps_features = calibrator.reads_features or (calibrator.takes_features and foreignness)
+    keeps_features = calibrator.reads_features or (calibrator.adapts and foreignness)
     detector = model.foreign_detector_ if foreignness else None
 
     def digest(outputs: Outputs) -> Outputs:

@@ -75,6 +75,14 @@ def test_adapting_learns_a_new_source_and_not_the_foreign_images_in_it(n_foreign
     assert again.threshold_ == pytest.approx(detector.threshold_, abs=0.3)
 
 
+def test_adapting_moves_the_classes_so_that_it_still_sees_what_is_nearer_to_the_old_ones():
+    world = Clusters(5, gap=6)
+    detector, move = ForeignDetector().fit(*world.draw(1000)[1:]), 4 * world.rng.normal(size=32)
+    adapted = detector.adapted_to(world.draw(400)[1] + move)
+    assert adapted.is_foreign(world.draw(2000)[1] + move).mean() < 0.08
+    assert adapted.is_foreign(world.rng.normal(size=(200, 32))).mean() > 0.8
+
+
 def test_too_few_images_for_the_share_is_an_error_that_says_how_many():
     _, features, y = Clusters(2).draw(30)
     with pytest.raises(ValueError, match="needs 99 of them, but had 30"):
