@@ -146,14 +146,6 @@ class Outputs:
                 f"calibrator was fitted on {n_fitted}."
             )
 
-    def warn_if_probabilities(self) -> None:
-        if self.are_logits:
-            Outputs.of_user(
-                self.values[:, 1] if self.is_sigmoid else self.values,
-                True,
-                multi_label=self.multi_label,
-            )
-
     def look_like_probabilities(self) -> bool:
         values = self.values[:1000, -1] if self.is_sigmoid else self.values[:1000]
         if values.min() < 0 or values.max() > 1 or len(np.unique(values)) < _TELLING_VALUES:
