@@ -14,10 +14,10 @@ from keras import KerasTensor, layers, ops
 
 from est_cert._base.files import PathLike
 from est_cert._base.pixels import ImageShape
-from est_cert._keras.depthwise import with_depthwise_layers
-from est_cert._keras.graph import has_graph, producer_of, with_xla_of
-from est_cert._keras.model_files import load_keras_model
-from est_cert._keras.preprocessors import has_preprocessor, with_preprocessor
+from est_cert._keras._graph.depthwise import with_depthwise_layers
+from est_cert._keras._graph.layers import has_graph, producer_of, with_xla_of
+from est_cert._keras._graph.preprocessors import has_preprocessor, with_preprocessor
+from est_cert._keras._loading.keras_files import load_keras_model
 from est_cert._keras.seeding import seeded
 
 _MODEL_SUFFIXES = (".keras", ".h5", ".hdf5")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from est_cert._keras.architecture import architecture_of, is_fully_described, is_same_chain
-from est_cert._keras.graph import all_layers, has_graph, producer_of, with_xla_of
+from est_cert._keras._graph.architecture import architecture_of, is_fully_described, is_same_chain
+from est_cert._keras._graph.layers import all_layers, has_graph, producer_of, with_xla_of
 from est_cert._keras.seeding import seeded
 
 _MAX_FEATURES = 2**15  # beyond it, an image's features take more room than is worth keeping

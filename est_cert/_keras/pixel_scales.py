@@ -11,7 +11,7 @@ from est_cert._base.arguments import check_choice
 from est_cert._base.choices import PIXEL_SCALES
 from est_cert._base.options import option
 from est_cert._base.pixels import ImageShape, ValueRange
-from est_cert._keras.graph import Shape, leading_layers
+from est_cert._keras._graph.layers import Shape, leading_layers
 from est_cert._keras.seeding import seeded
 from est_cert.data import ImageSet
 

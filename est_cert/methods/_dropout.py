@@ -5,8 +5,8 @@ import math
 import keras
 from keras import layers, ops
 
-from est_cert._keras.graph import all_layers, check_model
-from est_cert._keras.inference import Tensor
+from est_cert._keras._graph.layers import all_layers, check_model
+from est_cert._keras._running.inference import Tensor
 from est_cert.methods._layer_sampling import LayerSampler
 
 _DROPOUTS = (layers.Dropout, layers.GaussianDropout, layers.AlphaDropout)

@@ -9,11 +9,11 @@ import numpy as np
 from est_cert._base.arguments import check_number
 from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
+from est_cert._keras._graph.features import FeatureView
+from est_cert._keras._graph.layers import check_model, image_shape_of
+from est_cert._keras._graph.logits import LogitView
+from est_cert._keras._running.inference import Inference
 from est_cert._keras.chunks import Images, read_chunks
-from est_cert._keras.features import FeatureView
-from est_cert._keras.graph import check_model, image_shape_of
-from est_cert._keras.inference import Inference
-from est_cert._keras.logits import LogitView
 from est_cert._keras.seeding import resolve_seed, seeded
 from est_cert.methods._kronecker import KroneckerPosterior
 from est_cert.methods._predictor import Predictor

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import keras
 import numpy as np
 
-from est_cert._keras.graph import (
+from est_cert._keras._graph.layers import (
     all_layers,
     copy_of,
     final_chain,
@@ -15,7 +15,7 @@ from est_cert._keras.graph import (
     image_shape_of,
     with_xla_of,
 )
-from est_cert._keras.inference import Inference, Tensor
+from est_cert._keras._running.inference import Inference, Tensor
 from est_cert._keras.seeding import resolve_seed, seeded
 from est_cert.methods._predictor import Predictor
 

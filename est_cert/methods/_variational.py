@@ -3,8 +3,8 @@
 import keras
 from keras import ops
 
-from est_cert._keras.graph import all_layers, check_model
-from est_cert._keras.inference import Tensor
+from est_cert._keras._graph.layers import all_layers, check_model
+from est_cert._keras._running.inference import Tensor
 from est_cert.methods._layer_sampling import LayerSampler
 from est_cert.networks import FlipoutConv2D, FlipoutDense
 

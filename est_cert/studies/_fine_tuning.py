@@ -7,8 +7,8 @@ from keras import layers
 
 from est_cert._base.options import option
 from est_cert._base.pixels import ImageShape
+from est_cert._keras._graph.layers import all_layers, has_graph, with_xla_of
 from est_cert._keras.backbones import open_backbone
-from est_cert._keras.graph import all_layers, has_graph, with_xla_of
 from est_cert._keras.pixel_scales import preprocessing_for
 from est_cert._keras.seeding import seeded
 from est_cert.networks import FlipoutDense

@@ -16,8 +16,8 @@ from est_cert._base.files import PathLike, atomic_path
 from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Needs
+from est_cert._keras._running.scorer import Scorer, networks_of
 from est_cert._keras.device import device_name
-from est_cert._keras.scorer import Scorer, networks_of
 from est_cert.calibration import CALIBRATORS
 from est_cert.corruptions import NAMES
 from est_cert.data import Labelled

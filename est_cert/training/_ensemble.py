@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_choice, check_count, check_number
 from est_cert._base.files import PathLike
-from est_cert._keras.graph import check_model, weights_digest
+from est_cert._keras._graph.layers import check_model, weights_digest
 from est_cert._keras.seeding import seeded
 from est_cert.methods import DeepEnsemble
 from est_cert.training._fitter import Fitter

@@ -6,7 +6,7 @@ import keras
 from numpy.typing import ArrayLike
 
 from est_cert._base.files import PathLike
-from est_cert._keras.graph import check_model
+from est_cert._keras._graph.layers import check_model
 from est_cert.training._fitter import Fitter
 from est_cert.training._recipe import Recipe
 from est_cert.training._task import ClassWeight, TaskData

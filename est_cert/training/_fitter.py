@@ -9,9 +9,9 @@ import keras
 
 from est_cert._base.files import PathLike
 from est_cert._base.progress import progress_bar
-from est_cert._keras.architecture import architecture_of, is_fully_described
+from est_cert._keras._graph.architecture import architecture_of, is_fully_described
+from est_cert._keras._graph.layers import all_layers, image_shape_of, weights_digest
 from est_cert._keras.frozen import is_same_trunk, split_frozen, varies_in_training
-from est_cert._keras.graph import all_layers, image_shape_of, weights_digest
 from est_cert.methods import SWAG
 from est_cert.training._feed import Feed, batch_sizes
 from est_cert.training._progress import Progress, lasting_seed

@@ -10,7 +10,7 @@ from scipy.special import expit, softmax
 
 from est_cert._base.arguments import check_choice, check_number
 from est_cert._base.progress import progress_bar
-from est_cert._keras.inference import Inference
+from est_cert._keras._running.inference import Inference
 from est_cert._keras.prefetch import one_ahead
 from est_cert.training._examples import Batch, Examples, Rows, n_outputs_of, on_disk, open_examples
 

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from est_cert._base.progress import say
-from est_cert._keras.graph import all_layers, copy_weights, has_graph
+from est_cert._keras._graph.layers import all_layers, copy_weights, has_graph
 
 
 class Template:

@@ -26,7 +26,7 @@ def bare_seconds(network: Any, x: np.ndarray) -> float:
 
 def report_job(work: str, job: Callable[[], Any], seconds_per_image: float) -> None:
     """Tracing, corrupting and fitting all count against the job."""
-    from est_cert._keras.inference import Inference
+    from est_cert._keras._running.inference import Inference
 
     run, counts = Inference.run, []
 

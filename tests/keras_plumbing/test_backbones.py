@@ -4,9 +4,9 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from est_cert._keras._graph.depthwise import with_depthwise_layers
+from est_cert._keras._loading.model_entries import save_and_reopen
 from est_cert._keras.backbones import open_backbone
-from est_cert._keras.depthwise import with_depthwise_layers
-from est_cert._keras.model_entries import save_and_reopen
 
 X = np.random.default_rng(0).uniform(0, 255, (3, 8, 8, 3)).astype("float32")
 

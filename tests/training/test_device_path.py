@@ -14,8 +14,9 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from est_cert._keras import device, fast_cpu, inference
-from est_cert._keras.inference import Inference
+from est_cert._keras import device, fast_cpu
+from est_cert._keras._running import inference
+from est_cert._keras._running.inference import Inference
 from est_cert._keras.prefetch import one_ahead
 from est_cert._keras.seeding import seeded
 from est_cert.methods import (

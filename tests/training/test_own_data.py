@@ -10,7 +10,7 @@ from keras import layers
 from PIL import Image
 
 import est_cert
-from est_cert._keras.inference import Inference
+from est_cert._keras._running.inference import Inference
 from est_cert._keras.seeding import seeded
 from est_cert.cli import main
 from est_cert.data import open_images

@@ -11,7 +11,7 @@ import keras
 from joblib.externals.loky import ProcessPoolExecutor
 
 from est_cert._base.files import scratch_folder
-from est_cert._keras.graph import Shape, own_objects
+from est_cert._keras._graph.layers import Shape, own_objects
 from est_cert.model._export._portable import portable
 
 OUTPUT_NAMES = ("probabilities", "confidence")

@@ -13,11 +13,11 @@ import keras
 from est_cert._base.arguments import check_choice
 from est_cert._base.choices import EXPORT_SUFFIXES
 from est_cert._base.files import PathLike, atomic_path
+from est_cert._keras._graph.layers import Shape
 from est_cert._keras._loading import litert_files, onnx_files
+from est_cert._keras._loading.model_entries import save_and_reopen
 from est_cert._keras._loading.saved_models import GRAPH_FILE
-from est_cert._keras.graph import Shape
-from est_cert._keras.inference import conform
-from est_cert._keras.model_entries import save_and_reopen
+from est_cert._keras._running.inference import conform
 from est_cert.model._export._checks import Run, check_export, trial_images
 from est_cert.model._export._converters import convert, named, to_litert, to_onnx, write_endpoints
 from est_cert.model._export._portable import needs_fixed_size

@@ -7,7 +7,7 @@ import numpy as np
 from keras import layers, ops
 
 from est_cert._base.blocks import row_blocks
-from est_cert._keras.graph import (
+from est_cert._keras._graph.layers import (
     all_layers,
     copy_of,
     copy_weights,

@@ -7,8 +7,8 @@ from typing import Any
 from est_cert._base.archives import open_zip
 from est_cert._base.files import PathLike, existing_file
 from est_cert._base.saving import MANIFEST, Saved, load
-from est_cert._keras.graph import check_model
-from est_cert._keras.model_files import load_keras_model
+from est_cert._keras._graph.layers import check_model
+from est_cert._keras._loading.keras_files import load_keras_model
 from est_cert.calibration import Calibrator
 from est_cert.model._user._runtime_model import RuntimeModel
 

@@ -10,8 +10,8 @@ import numpy as np
 from est_cert._base.blocks import row_blocks
 from est_cert._keras._loading.formats import RUNTIMES
 from est_cert._keras._loading.runtimes import cause_of
+from est_cert._keras._running.inference import conform
 from est_cert._keras.device import is_out_of_memory
-from est_cert._keras.inference import conform
 from est_cert.methods import Predictor
 
 _BATCH_SIZE = 32

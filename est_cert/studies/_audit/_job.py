@@ -23,7 +23,7 @@ from est_cert._base.pixel_statistics import pixel_statistics
 from est_cert._base.pixels import BYTE_RANGE
 from est_cert._base.progress import Advance, one_line, progress_bar, say
 from est_cert._base.scored import CLEAN, Scored, ShiftKey, Shifts, shifts_of
-from est_cert._keras.scorer import Classifier
+from est_cert._keras._running.scorer import Classifier
 from est_cert.calibration import CALIBRATORS
 from est_cert.corruptions import NAMES, corrupt
 from est_cert.model import CalibratedModel, UserJob

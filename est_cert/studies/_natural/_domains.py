@@ -15,8 +15,8 @@ from est_cert._base.files import PathLike, atomic_path
 from est_cert._base.pixels import BYTE_RANGE, ImageShape
 from est_cert._base.progress import progress_bar
 from est_cert._base.scored import ShiftKey, shifts_of
+from est_cert._keras._running.inference import Inference
 from est_cert._keras.backbones import open_backbone
-from est_cert._keras.inference import Inference
 from est_cert.calibration import CALIBRATORS
 from est_cert.corruptions import corrupt
 from est_cert.data import ImageSet, open_images

@@ -7,7 +7,7 @@ from typing import Any
 
 from est_cert._base.arguments import check_choice, refuse_unused
 from est_cert._base.files import PathLike, writable_folder
-from est_cert._keras.scorer import Classifier
+from est_cert._keras._running.scorer import Classifier
 from est_cert.model import UserJob
 from est_cert.report import Report
 from est_cert.studies._engine._runner import Runner

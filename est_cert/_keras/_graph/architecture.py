@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from est_cert._keras.graph import all_layers, has_graph, own_objects
+from est_cert._keras._graph.layers import all_layers, has_graph, own_objects
 
 _LINKS = ("keras_history", "input_layers", "output_layers")  # these refer to layers by name
 

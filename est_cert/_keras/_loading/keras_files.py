@@ -18,9 +18,9 @@ import numpy as np
 from est_cert._base.archives import check_unpacked_size, open_zip
 from est_cert._base.files import PathLike, existing_file, scratch_folder
 from est_cert._base.options import FLAGS, option
-from est_cert._keras.depthwise import use_depthwise_kernels
-from est_cert._keras.graph import finalize_weights
-from est_cert._keras.legacy_files import CHANGED_MEANINGS, from_keras_2, rebuild
+from est_cert._keras._graph.depthwise import use_depthwise_kernels
+from est_cert._keras._graph.layers import finalize_weights
+from est_cert._keras._loading.legacy_files import CHANGED_MEANINGS, from_keras_2, rebuild
 
 _MISSING_CODE = re.compile(
     r"Could not (?:(?:locate|deserialize)(?: class| function)? '|interpret activation .*?: )"

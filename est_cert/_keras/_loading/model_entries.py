@@ -13,9 +13,9 @@ import numpy as np
 
 from est_cert._base.files import scratch_folder
 from est_cert._base.saving import ENTRIES, Entry
-from est_cert._keras.graph import all_layers, allows_xla, own_objects
-from est_cert._keras.model_files import load_keras_model
-from est_cert._keras.preprocessors import bare_graph, has_preprocessor
+from est_cert._keras._graph.layers import all_layers, allows_xla, own_objects
+from est_cert._keras._graph.preprocessors import bare_graph, has_preprocessor
+from est_cert._keras._loading.keras_files import load_keras_model
 
 _NO_XLA = b"jit_compile=False"  # an entry's comment: Keras keeps this only for compiled models
 

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from est_cert._base.blocks import row_blocks
+from est_cert._keras._graph.layers import Shape, all_layers, allows_xla, has_graph, image_shape_of
 from est_cert._keras.device import (
     device_name,
     is_out_of_memory,
@@ -17,7 +18,6 @@ from est_cert._keras.device import (
     suited_batch_size,
 )
 from est_cert._keras.fast_cpu import fast_for_inference
-from est_cert._keras.graph import Shape, all_layers, allows_xla, has_graph, image_shape_of
 
 Tensor = Any
 Launch = Callable[[np.ndarray], Tensor]

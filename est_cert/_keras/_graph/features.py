@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import KerasTensor, layers, ops
 
-from est_cert._keras.graph import has_graph, producer_of, with_xla_of
+from est_cert._keras._graph.layers import has_graph, producer_of, with_xla_of
 from est_cert._keras.seeding import seeded
 
 _WIDEST = 4096

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras import KerasTensor, layers, ops
 
-from est_cert._keras.graph import all_layers
+from est_cert._keras._graph.layers import all_layers
 
 _KEPT_SETTINGS = (
     *("name", "dtype", "trainable", "kernel_size", "strides", "padding"),

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 from keras import activations, layers
 
-from est_cert._keras.graph import copy_of, copy_weights, has_graph, producer_of, with_xla_of
-from est_cert._keras.heads import Head
+from est_cert._keras._graph.layers import copy_of, copy_weights, has_graph, producer_of, with_xla_of
+from est_cert._keras._running.heads import Head
 from est_cert._keras.seeding import seeded
 
 _HARMLESS = (layers.Identity, layers.Flatten, layers.Reshape, layers.Dropout)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit
 
 from est_cert._base.outputs import Outputs
-from est_cert._keras.inference import Inference
+from est_cert._keras._running.inference import Inference
 
 N_PROBED = 8
 _REPEAT_TOLERANCE = 1e-3
