@@ -68,6 +68,15 @@ def find(names: Iterable[object], class_names: Sequence[str]) -> np.ndarray:
     return places
 
 
+def check_class_count(names: Sequence[str] | None, n_classes: int, source: object) -> None:
+    if names and len(names) != n_classes:
+        raise ValueError(
+            f"{source} has {len(names)} classes, but the model has {n_classes}. List all the "
+            f"model's classes, in its order, with {option('class_names')}. Found "
+            f"{len(names)} class names: {listed(names)}."
+        )
+
+
 def outputs_of(names: Sequence[object], class_names: Sequence[str], source: object) -> np.ndarray:
     """As `find`, where every name must be a class."""
     if ((places := find(names, class_names)) < 0).any():

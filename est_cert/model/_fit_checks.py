@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from est_cert._base.class_names import listed
+from est_cert._base.class_names import check_class_count, listed
 from est_cert._base.options import option
 from est_cert._base.pixels import BYTE_RANGE, ValueRange, is_another_scale, is_far_smaller
 from est_cert._base.scored import Scored
@@ -23,12 +23,7 @@ _IMAGES_THAT_SHOW_A_RANGE = 10
 
 
 def check_fit(scored: Scored, scorer: Scorer, class_names: list[str] | None) -> None:
-    n_classes = scored.clean.n_classes
-    if class_names is not None and len(class_names) != n_classes:
-        raise ValueError(
-            f"There are {len(class_names)} class names, but the model has {n_classes} classes. "
-            f"List them all, in its order, with {option('class_names')}."
-        )
+    check_class_count(class_names, scored.clean.n_classes, "The list of names, or the data,")
     check_answers(scored, scorer, class_names)
     if problem := _harmlessness(scored):
         warnings.warn(problem, stacklevel=3)

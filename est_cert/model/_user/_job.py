@@ -10,10 +10,9 @@ import keras
 import numpy as np
 
 from est_cert._base.arguments import check_count
-from est_cert._base.class_names import listed
+from est_cert._base.class_names import check_class_count
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_label_columns
-from est_cert._base.options import option
 from est_cert._base.pixels import ImageShape
 from est_cert._keras._running.agreement import N_PROBED
 from est_cert._keras._running.scorer import Classifier, Scorer, input_shape_of, networks_of
@@ -283,11 +282,7 @@ class UserJob:
 
 def _check_classes(images: ImageSet, n_classes: int, multi_label: bool, source: object) -> None:
     assert images.labels is not None
-    if (names := images.class_names) is not None and len(names) != n_classes:
-        raise ValueError(
-            f"{source} has {len(names)} classes, but the model has {n_classes}. List all the "
-            f"model's classes, in its order, with {option('class_names')}. Found {listed(names)}."
-        )
+    check_class_count(images.class_names, n_classes, source)
     if multi_label:
         check_label_columns(images.labels, (len(images), n_classes), f"{source}'s labels")
     elif images.labels.max() >= n_classes:

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import keras
 import numpy as np
 
-from est_cert._base.class_names import class_indices, names_in
-from est_cert._base.options import option
+from est_cert._base.class_names import check_class_count, class_indices, names_in
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import BYTE_RANGE, ValueRange
 from est_cert._base.progress import Advance, one_line, progress_bar, say
@@ -58,7 +57,7 @@ def for_use(
     names, n_classes = model.class_names, model.calibrator_.n_classes_
     if not isinstance(x, Files):
         if labelled and not names:
-            _check_count(stated_class_names(x), n_classes)
+            check_class_count(stated_class_names(x), n_classes, "The data set")
         return in_model_order(x, names) if labelled else x, class_indices(y, names)
     images = open_images(
         x, labelled=labelled, class_names=names, labels=y, multi_label=model.multi_label
@@ -130,17 +129,9 @@ def _stream(
     if images.labels is not None and images.class_names and not model.multi_label:
         if model.class_names and images.is_order_assumed:
             images.renumber(model.class_names)
-        _check_count(images.class_names, model.calibrator_.n_classes_)
+        check_class_count(images.class_names, model.calibrator_.n_classes_, "The data")
         settle_class_order(images, predict)
     return stream(np.arange(len(images)), advance)
-
-
-def _check_count(class_names: list[str] | None, n_classes: int) -> None:
-    if class_names and len(class_names) != n_classes:
-        raise ValueError(
-            f"The data has {len(class_names)} classes, but the model has {n_classes}. List all the "
-            f"model's classes, in its order, with {option('class_names')}."
-        )
 
 
 def _say_notes(images: ImageSet) -> None:
