@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from sklearn.utils.validation import check_is_fitted
 
 from est_cert._base.archives import open_zip, read_array
 from est_cert._base.files import PathLike, atomic_path
@@ -49,6 +50,17 @@ class Saved:
 
 class SavedEstimator(Saved):
     """As in scikit-learn, the fields that end in an underscore exist only once it is fitted."""
+
+    def save(self, path: PathLike) -> None:
+        """Write one file, which `est_cert.load` opens without Keras.
+
+        Parameters
+        ----------
+        path : path
+            An old file there survives a failed write.
+        """
+        check_is_fitted(self)
+        save(path, self)
 
     @classmethod
     def _fields(cls) -> tuple[str, ...]:
@@ -182,8 +194,8 @@ def load(path: PathLike, *, custom_objects: Mapping[str, Any] | None = None) -> 
                 )
             for older in range(version, FORMAT_VERSION):
                 UPGRADES[older](manifest)
-            content = manifest["content"]
-            return _class_of(content["key"])._from_state(decode({"dict": content["state"]}))
+            root = manifest["content"]
+            return decode({"key": root["key"], "state": root["state"]})
         except (KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError) as error:
             raise ValueError(
                 f"{path} is damaged, or from a newer est_cert: its manifest is not valid "

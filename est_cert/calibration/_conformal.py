@@ -12,10 +12,9 @@ from sklearn.utils.validation import check_is_fitted
 from est_cert._base.arguments import check_choice, check_count, check_fraction
 from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.features import Features
-from est_cert._base.files import PathLike
 from est_cert._base.options import option
 from est_cert._base.outputs import Outputs, Scores
-from est_cert._base.saving import SavedEstimator, save
+from est_cert._base.saving import SavedEstimator
 from est_cert.calibration._base import Calibrator
 from est_cert.calibration._nonconformity import (
     NO_PENALTY,
@@ -191,17 +190,6 @@ class ConformalSets(SavedEstimator, BaseEstimator):
         if (labels := outputs.partial_labels(y)) is not None:
             adapted.labelled_ = self._ranked(outputs[labels >= 0], labels[labels >= 0])
         return adapted
-
-    def save(self, path: PathLike) -> None:
-        """Write one file, which `est_cert.load` opens without Keras.
-
-        Parameters
-        ----------
-        path : path
-            An old file there survives a failed write.
-        """
-        check_is_fitted(self, "n_classes_")
-        save(path, self)
 
     def _would_tune(self, n_rows: int) -> bool:
         return self.score == "raps" and not self.per_class and n_rows >= _MIN_ROWS_TO_TUNE

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 from sklearn.metrics import pairwise_distances_argmin
+from sklearn.utils.extmath import randomized_svd
 
 from est_cert._base.blocks import row_blocks
 from est_cert._base.features import TINY, class_sums, unit
@@ -40,7 +41,7 @@ class Familiar(Saved):
         centres = class_sums(rows, labels, len(counts)) / counts[:, None].astype(np.float32)
         centres[classes == -1] = 0  # the rare classes share the mean of all
         rows -= centres[labels]
-        spreads, axes = _leading_axes(rows)
+        _, spreads, axes = randomized_svd(rows, min(_N_AXES, *rows.shape), n_iter=2, random_state=0)
         floor = _SHRINKAGE * np.vdot(rows, rows) / rows.shape[1] + TINY
         axes = axes.T * np.sqrt(1 - np.sqrt(floor / (spreads**2 + floor)))
         return cls(axes.astype(np.float16), mean, _whitened(centres, axes).astype(np.float16))
@@ -93,19 +94,6 @@ def scenes_of(view: np.ndarray, labels: np.ndarray) -> np.ndarray:
             if firsts[row] < 0:
                 firsts[near & (firsts < 0)] = row
     return np.unique(firsts, return_inverse=True)[1]
-
-
-def _leading_axes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Singular values and right vectors, by Halko et al.'s random sketch with one power step.
-
-    scikit-learn's takes turns between NumPy's and SciPy's BLAS, whose threads then compete.
-    """
-    is_wide = len(rows) < rows.shape[1]
-    tall = rows.T if is_wide else rows
-    start = np.random.RandomState(0).normal(size=(tall.shape[1], min(_N_AXES, *rows.shape) + 10))
-    basis = np.linalg.qr(tall @ (tall.T @ (tall @ start.astype(np.float32))))[0]
-    right, spreads, left = np.linalg.svd(tall.T @ basis, full_matrices=False)
-    return spreads[:_N_AXES], (left @ basis.T if is_wide else right.T)[:_N_AXES]
 
 
 def _whitened(rows: np.ndarray, axes: np.ndarray) -> np.ndarray:

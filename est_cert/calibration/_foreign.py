@@ -19,10 +19,9 @@ from est_cert._base.features import (
     require_widths,
     sample_rows,
 )
-from est_cert._base.files import PathLike
 from est_cert._base.inputs import as_numbers, check_labels
 from est_cert._base.outputs import Outputs
-from est_cert._base.saving import SavedEstimator, save
+from est_cert._base.saving import SavedEstimator
 from est_cert.calibration._familiar import Familiar, scenes_of
 from est_cert.calibration._nonconformity import rows_needed, threshold
 
@@ -65,13 +64,8 @@ class ForeignDetector(SavedEstimator, BaseEstimator):
     key = "foreign_detector"
     saved_fields = (
         "false_alarms",
-        "familiar_",
-        "centre_",
-        "weights_",
-        "ordinary_",
-        "reads_logits_",
-        "adapted_",
-        "moved_",
+        *("familiar_", "centre_", "weights_", "ordinary_", "reads_logits_"),
+        *("adapted_", "moved_"),
     )
 
     def __init__(self, *, false_alarms: float = 0.05) -> None:
@@ -177,14 +171,9 @@ class ForeignDetector(SavedEstimator, BaseEstimator):
             Higher is stranger.
         """
         check_is_fitted(self, "familiar_")
-        if (
-            isinstance(features, Outputs)
-            and not features.features
-            and features.foreignness is not None
-        ):
-            return (
-                features.foreignness
-            )  # scored as the images passed, so that their features could go
+        seen = features if isinstance(features, Outputs) else None
+        if seen and not seen.features and seen.foreignness is not None:
+            return seen.foreignness  # scored as the images passed, so that their features could go
         views, margins = self._read(features)
         require_widths(views, [len(one.axes) for one in self.familiar_])
         widest = max(max(one._targets.shape) for one in self.familiar_)
@@ -208,17 +197,6 @@ class ForeignDetector(SavedEstimator, BaseEstimator):
         booleans of shape (N,)
         """
         return self.foreignness(features) > self.threshold_
-
-    def save(self, path: PathLike) -> None:
-        """Write one file, which `est_cert.load` opens without Keras.
-
-        Parameters
-        ----------
-        path : path
-            An old file there survives a failed write.
-        """
-        check_is_fitted(self, "familiar_")
-        save(path, self)
 
     def _sample_size(self, n_classes: int) -> int:
         """The most rows that a fit looks at, which bounds its time and memory."""

@@ -15,7 +15,6 @@ from est_cert._base.arguments import check_choice, check_count, check_fraction
 from est_cert._base.choices import RESIZINGS
 from est_cert._base.class_names import class_indices
 from est_cert._base.files import PathLike
-from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import check_limits
 from est_cert._base.saving import Saved, save
@@ -117,18 +116,8 @@ class CalibratedModel(Saved):
 
     key = "calibrated_model"
     saved_fields = (
-        "model",
-        "method",
-        "from_logits",
-        "value_range",
-        "class_names",
-        "resize",
-        "batch_size",
-        "seed",
-        "witness",
-        "multi_label",
-        "sets",
-        "false_alarms",
+        *("model", "witness", "from_logits", "multi_label", "class_names", "value_range", "resize"),
+        *("method", "sets", "false_alarms", "batch_size", "seed"),
     )
 
     def __init__(
@@ -172,9 +161,7 @@ class CalibratedModel(Saved):
         self._use(model, bool(multi_label))
 
     def __repr__(self) -> str:
-        network = (
-            self.model.name if isinstance(self.model, keras.Model) else type(self.model).__name__
-        )
+        network = type(self.model).__name__
         if "calibrator_" not in vars(self):
             return f"<CalibratedModel of {network}, method={self.method!r}, not fitted>"
         fit = self.calibrator_
@@ -182,9 +169,7 @@ class CalibratedModel(Saved):
         if isinstance(fit, TemperatureScaling):
             facts.append(f"temperature {fit.temperature_:.3f}")
         if fit.is_shifted_ is not None:
-            facts.append(
-                "adapted to a shift" if fit.is_shifted_ else "adapted, with no shift found"
-            )
+            facts.append("adapted to a shift" if fit.is_shifted_ else "adapted, to no shift")
         facts += ["may change the class"] * (not fit.keeps_class)
         return f"<CalibratedModel of {network}, {', '.join(facts)}>"
 
@@ -330,9 +315,7 @@ class CalibratedModel(Saved):
         """
         calibrator, sets = self._fitted(), required_sets(self.conformal_sets_)
         members = sets.predict_set(outputs := score_new(self, x).clean, coverage)
-        if (
-            calibrator.reclassifies and not calibrator.keeps_class
-        ):  # which only adds to the coverage
+        if calibrator.reclassifies and not calibrator.keeps_class:  # one more class only helps
             members[np.arange(len(members)), calibrator.predict(outputs)] = True
         return members
 
@@ -400,12 +383,10 @@ class CalibratedModel(Saved):
         self._fitted().require("adapts", *["reclassifies"] * bool(reclassify))
         adapted, (outputs, y) = copy.copy(self), self._batch(x, y)
         adapted.calibrator_ = self.calibrator_.adapted_to(outputs, y=y, reclassify=reclassify)
-        if self.conformal_sets_ is not None:
-            adapted.conformal_sets_ = self.conformal_sets_.adapted_to(
-                outputs, adapted.calibrator_, y
-            )
-        if self.foreign_detector_ is not None:
-            adapted.foreign_detector_ = self.foreign_detector_.adapted_to(outputs)
+        if (sets := self.conformal_sets_) is not None:
+            adapted.conformal_sets_ = sets.adapted_to(outputs, adapted.calibrator_, y)
+        if (detector := self.foreign_detector_) is not None:
+            adapted.foreign_detector_ = detector.adapted_to(outputs)
         return adapted
 
     def evaluate(
@@ -444,11 +425,9 @@ class CalibratedModel(Saved):
         """
         outputs, y = self._batch(x, y)
         estimate = self.calibrator_.estimate_accuracy(outputs, y=y)
-        if self.shift_signs_ is None or outputs.partial_labels(y) is not None:
+        if (signs := self.shift_signs_) is None or outputs.partial_labels(y) is not None:
             return estimate
-        return self.shift_signs_.widened(
-            estimate, self.calibrator_, outputs, self.foreign_detector_
-        )
+        return signs.widened(estimate, self.calibrator_, outputs, self.foreign_detector_)
 
     def save(self, path: PathLike) -> None:
         """Write one file, which `est_cert.load` opens.
@@ -473,7 +452,12 @@ class CalibratedModel(Saved):
         -------
         keras.Model
         """
-        self._warn_unless_adapted()
+        if self._fitted().takes_features and (loss := self._loss_without_adapting()):
+            warnings.warn(
+                "This export is only for images like those of the fit. Until it is adapted, "
+                f"{loss} For new images, use adapted_to, or --adapt-to.",
+                stacklevel=2,
+            )
         return deployable_model(
             self._scorer, self._fitted(), self.image_shape_, self.value_range, with_confidence
         )
@@ -526,16 +510,6 @@ class CalibratedModel(Saved):
         if calibrator.needs.pixel_statistics:
             return f"{calibrator.key} judges each image alone, which gains less."
         return f"{calibrator.key} is temperature scaling, and allows for no shift."
-
-    def _warn_unless_adapted(self) -> None:
-        if self._fitted().takes_features and (loss := self._loss_without_adapting()):
-            remedy = (
-                "adapted_to(images)" if option("adapt_to") == "adapt_to" else "--adapt-to IMAGES"
-            )
-            warnings.warn(
-                f"This export is only for images like those of the fit: without {remedy}, {loss}",
-                stacklevel=3,
-            )
 
     def _state(self) -> dict[str, Any]:
         state = super()._state() | {name: getattr(self, f"{name}_") for name in _FITTED}

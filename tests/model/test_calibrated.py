@@ -12,15 +12,18 @@ from sklearn.exceptions import NotFittedError
 
 import est_cert
 from est_cert import CalibratedModel, metrics
+from est_cert._base.outputs import Outputs
 from est_cert._keras import chunks
 from est_cert.calibration import (
     CALIBRATORS,
+    ForeignDetector,
     HistogramBinning,
     SurrogateCalibration,
     TemperatureScaling,
 )
 from est_cert.corruptions import corrupt
 from est_cert.methods import MCDropout
+from est_cert.model._companions import FeatureSample
 from tests.support import calibrated_cnn, digits, labels_for, small_cnn, state_of, trained_cnn
 
 CALIBRATION, TEST = digits().calibration, digits().test
@@ -115,6 +118,14 @@ def test_a_default_fit_neither_piles_up_features_nor_saves_any(tmp_path):
     with zipfile.ZipFile(tmp_path / "m.estcert") as archive:
         arrays = [np.load(archive.open(name)) for name in archive.namelist() if ".npy" in name]
     assert max(min(array.shape) for array in arrays if array.ndim == 2) <= 32
+
+
+def test_the_sample_of_features_is_spread_over_the_pass_and_keeps_its_rows_numbers():
+    sample, rows = FeatureSample(ForeignDetector(), False), np.arange(9000.0)[:, None]
+    for part in np.array_split(rows, 7):
+        assert not sample(Outputs.read(part, True).with_features(part)).features
+    assert sample.outputs.features[0][:, 0].tolist() == sample.rows.tolist()
+    assert np.histogram(sample.rows, 3, (0, 9000))[0] == pytest.approx(2048 / 3, rel=0.1)
 
 
 def without_features():

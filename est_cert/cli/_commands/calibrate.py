@@ -42,7 +42,7 @@ def run(
     flags.check_output(out, model, data, options.get("labels"))
     method = CALIBRATORS[calibration]()
     if "class_mix" in options:
-        if "class_mix" not in method.get_params():
+        if calibration != "shift_aware":
             raise ValueError("--class-mix applies only to --calibration shift_aware.")
         method.set_params(class_mix=options.pop("class_mix"))
     if data is not None:
@@ -62,7 +62,6 @@ def _fit_to_model(
     data: str,
     out: str,
     corruption: Sequence[str] | None = None,
-    from_logits: bool = False,
     seed: int = 0,
     **reading: Any,
 ) -> None:
@@ -72,7 +71,7 @@ def _fit_to_model(
     from est_cert.cli._saved_models import resizing_of
     from est_cert.model import CalibratedModel, UserJob
 
-    job = UserJob.open(model, data, from_logits=from_logits, **reading)
+    job = UserJob.open(model, data, **reading)
     rows = np.random.default_rng(seed).permutation(len(job.images))
     job.check_pixels(rows)
     say_notes(job.images.notes)
