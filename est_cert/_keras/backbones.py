@@ -17,10 +17,10 @@ from est_cert._base.pixels import ImageShape
 from est_cert._keras._graph.depthwise import with_depthwise_layers
 from est_cert._keras._graph.layers import has_graph, producer_of, with_xla_of
 from est_cert._keras._graph.preprocessors import has_preprocessor, with_preprocessor
-from est_cert._keras._loading.keras_files import load_keras_model
+from est_cert._keras._loading.formats import FORMATS, open_model
+from est_cert._keras._loading.runtimes import explained
 from est_cert._keras.seeding import seeded
 
-_MODEL_SUFFIXES = (".keras", ".h5", ".hdf5")
 _CLASS_ACTIVATIONS = ("softmax", "log_softmax", "sigmoid")
 _CLASS_TOKENS = ("cls_token", "class_token")
 _RESHAPES = (layers.Flatten, layers.Reshape, layers.Identity)
@@ -35,8 +35,8 @@ def open_backbone(name_or_file: PathLike, image_shape: ImageShape) -> keras.Mode
     name = str(name_or_file)
     with seeded(0):
         images = keras.Input(tuple(image_shape), name="images")
-        if Path(name).is_file() or name.lower().endswith(_MODEL_SUFFIXES):
-            saved = load_keras_model(name)
+        if Path(name).is_file() or name.lower().endswith(FORMATS["keras"].suffixes):
+            saved = open_model(name)
             features = _pooled(_called(_headless(saved, name), images))
             return with_xla_of(saved, keras.Model(images, features, name="backbone"))
         is_application = inspect.isfunction(getattr(keras.applications, name, None))
@@ -72,10 +72,10 @@ def _pooled(x: KerasTensor) -> KerasTensor:
     return pool()(x)
 
 
-def _headless(model: keras.Model, name: str) -> keras.Model:
+def _headless(model: Any, name: str) -> keras.Model:
     if not has_graph(model) or len(model.inputs) != 1 or len(model.outputs) != 1:
         raise ValueError(
-            f"{name} must be a Sequential or functional model with one input and one output."
+            f"{name} must be a Sequential or functional Keras model with one input and one output."
         )
     if has_preprocessor(model):
         model = with_preprocessor(model)
@@ -114,10 +114,8 @@ def _before_head(tensor: KerasTensor, is_classifier: bool) -> KerasTensor | None
 
 def _application(name: str, images: KerasTensor) -> KerasTensor:
     build = getattr(keras.applications, name)
-    try:
+    with explained(f"keras.applications.{name} can't be opened"):
         network = build(include_top=False, input_shape=tuple(images.shape[1:]), pooling="avg")
-    except Exception as error:  # a failed download is a bare Exception
-        raise ValueError(f"keras.applications.{name} can't be opened: {_line(error)}.") from error
     # Each family's preprocess_input is affine in a pixel, so four colours reveal it.
     colours = np.vstack([np.zeros(3), 255 * np.eye(3)]).astype(np.float32)[None, None]
     black, *primaries = np.asarray(sys.modules[build.__module__].preprocess_input(colours))[0, 0]
@@ -135,7 +133,7 @@ def _preset(name: str, images: KerasTensor) -> KerasTensor:
             f"{name} is not one of est_cert's networks, a file, or a name in keras.applications. "
             "If it is a KerasHub preset, install est_cert with its 'hub' extra."
         ) from error
-    try:
+    with explained(f"The KerasHub preset {name} can't be opened"):
         with redirect_stdout(None):  # some converters print every weight's name
             network = keras_hub.models.Backbone.from_preset(name)
         if isinstance(network, keras_hub.models.DINOV2Backbone):  # it would run at 518 px
@@ -143,8 +141,6 @@ def _preset(name: str, images: KerasTensor) -> KerasTensor:
             shape = (patches * network.patch_size,) * 2 + (3,)
             network = keras_hub.models.Backbone.from_preset(name, image_shape=shape)
         scaling = _scaling_of(name, keras_hub.layers.ImageConverter.from_preset(name))
-    except Exception as error:  # each hub's client raises its own kinds
-        raise ValueError(f"The KerasHub preset {name} can't be opened: {_line(error)}.") from error
     if len(network.inputs) != 1 or len(network.outputs) != 1:
         raise ValueError(f"The preset {name} is not a backbone from images to features.")
     # As a plain graph, it keeps each layer's settings in files and clones.
@@ -170,7 +166,3 @@ def _scaling_of(preset: str, converter: Any) -> layers.Rescaling:
     settings = json.loads(file.read_text())
     mean, deviation = np.array(settings["image_mean"]), np.array(settings["image_std"])
     return layers.Rescaling((1 / (255 * deviation)).tolist(), (-mean / deviation).tolist())
-
-
-def _line(error: Exception) -> str:
-    return " ".join(str(error).split())[:200].rstrip(".")

@@ -3,14 +3,16 @@
 The logarithm of the probabilities is no substitute: a confident softmax underflows to 0.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import keras
 from keras import activations, layers
 
 from est_cert._keras._graph.layers import copy_of, copy_weights, has_graph, producer_of, with_xla_of
-from est_cert._keras._running.heads import Head
 from est_cert._keras.seeding import seeded
+
+# "sigmoid" is a single output, and "sigmoids" one for each class. Logits are "open".
+Head = Literal["softmax", "sigmoid", "sigmoids", "open"]
 
 _HARMLESS = (layers.Identity, layers.Flatten, layers.Reshape, layers.Dropout)
 

@@ -1,6 +1,6 @@
 """Loading users' Keras models, always in safe mode."""
 
-import importlib
+import importlib.util
 import json
 import re
 import shutil
@@ -13,7 +13,6 @@ from typing import Any
 
 import h5py
 import keras
-import numpy as np
 
 from est_cert._base.archives import check_unpacked_size, open_zip
 from est_cert._base.files import PathLike, existing_file, scratch_folder
@@ -56,62 +55,54 @@ def load_keras_model(
         with scratch_folder() as folder:
             if source.suffix != suffix:
                 source = shutil.copyfile(source, folder / f"model{suffix}")
-            return (_load_legacy if suffix == ".h5" else _load_archive)(source, objects)
+            return (_load_hdf5 if suffix == ".h5" else _load_archive)(source, objects)
     except Exception as error:  # Keras and h5py raise many kinds
         raise ValueError(_explanation(error, name, source)) from error
-
-
-def _load(source: Path, objects: dict[str, Any]) -> keras.Model:
-    model = keras.saving.load_model(source, objects, compile=False, safe_mode=True)
-    return use_depthwise_kernels(model)
 
 
 def _load_archive(source: Path, objects: dict[str, Any]) -> keras.Model:
     with open_zip(source, "a Keras model") as archive:
         text = archive.read("config.json").decode()
         version = json.loads(archive.read("metadata.json"))["keras_version"]
-    if version.startswith("2."):
-        model = rebuild(json.loads(text, object_hook=from_keras_2), objects)
-        model.load_weights(source)
-        finalize_weights(model)
-        return model
     if '"module": "keras_hub.' in text:
-        _import_keras_hub()
-    with warnings.catch_warnings():  # a KerasHub task compiles itself, and we never train it
-        warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
-        model = _load(source, objects)
+        if not importlib.util.find_spec("keras_hub"):
+            raise ValueError("it needs keras-hub. Install est_cert with its 'hub' extra")
+        importlib.import_module("keras_hub")
+    is_old = version.startswith("2.")
+    model = _load_legacy(source, objects, text, version) if is_old else _load(source, objects)
     compiled = json.loads(text).get("compile_config") or {}
     if compiled.get("jit_compile") is False and keras.backend.backend() == "tensorflow":
         model.jit_compile = False  # JAX would then run it op by op, so there it is left alone
     return model
 
 
-def _import_keras_hub() -> None:
-    try:
-        importlib.import_module("keras_hub")
-    except ImportError as error:
-        cause = str(error)[:60]
-    else:
-        return
-    raise ValueError(f"it needs keras-hub ({cause}). Install est_cert with its 'hub' extra")
-
-
-def _load_legacy(source: Path, objects: dict[str, Any]) -> keras.Model:
+def _load_hdf5(source: Path, objects: dict[str, Any]) -> keras.Model:
     with h5py.File(source, "r") as file:
         if "model_config" not in file.attrs:
             raise ValueError("it holds only weights, and no model. Write it with model.save()")
         sizes: list[int] = []
         file.visititems(lambda _, item: sizes.append(getattr(item, "nbytes", 0)))
         check_unpacked_size("it", sum(sizes))
-        text = np.asarray(file.attrs["model_config"]).astype(str).item()
-        is_keras_3 = str(file.attrs.get("keras_version")).startswith("3.")
-    model = None
-    if is_keras_3 or not any(f'"{name}"' in text for name in CHANGED_MEANINGS):
+        text, version = file.attrs["model_config"], str(file.attrs.get("keras_version"))
+    return _load_legacy(source, objects, text if isinstance(text, str) else text.decode(), version)
+
+
+def _load(source: Path, objects: dict[str, Any]) -> keras.Model:
+    with warnings.catch_warnings():  # a KerasHub task compiles itself, and we never train it
+        warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+        model = keras.saving.load_model(source, objects, compile=False, safe_mode=True)
+    return use_depthwise_kernels(model)
+
+
+def _load_legacy(source: Path, objects: dict[str, Any], text: str, version: str) -> keras.Model:
+    """Keras 3 opens what it can, unless it would misread it. The rest is rebuilt."""
+    model, hook = None, None if version.startswith("3.") else from_keras_2
+    if hook is None or not any(f'"{name}"' in text for name in CHANGED_MEANINGS):
         with suppress(Exception):  # what Keras can't open, it reports in many ways
             model = _load(source, objects)
     if model is None or not model.built:
-        model = rebuild(json.loads(text, object_hook=None if is_keras_3 else from_keras_2), objects)
-        model.load_weights(source, by_name=True)
+        model = rebuild(json.loads(text, object_hook=hook), objects)
+        model.load_weights(source, **({"by_name": True} if source.suffix == ".h5" else {}))
     finalize_weights(model)
     return model
 

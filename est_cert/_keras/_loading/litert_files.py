@@ -1,6 +1,7 @@
 """LiteRT files, which may be quantised at either end."""
 
 import importlib.util
+import warnings
 
 import numpy as np
 
@@ -13,7 +14,8 @@ def start(content: bytes) -> Runtime:
     else:  # its older copy inside TensorFlow
         from tensorflow.lite.python.interpreter import Interpreter
 
-    interpreter = Interpreter(model_content=content)
+    with warnings.catch_warnings(action="ignore"):  # that copy says that it is deprecated
+        interpreter = Interpreter(model_content=content)
     interpreter.allocate_tensors()
     given = only(interpreter.get_input_details(), "inputs")
     step, zero = given["quantization"]

@@ -16,6 +16,7 @@ from est_cert._base.saving import ENTRIES, Entry
 from est_cert._keras._graph.layers import all_layers, allows_xla, own_objects
 from est_cert._keras._graph.preprocessors import bare_graph, has_preprocessor
 from est_cert._keras._loading.keras_files import load_keras_model
+from est_cert._keras._loading.runtimes import cause_of
 
 _NO_XLA = b"jit_compile=False"  # an entry's comment: Keras keeps this only for compiled models
 
@@ -26,7 +27,7 @@ def save_and_reopen(model: keras.Model, path: Path) -> keras.Model:
     try:
         model.save(path)
     except (NotImplementedError, TypeError) as error:
-        cause = " ".join(str(error).split())[:200]
+        cause = cause_of(error)
         raise ValueError(f"{refusal} has a part that Keras can't describe ({cause}).") from error
     reopened = load_keras_model(path, own_objects(model), shown_as=refusal)
     for layer, twin in zip_longest(*map(_filled_layers, (model, reopened))):

@@ -1,15 +1,11 @@
-"""What kind of scores a model gives: read from its graph where that shows it, else from them."""
-
-from typing import Literal, NoReturn
+"""What kind of scores a model gives, judged by them where its graph doesn't show it."""
 
 import numpy as np
 
 from est_cert._base.inputs import check_probabilities
 from est_cert._base.options import option
 from est_cert._base.rounding import sums_to_one
-
-# "sigmoid" is a single output, and "sigmoids" one for each class. Logits are "open".
-Head = Literal["softmax", "sigmoid", "sigmoids", "open"]
+from est_cert._keras._graph.logits import Head
 
 _NAME = "the model's output"
 _ENOUGH_VALUES = 24  # fewer logits could all lie from 0 to 1 by chance
@@ -24,19 +20,14 @@ def head_of_scores(scores: np.ndarray) -> Head:
     return "softmax" if sums_to_one(scores).all() else "sigmoids"
 
 
-def refuse_sigmoids(evidence: str) -> NoReturn:
-    raise ValueError(
-        f"{evidence}, as in a multi-label model. If it is one, set {option('multi_label', True)}, "
-        "and give each image a 0 or 1 for each label. The sampling methods can't take one."
-    )
-
-
 def checked_probabilities(scores: np.ndarray) -> np.ndarray:
     """A model's outputs as probabilities, or an error that says what they are instead."""
     if head_of_scores(scores) == "sigmoids":
-        refuse_sigmoids(
+        raise ValueError(
             "The model's outputs lie from 0 to 1 but don't sum to 1, so they look like "
-            f"{scores.shape[1]} separate sigmoids"
+            f"{scores.shape[1]} separate sigmoids, as in a multi-label model. If it is one, set "
+            f"{option('multi_label', True)}, and give each image a 0 or 1 for each label. The "
+            "sampling methods can't take one."
         )
     advice = f"If it gives logits, set {option('from_logits', True)}."
     return check_probabilities(scores, _NAME, logits_advice=advice)
