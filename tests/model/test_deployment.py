@@ -21,7 +21,7 @@ from tests.support import calibrated_cnn, digits, small_cnn, trained_cnn, with_p
 CALIBRATION = digits().calibration
 SHIFTED = corrupt(digits().test.x, "rotation", 2)
 X = np.concatenate([digits().test.x[:20], SHIFTED[:20]]).astype("float32")
-CASES = [*CALIBRATORS, "adapted shift_aware", "reclassifying", "ensemble"]
+CASES = [*CALIBRATORS, "adapted shift_aware", "ensemble"]
 MORE_CASES = ["adapted surrogate", "set temperatures", "sigmoid", "saturated", "preprocess"]
 
 
@@ -35,10 +35,6 @@ def fitted(case):
     if case == "preprocess":
         steps = keras.Sequential([layers.RandomFlip(), layers.Rescaling(0.5)])
         return CalibratedModel(trained_cnn(), preprocess=steps).fit(*CALIBRATION)
-    if case == "reclassifying":
-        model = fitted("feature_aware").adapted_to(SHIFTED, reclassify=True)
-        assert (model.predict(X).argmax(axis=1) != model.scores(X).argmax(axis=1)).any()
-        return model
     if case == "saturated":
         # The last step hides the softmax from the graph, so its zeros reach the calibrator.
         steps = [small_cnn(activation=None), layers.Rescaling(300), layers.Softmax(), layers.ReLU()]

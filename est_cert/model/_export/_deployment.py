@@ -1,9 +1,12 @@
 """The calibrated model as stock Keras."""
 
+import math
+
 import keras
 from keras import KerasTensor, layers, ops
 
 from est_cert._base.graph_outputs import GraphOutputs
+from est_cert._base.outputs import PROBABILITY_FLOOR
 from est_cert._base.pixel_statistics import statistics_with
 from est_cert._base.pixels import BYTE_RANGE, ValueRange
 from est_cert._keras._graph.layers import all_layers, with_xla_of
@@ -69,7 +72,8 @@ def _logits(scorer: Scorer, scores: KerasTensor) -> KerasTensor:
     """Two for a sigmoid, and each label's log-odds for a multi-label head."""
 
     def log(proba: KerasTensor) -> KerasTensor:
-        return ops.log(ops.maximum(proba, _SMALLEST_NORMAL))
+        is_zero = ops.cast(ops.less(proba, _SMALLEST_NORMAL), "float32")
+        return ops.log(ops.maximum(proba, is_zero)) + is_zero * math.log(PROBABILITY_FLOOR)
 
     if scorer.multi_label:
         return scores if scorer.gives_logits else log(scores) - log(1 - scores)
