@@ -29,7 +29,7 @@ _KEYS_OF_VERSION_1 = {
 _ADDED_IN_3: dict[str, Node] = {
     "conformal_sets": {"drawn_": None, "labelled_": None, "as_in_format_2_": True},
     "foreign_detector": {"adapted_": None, "moved_": None},
-    "calibrated_model": {"shift_signs": None},
+    "calibrated_model": {"class_shares": None},
     "runtime_model": {"takes_bytes": True},
 }
 

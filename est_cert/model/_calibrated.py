@@ -36,11 +36,11 @@ from est_cert.model._export import deployable_model, export_model
 from est_cert.model._fit_checks import check_fit
 from est_cert.model._fit_plan import Corruptions, as_list, calibrator_for, plan_shifts
 from est_cert.model._passes import score_for_fit, score_new
-from est_cert.model._shift_signs import ShiftSigns
+from est_cert.model._shift_signs import class_shares, widened
 from est_cert.model._user._model_inputs import for_fit, for_use
 
 _FITTED = (
-    *("calibrator", "conformal_sets", "foreign_detector", "shift_signs"),
+    *("calibrator", "conformal_sets", "foreign_detector", "class_shares"),
     *("image_shape", "pixel_range"),
 )
 
@@ -97,8 +97,8 @@ class CalibratedModel(Saved):
         The fitted calibrator, such as a `TemperatureScaling` with its ``temperature_``.
     conformal_sets_, foreign_detector_ : ConformalSets, ForeignDetector
         None where they can't be fitted; `predict_set` and `is_foreign` then say why.
-    shift_signs_ : object or None
-        What `estimate_accuracy` tells a shift by, if the calibrator has no test of its own.
+    class_shares_ : array or None
+        Of the fit's predictions, for `estimate_accuracy`. None if the method itself detects shift.
     image_shape_, pixel_range_ : tuple
         The shape of one image of the fit, and the extreme values of those images.
 
@@ -214,9 +214,8 @@ class CalibratedModel(Saved):
         )
         self.conformal_sets_ = fit_sets(scored, self.sets)
         self.foreign_detector_ = sample.fitted_detector(scored)
-        self.shift_signs_ = (
-            None if calibrator.detects_shift else ShiftSigns.of(calibrator, scored.clean)
-        )
+        shares = class_shares(calibrator, scored.clean)
+        self.class_shares_ = None if calibrator.detects_shift else shares
         self.image_shape_, self.pixel_range_ = scored.image_shape, scored.pixel_range
         return self
 
@@ -425,9 +424,9 @@ class CalibratedModel(Saved):
         """
         outputs, y = self._batch(x, y)
         estimate = self.calibrator_.estimate_accuracy(outputs, y=y)
-        if (signs := self.shift_signs_) is None or outputs.partial_labels(y) is not None:
+        if (shares := self.class_shares_) is None or outputs.partial_labels(y) is not None:
             return estimate
-        return signs.widened(estimate, self.calibrator_, outputs, self.foreign_detector_)
+        return widened(estimate, outputs, self.calibrator_, shares, self.foreign_detector_)
 
     def save(self, path: PathLike) -> None:
         """Write one file, which `est_cert.load` opens.
