@@ -126,6 +126,7 @@ def test_lora_and_int8_layers_are_run_saved_and_exported_as_they_predict(changes
     for layer in (inner.layers[2], inner.layers[-1]) if "lora" in changes else ():
         layer.enable_lora(2, lora_alpha=3)
         layer.lora_kernel_b.assign(rng.normal(0, 0.1, layer.lora_kernel_b.shape))
+    inner.layers[-1].bias.assign([1.0, 0.0, -1.0])
     if "int8" in changes:
         inner.layers[-1].quantize("int8")
     model = CalibratedModel(inner).fit(X, labels_for(inner))

@@ -4,6 +4,7 @@ import inspect
 import warnings
 import zipfile
 from collections.abc import Mapping
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -46,29 +47,30 @@ def _filled_layers(model: keras.Model) -> list[keras.Layer]:
 def _change(layer: keras.Layer | None, twin: keras.Layer | None) -> str | None:
     if layer is None or twin is None:
         return "other layers"
-    stored: list[dict[str, Any]] = [{}, {}]
-    for one, store in zip((layer, twin), stored):
-        one.save_own_variables(store)  # as the file has them, with any LoRA update merged in
-    if stored[0].keys() != stored[1].keys() or not all(
-        np.allclose(*(np.asarray(store[key], np.float32) for store in stored), 1e-5, equal_nan=True)
-        for key in stored[0]
-    ):
+    own, stored = _stored(layer), _stored(twin)
+    if len(own) != len(stored) or not all(map(partial(np.allclose, equal_nan=True), own, stored)):
         return f"other weights in {layer.name!r}"
     if type(layer) in own_objects(layer).values():
         arguments = inspect.signature(type(layer).__init__).parameters.values()
-        forgotten = {one.name for one in arguments if one.default is not one.empty}
-        forgotten -= layer.get_config().keys()
-        if forgotten and _settings(layer) != _settings(twin):
-            return f"other settings in {layer.name!r}, which lost {', '.join(sorted(forgotten))}"
+        lost = {one.name for one in arguments if one.default is not one.empty}
+        lost -= layer.get_config().keys()
+        added = vars(layer).keys() & vars(twin).keys() - vars(keras.Layer(name="stock")).keys()
+        if lost and _settings(layer, added) != _settings(twin, added):
+            return f"other settings in {layer.name!r}, which lost {', '.join(sorted(lost))}"
     return None
 
 
-def _settings(layer: keras.Layer) -> list[Any]:
-    """The numbers and words that a user's class has added to those of every layer."""
-    stock = {*vars(keras.Layer(name="any")), "name", "_inbound_nodes", "_build_shapes_dict"}
-    added = [value for name, value in sorted(vars(layer).items()) if name not in stock]
+def _stored(layer: keras.Layer) -> list[np.ndarray]:
+    """Its weights as the file has them, with any LoRA update merged in."""
+    store: dict[str, Any] = {}
+    layer.save_own_variables(store)
+    return [np.asarray(value).astype(np.float32) for value in store.values()]
+
+
+def _settings(layer: keras.Layer, names: set[str]) -> list[Any]:
+    values = keras.tree.flatten([vars(layer)[name] for name in sorted(names)])
     plain = int | float | str | np.ndarray | np.generic
-    return [np.asarray(one).tolist() for one in keras.tree.flatten(added) if isinstance(one, plain)]
+    return [np.asarray(value).tolist() for value in values if isinstance(value, plain)]
 
 
 def _write_entry(model: keras.Model, archive: zipfile.ZipFile, name: str) -> None:
