@@ -101,6 +101,9 @@ def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
 
     for given, taking in zip(by_name(source), by_name(target), strict=True):
         taking.assign(given.numpy())
+    for layer, twin in zip(all_layers(source), all_layers(target)):
+        if getattr(layer, "lora_enabled", False):
+            twin.lora_alpha = layer.lora_alpha  # Keras 3.13 forgets it while it builds
     finalize_weights(target)
 
 
