@@ -1,5 +1,6 @@
 """``est-cert calibrate``, for a model with its images, or for a file of scores."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -73,7 +74,8 @@ def _fit_to_model(
 
     job = UserJob.open(model, data, **reading)
     rows = np.random.default_rng(seed).permutation(len(job.images))
-    job.check_pixels(rows)
+    if job.check_pixels(rows):
+        warnings.filterwarnings("ignore", "Accuracy is")  # or the fit would say it again
     say_notes(job.images.notes)
     calibrated = CalibratedModel(
         job.model,
