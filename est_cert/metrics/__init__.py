@@ -12,6 +12,8 @@ from est_cert.metrics._abstention import (
     AbstentionThreshold,
     RiskCoverageCurve,
     abstention_threshold,
+    foreign_auroc,
+    foreign_false_positive_rate,
     risk_coverage_curve,
 )
 from est_cert.metrics._calibration_error import (
@@ -22,8 +24,6 @@ from est_cert.metrics._calibration_error import (
     maximum_calibration_error,
     smooth_calibration_error,
 )
-from est_cert.metrics._detection import foreign_auroc, foreign_false_positive_rate
-from est_cert.metrics._entropy import mutual_information, predictive_entropy
 from est_cert.metrics._reliability import ReliabilityCurve, reliability_curve
 from est_cert.metrics._sampling_noise import (
     Interval,
@@ -31,7 +31,12 @@ from est_cert.metrics._sampling_noise import (
     calibration_p_value,
     ece_noise_floor,
 )
-from est_cert.metrics._scores import brier_score, negative_log_likelihood
+from est_cert.metrics._scores import (
+    brier_score,
+    mutual_information,
+    negative_log_likelihood,
+    predictive_entropy,
+)
 from est_cert.metrics._summary import summarize, summarize_confidence, summarize_labels
 
 __all__ = [

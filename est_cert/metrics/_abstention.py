@@ -1,4 +1,4 @@
-"""Answering only when confident: what it gains, and where to draw the line."""
+"""Answering only when confident: the errors and the foreign images that a threshold keeps out."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_fraction
-from est_cert._base.events import checked_outcomes
+from est_cert._base.events import checked_confidence, checked_outcomes
 
 _CANDIDATE_COVERAGES = np.arange(1, 21) / 20
 
@@ -97,10 +97,8 @@ def abstention_threshold(
 
     Parameters
     ----------
-    correct : array of shape (N,)
-        Whether each prediction was right.
-    confidence : array of shape (N,)
-        The stated chance that it was, from 0 to 1.
+    correct, confidence : arrays of shape (N,)
+        As in `risk_coverage_curve`.
     max_error : float
         The highest acceptable error rate among the answered rows.
     level : float, default=0.95
@@ -130,3 +128,55 @@ def abstention_threshold(
             figures = (thresholds[i], coverage[i], errors[i] / answered[i], bound)
             return AbstentionThreshold(*map(float, figures))
     return AbstentionThreshold(math.inf, 0.0, math.nan, math.nan)
+
+
+def foreign_auroc(familiar: ArrayLike, foreign: ArrayLike) -> float:
+    """The chance that a familiar image gets more confidence than a foreign one. Ties count half.
+
+    Parameters
+    ----------
+    familiar, foreign : arrays of shapes (N,) and (M,)
+        The confidence on images like the training ones, and on images of no known class.
+
+    Returns
+    -------
+    float
+        The area under the ROC curve: 0.5 is chance, and 1 is perfect.
+
+    Examples
+    --------
+    >>> foreign_auroc([0.9, 0.6], [0.7, 0.1])
+    0.75
+    """
+    known = checked_confidence(familiar, "familiar")
+    unknown = np.sort(checked_confidence(foreign, "foreign"))
+    below = np.searchsorted(unknown, known, "left") + np.searchsorted(unknown, known, "right")
+    return float(below.mean() / (2 * len(unknown)))
+
+
+def foreign_false_positive_rate(
+    familiar: ArrayLike, foreign: ArrayLike, *, recall: float = 0.95
+) -> float:
+    """The share of foreign images that pass the threshold which keeps ``recall`` of the familiar.
+
+    Parameters
+    ----------
+    familiar, foreign : arrays of shapes (N,) and (M,)
+        The confidence on images like the training ones, and on images of no known class.
+    recall : float, default=0.95
+        The share of familiar images to keep.
+
+    Returns
+    -------
+    float
+        From 0 to 1. Lower is better.
+
+    Examples
+    --------
+    >>> foreign_false_positive_rate([0.9, 0.6], [0.7, 0.1])
+    0.5
+    """
+    descending = -np.sort(-checked_confidence(familiar, "familiar"))
+    kept = np.arange(1, len(descending) + 1) / len(descending)
+    threshold = descending[np.searchsorted(kept, check_fraction("recall", recall))]
+    return float(np.mean(checked_confidence(foreign, "foreign") >= threshold))

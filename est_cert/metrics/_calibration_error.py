@@ -65,16 +65,8 @@ def maximum_calibration_error(
 
     Parameters
     ----------
-    y_true : array of shape (N,) or (N, 1), or one-hot
-        Class indices or booleans.
-    y_proba : array of shape (N, K), (N, 1) or (N,)
-        Class probabilities. One column is the probability of one event.
-    n_bins : int, default=15
-        The number of confidence bins.
-    strategy : {"uniform", "quantile"}, default="uniform"
-        Bins of equal width, or of equal count.
-    sample_weight : array of shape (N,), optional
-        How many rows each row counts as.
+    y_true, y_proba, n_bins, strategy, sample_weight : arrays and options
+        As in `expected_calibration_error`.
 
     Returns
     -------
@@ -101,12 +93,8 @@ def adaptive_expected_calibration_error(
 
     Parameters
     ----------
-    y_true : array of shape (N,) or (N, 1), or one-hot
-        Class indices or booleans.
-    y_proba : array of shape (N, K), (N, 1) or (N,)
-        Class probabilities. One column is the probability of one event.
-    sample_weight : array of shape (N,), optional
-        How many rows each row counts as.
+    y_true, y_proba, sample_weight : arrays of N rows
+        As in `expected_calibration_error`.
 
     Returns
     -------
@@ -132,12 +120,8 @@ def adaptive_maximum_calibration_error(
 
     Parameters
     ----------
-    y_true : array of shape (N,) or (N, 1), or one-hot
-        Class indices or booleans.
-    y_proba : array of shape (N, K), (N, 1) or (N,)
-        Class probabilities. One column is the probability of one event.
-    sample_weight : array of shape (N,), optional
-        How many rows each row counts as.
+    y_true, y_proba, sample_weight : arrays of N rows
+        As in `expected_calibration_error`.
 
     Returns
     -------
@@ -164,12 +148,8 @@ def smooth_calibration_error(
 
     Parameters
     ----------
-    y_true : array of shape (N,) or (N, 1), or one-hot
-        Class indices or booleans.
-    y_proba : array of shape (N, K), (N, 1) or (N,)
-        Class probabilities. One column is the probability of one event.
-    sample_weight : array of shape (N,), optional
-        How many rows each row counts as.
+    y_true, y_proba, sample_weight : arrays of N rows
+        As in `expected_calibration_error`.
 
     Returns
     -------
@@ -202,16 +182,12 @@ def classwise_calibration_error(
 
     Parameters
     ----------
-    y_true : array of shape (N,) or (N, 1), or one-hot
-        Class indices or booleans.
-    y_proba : array of shape (N, K), (N, 1) or (N,)
-        Class probabilities. One column is read as a sigmoid output, which has two classes.
+    y_true, y_proba, sample_weight : arrays of N rows
+        As in `expected_calibration_error`, but one column is a sigmoid, which has two classes.
     n_bins : int, default=15
         The number of bins, of equal width.
     average : bool, default=True
         Give the mean. Otherwise give each class's error.
-    sample_weight : array of shape (N,), optional
-        How many rows each row counts as.
 
     Returns
     -------

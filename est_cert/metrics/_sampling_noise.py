@@ -55,10 +55,8 @@ def bootstrap_interval(
     ----------
     metric : callable
         Gets each resample's labels and probabilities, and returns a number.
-    y_true : array of shape (N,) or (N, 1), or one-hot
-        Class indices or booleans.
-    y_proba : array of shape (N, K), (N, 1) or (N,)
-        Class probabilities. One column is the probability of one event.
+    y_true, y_proba : arrays of N rows
+        As in `expected_calibration_error`.
     level : float, default=0.95
         How often it should hold the metric of all rows from this source.
     n_resamples : int, default=1000
@@ -116,12 +114,8 @@ def ece_noise_floor(
 
     Parameters
     ----------
-    y_proba : array of shape (N, K), (N, 1) or (N,)
-        Class probabilities. One column is the probability of one event.
-    n_bins : int, default=15
-        The number of confidence bins.
-    strategy : {"uniform", "quantile"}, default="uniform"
-        Bins of equal width, or of equal count.
+    y_proba, n_bins, strategy : array and options
+        As in `expected_calibration_error`.
     quantile : float or None, default=None
         From 0 to 1. None gives the mean.
     n_simulations : int, default=200
@@ -163,10 +157,8 @@ def calibration_p_value(y_true: ArrayLike, y_proba: ArrayLike, *, seed: int | No
 
     Parameters
     ----------
-    y_true : array of shape (N,) or (N, 1), or one-hot
-        Class indices or booleans.
-    y_proba : array of shape (N, K), (N, 1) or (N,)
-        Class probabilities. One column is the probability of one event.
+    y_true, y_proba : arrays of N rows
+        As in `expected_calibration_error`.
     seed : int or None, default=0
         For few or very sure rows the chance is simulated, and is then at least 0.001.
 

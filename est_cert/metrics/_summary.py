@@ -48,7 +48,7 @@ def summarize(
         "accuracy": float(np.average(correct, weights=weights)),
         "nll": nll_of(labels, proba, weights),
         "brier": brier_of(labels, proba, weights),
-        **calibration_errors(happened, confidence, n_bins, weights),
+        **_calibration_errors(happened, confidence, n_bins, weights),
     }
 
 
@@ -67,10 +67,8 @@ def summarize_confidence(
         Whether each prediction was right.
     confidence : array of shape (N,)
         The stated chance that it was, from 0 to 1.
-    n_bins : int, default=15
-        The number of uniform bins for ece.
-    sample_weight : array of shape (N,), optional
-        How many rows each row counts as.
+    n_bins, sample_weight : optional
+        As in `summarize`.
 
     Returns
     -------
@@ -86,7 +84,7 @@ def summarize_confidence(
     return {
         "accuracy": float(np.average(right, weights=weights)),
         "top_label_brier": brier_of(right, values, weights),
-        **calibration_errors(right, values, n_bins, weights),
+        **_calibration_errors(right, values, n_bins, weights),
     }
 
 
@@ -108,10 +106,8 @@ def summarize_labels(
         Each label's probability.
     average : bool, default=True
         Give the mean over the labels. Otherwise each figure is an array of shape (L,).
-    n_bins : int, default=15
-        The number of uniform bins for ece.
-    sample_weight : array of shape (N,), optional
-        How many rows each row counts as.
+    n_bins, sample_weight : optional
+        As in `summarize`.
 
     Returns
     -------
@@ -134,8 +130,8 @@ def summarize_labels(
     return {name: float(values.mean()) for name, values in figures.items()} if average else figures
 
 
-def calibration_errors(
-    happened: np.ndarray, confidence: np.ndarray, n_bins: int = 15, weights: Weights = None
+def _calibration_errors(
+    happened: np.ndarray, confidence: np.ndarray, n_bins: int, weights: Weights
 ) -> dict[str, float]:
     adaptive = curve_of(happened, confidence, weights, strategy="adaptive")
     return {

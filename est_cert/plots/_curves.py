@@ -104,10 +104,8 @@ def risk_coverage_plot(
     ----------
     curves : RiskCoverageCurve or dict
         One curve, or several by name. Coverages below 2% are not drawn.
-    ax : matplotlib.axes.Axes or None, default=None
-        Where to draw. None makes a new figure.
-    title : str or None, default=None
-        Shown above the plot.
+    ax, title : optional
+        As in `reliability_diagram`.
 
     Returns
     -------

@@ -29,6 +29,17 @@ def test_the_bound_holds_as_often_as_promised():
     assert np.mean(errors) > 0.13  # and it isn't bought by refusing nearly everything
 
 
+@pytest.mark.parametrize("levels", [[1.0], [0.5, 0.9, 1.0], np.linspace(0.999, 1, 999)])
+@pytest.mark.parametrize(("n_rows", "max_error"), [(15, 0.4), (70, 0.1), (700, 0.01)])
+def test_an_error_just_too_high_is_seldom_certified(levels, n_rows, max_error):
+    rng = np.random.default_rng(0)
+    draws = (
+        (rng.random(n_rows) > 1.01 * max_error, rng.choice(levels, n_rows)) for _ in range(100)
+    )
+    lines = [abstention_threshold(*rows, max_error=max_error) for rows in draws]
+    assert np.mean([line.coverage > 0 for line in lines]) <= 0.05
+
+
 def test_too_few_rows_certify_nothing():
     line = abstention_threshold([1] * 20, np.linspace(0.5, 1, 20), max_error=0.01)
     assert (line.threshold, line.coverage) == (np.inf, 0)

@@ -89,10 +89,15 @@ def test_against_tensorflow_probability():
     assert metrics.brier_score(y, proba) == pytest.approx(brier, abs=1e-5)
 
 
-def test_the_bins_intervals_are_wilsons():
-    curve = metrics.reliability_curve([1] * 7 + [0] * 3, [0.8] * 10, n_bins=1)
-    expected = stats.binomtest(7, 10).proportion_ci(method="wilson")
-    np.testing.assert_allclose(np.ravel(curve.accuracy_interval), expected)
+@pytest.mark.parametrize("n_rows", [1, 10, 300])
+def test_the_bins_intervals_are_exact_and_hold_for_a_sure_model(n_rows):
+    hits = np.arange(n_rows + 1)
+    curves = (metrics.reliability_curve(hits[1:] <= k, [0.8] * n_rows, n_bins=1) for k in hits)
+    low, high = np.hstack([curve.accuracy_interval for curve in curves])
+    np.testing.assert_allclose((low[1], high[1]), stats.binomtest(1, n_rows).proportion_ci())
+    truth = 1 - np.geomspace(1e-5, 0.5, 500)[:, None]
+    held = stats.binom.pmf(hits, n_rows, truth) * ((low <= truth) & (truth <= high))
+    assert held.sum(axis=1).min() >= 0.95
 
 
 def test_the_bootstrap_agrees_with_the_normal_interval():
