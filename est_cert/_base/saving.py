@@ -6,6 +6,7 @@ docs/files.md gives the format.
 import json
 import zipfile
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -31,7 +32,7 @@ class Saved:
     """
 
     key: ClassVar[str]
-    saved_fields: ClassVar[tuple[str, ...]]
+    saved_fields: ClassVar[tuple[str, ...]] = ()  # a dataclass needs none: it saves its fields
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -41,7 +42,8 @@ class Saved:
             _CLASSES[cls.key] = cls
 
     def _state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.saved_fields}
+        names = self.saved_fields or [field.name for field in fields(self)]  # type: ignore[arg-type]
+        return {name: getattr(self, name) for name in names}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Self:

@@ -22,7 +22,7 @@ _SKETCH_WIDTH = 128  # random axes, which keep distances well enough to find nea
 
 @dataclass(frozen=True, eq=False)
 class Familiar(Saved):
-    key, saved_fields = "foreign_detector.familiar", ("axes", "mean", "centres", "points")
+    key = "foreign_detector.familiar"
 
     axes: np.ndarray  # (D, A), scaled so that taking out the part along them whitens a row
     mean: np.ndarray  # (D,)

@@ -18,7 +18,7 @@ _SAME_IMAGE = 0.003
 class KnownRows(Saved):
     """Rows are known by their features, so a result still depends on its own row alone."""
 
-    key, saved_fields = "known_rows", ("marks", "labels", "reach")
+    key = "known_rows"
 
     marks: np.ndarray  # (M, 16): the network's features of each, along random axes
     labels: np.ndarray  # (M,)
