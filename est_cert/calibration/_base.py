@@ -1,32 +1,29 @@
-"""What every calibrator promises."""
+"""The calls that every calibrator takes. What each one supplies for them is in _hooks.py."""
 
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
-from sklearn.utils.validation import check_is_fitted
 
-from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.class_names import class_indices, column_names, in_class_order, names_in
-from est_cert._base.events import Weights, weights_of
-from est_cert._base.features import Features, sample_rows
-from est_cert._base.files import PathLike
+from est_cert._base.events import Weights
+from est_cert._base.features import Features
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.inputs import check_weights
 from est_cert._base.outputs import Outputs, Scores
-from est_cert._base.saving import is_registered, save
+from est_cert._base.saving import is_registered
 from est_cert._base.scored import ShiftKey
 from est_cert.calibration._accuracy import (
     AccuracyEstimate,
-    DoubtProfile,
     labelled_estimate,
     sampling_estimate,
 )
-from est_cert.calibration._declarations import Declarations, Shifted
+from est_cert.calibration._hooks import OPTIONAL_FIELDS, Hooks
+from est_cert.calibration._hooks import Shifted as Shifted
 from est_cert.calibration._zeros import Zeros
 from est_cert.metrics import summarize, summarize_confidence
 
@@ -34,12 +31,9 @@ if TYPE_CHECKING:
     from est_cert.calibration import ConformalSets
 
 MIN_BATCH = 10  # with fewer, one odd image would pass for a shift
-_PROFILE_ROWS = 5000
-# These have a default in the class, and are saved only by an instance that has its own.
-_OPTIONAL_FIELDS = ("keeps_class", "class_names_", "conformal_sets_", "zeros_", "profile_")
 
 
-class Calibrator(Declarations, ClassifierMixin, BaseEstimator):
+class Calibrator(Hooks, ClassifierMixin, BaseEstimator):
     """The calibrators' base: a scikit-learn classifier of scores, which treats each row alone.
 
     All take the same calls. Each declares what it supports, and is refused the rest by `require`.
@@ -91,7 +85,6 @@ class Calibrator(Declarations, ClassifierMixin, BaseEstimator):
     conformal_sets_: "ConformalSets | None" = None
     shift_score_: float | None = None
     shift_direction_: np.ndarray | None = None
-    profile_: DoubtProfile | None = None
 
     def __init__(self, *, from_logits: bool = False) -> None:
         self.from_logits = from_logits
@@ -148,7 +141,7 @@ class Calibrator(Declarations, ClassifierMixin, BaseEstimator):
             self.require("takes_weights")
             if not (kept := weights > 0).all():
                 outputs, labels, weights = outputs[kept], labels[kept], weights[kept]
-        for name in _OPTIONAL_FIELDS:
+        for name in OPTIONAL_FIELDS:
             self.__dict__.pop(name, None)
         self.class_names_ = names
         if not (outputs.are_logits or outputs.multi_label):
@@ -211,12 +204,8 @@ class Calibrator(Declarations, ClassifierMixin, BaseEstimator):
         -------
         array of shape (N,)
         """
-        outputs = (
-            self._read_new(scores, features)
-            if self.keeps_class
-            else self._read_rows(scores, features)
-        )
-        return self._classes(self._remapped(outputs)).copy()
+        read = self._read_new if self.keeps_class else self._read_rows
+        return self._classes(self._remapped(read(scores, features))).copy()
 
     def predict_confidence(self, scores: Scores, *, features: Features | None = None) -> np.ndarray:
         """The chance that each predicted class is right.
@@ -333,17 +322,6 @@ class Calibrator(Declarations, ClassifierMixin, BaseEstimator):
         labels = self._read_new(X).checked_labels(class_indices(y, self.class_names_))
         return accuracy_score(labels, self.predict(X), sample_weight=sample_weight)
 
-    def save(self, path: PathLike) -> None:
-        """Write one file, which `est_cert.load` opens without Keras.
-
-        Parameters
-        ----------
-        path : path
-            An old file there survives a failed write.
-        """
-        check_is_fitted(self, "n_classes_")
-        save(path, self)
-
     def to_graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
         """Restate this calibrator in stock ops. `CalibratedModel.to_keras` calls this.
 
@@ -360,19 +338,6 @@ class Calibrator(Declarations, ClassifierMixin, BaseEstimator):
             raise ValueError(f"{type(self).__name__} can't be exported: it is not est_cert's own.")
         return self._graph(self.zeros_.fill_graph(outputs) if self.zeros_ else outputs)
 
-    # The hooks. Their input is checked, and holds only what the subclass declares that it takes.
-
-    def _fit(
-        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
-    ) -> None:
-        raise NotImplementedError
-
-    def _adapted(
-        self, outputs: Outputs, labels: np.ndarray | None = None, reclassify: bool = False
-    ) -> Self:
-        """A copy for this batch. ``labels`` is -1 for the rows that have none."""
-        raise NotImplementedError
-
     def _estimate(self, outputs: Outputs, labels: np.ndarray | None) -> AccuracyEstimate:
         judge = self._adapted(outputs) if self.adapts else self
         # Means of rows, since the labels of a multi-label head may all go wrong together.
@@ -384,9 +349,6 @@ class Calibrator(Declarations, ClassifierMixin, BaseEstimator):
         correct = (judge.predict(outputs) == labels).reshape(len(labels), -1).mean(axis=1)
         return labelled_estimate(confidence, confidence[is_known], correct[is_known])
 
-    def _model_error(self, outputs: Outputs) -> float:
-        return self.profile_.error(outputs.doubt()) if self.profile_ else 0.0
-
     def _evaluate(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> dict[str, float]:
         top, confidence = self.predict(outputs), self.predict_confidence(outputs)
         if outputs.is_sigmoid:  # judged, as in summarize, on the probability of class 1
@@ -396,36 +358,3 @@ class Calibrator(Declarations, ClassifierMixin, BaseEstimator):
         figures = summarize(labels, self.predict_proba(outputs), sample_weight=weights)
         errors = summarize_confidence(*events, sample_weight=weights)
         return figures | {name: errors[name] for name in ("ece", "aece", "amce")}
-
-    def _top_k_confidence(self, outputs: Outputs) -> np.ndarray:
-        raise NotImplementedError
-
-    @classmethod
-    def _fields(cls) -> tuple[str, ...]:
-        return ("from_logits", "n_rows_", "n_classes_", "misfit_", *cls.saved_fields)
-
-    def _state(self) -> dict[str, Any]:
-        return super()._state() | {k: v for k, v in vars(self).items() if k in _OPTIONAL_FIELDS}
-
-    @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self:
-        restored = super()._from_state(state)
-        restored.__dict__.update({k: v for k, v in state.items() if k in _OPTIONAL_FIELDS})
-        return restored
-
-    def _fitted_on(self, outputs: Outputs, labels: np.ndarray, weights: Weights = None) -> Self:
-        self.n_rows_, self.n_classes_ = len(outputs), outputs.n_classes
-        self.misfit_ = self._misfit(outputs, labels, weights)
-        if not (self.detects_shift or outputs.multi_label):
-            rows = sample_rows(len(outputs), _PROFILE_ROWS)
-            self.profile_ = DoubtProfile.fit(outputs[rows].doubt(), weights_of(rows, weights))
-        return self
-
-    def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
-        def total(rows: slice) -> float:
-            block = self._remapped(outputs[rows])
-            gaps = (block.top == labels[rows]) - self._confidence(block)
-            return float(gaps.sum() if weights is None else gaps @ weights[rows])
-
-        totals = map_blocks(total, row_blocks(len(outputs), outputs.n_classes))
-        return sum(totals) / float(len(labels) if weights is None else weights.sum())

@@ -7,20 +7,19 @@ import numpy as np
 
 from est_cert._base.blocks import row_blocks
 from est_cert._base.events import Weights
-from est_cert._base.graph_outputs import GraphOutputs, Tensor
+from est_cert._base.graph_outputs import GraphOutputs
 from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs, log_softmax
 from est_cert.calibration._base import Shifted
-from est_cert.calibration._linear_map import Rows
-from est_cert.calibration._penalty_search import fit_by_cross_validation
-from est_cert.calibration._remapping import RemappingCalibrator
-from est_cert.calibration._temperature import fit_temperature
+from est_cert.calibration._linear_map import Rows, fit_by_cross_validation
+from est_cert.calibration._temperature import SoftmaxCalibrator, fit_temperature
 
 _LOWEST_TEMPERED = -60.0  # so that a masking logit of -1e30 can't swamp the others
 _MAX_DOUBLE_VALUES = 2**14  # a larger fit runs in float32
 
 
-class _LinearCalibrator(RemappingCalibrator):
+class _LinearCalibrator(SoftmaxCalibrator):
     saved_fields = ("coef_", "intercept_", "floor_")
+    keeps_class = False
     _mixes_classes: ClassVar[bool]
 
     def _fit(
@@ -58,23 +57,23 @@ class _LinearCalibrator(RemappingCalibrator):
         features = log_softmax(outputs.logits, dtype)
         return np.maximum(features, self.floor_, out=features)
 
-    def _logits(self, outputs: Outputs) -> np.ndarray:
+    def _remapped(self, outputs: Outputs) -> Outputs:
         features = self._features(outputs)
         mapped = features @ self.coef_.T if self._mixes_classes else features * self.coef_
-        return np.add(mapped, self.intercept_, out=mapped)
+        return Outputs(np.add(mapped, self.intercept_, out=mapped), True, outputs.given_shape)
 
-    def _logits_graph(self, outputs: GraphOutputs) -> Tensor:
+    def _remapped_graph(self, outputs: GraphOutputs) -> GraphOutputs:
         ops, coef = outputs.ops, outputs.constant(self.coef_.T)
         features = ops.maximum(outputs.log_proba(), self.floor_)
         if not self._mixes_classes:
-            return features * coef + outputs.constant(self.intercept_)
+            return outputs.with_logits(features * coef + outputs.constant(self.intercept_))
         # A layer keeps the matrix among the weights; as a constant it would be saved as text.
         dense = outputs.keras.layers.Dense(
             self.n_classes_, kernel_initializer="zeros", trainable=False, dtype="float32"
         )
         logits = dense(features)
         dense.set_weights([coef, outputs.constant(self.intercept_)])
-        return logits
+        return outputs.with_logits(logits)
 
 
 class VectorScaling(_LinearCalibrator):

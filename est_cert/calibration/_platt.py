@@ -6,17 +6,16 @@ import warnings
 import numpy as np
 
 from est_cert._base.events import Weights
-from est_cert._base.graph_outputs import GraphOutputs, Tensor
+from est_cert._base.graph_outputs import GraphOutputs
 from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs
 from est_cert.calibration._base import Shifted
-from est_cert.calibration._remapping import RemappingCalibrator
-from est_cert.calibration._temperature import fit_temperature, harmless_share
+from est_cert.calibration._temperature import SoftmaxCalibrator, fit_temperature, harmless_share
 
 _MAX_STEPS = 100
 _TOLERANCE = 1e-10  # in nats for each row
 
 
-class PlattScaling(RemappingCalibrator):
+class PlattScaling(SoftmaxCalibrator):
     """sigmoid(slope * logit + intercept), for a sigmoid or two classes. It may change the class.
 
     Unlike a temperature, it corrects a model that was trained on another class balance. From
@@ -41,20 +40,7 @@ class PlattScaling(RemappingCalibrator):
 
     key, titles = "platt", {"platt": "Platt"}
     saved_fields = ("slope_", "intercept_")
-
-    @classmethod
-    def suits(cls, outputs: Outputs) -> bool:
-        """Whether the head is one sigmoid, or has two classes.
-
-        Parameters
-        ----------
-        outputs : the result of `CalibratedModel.observe`
-
-        Returns
-        -------
-        bool
-        """
-        return super().suits(outputs) and outputs.n_classes == 2
+    keeps_class, _most_classes = False, 2
 
     def _fit(
         self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
@@ -73,16 +59,16 @@ class PlattScaling(RemappingCalibrator):
             self.slope_, self.intercept_ = 1 / fit_temperature(outputs, labels, weights), 0.0
         else:
             self.slope_, self.intercept_ = _fit_line(_log_odds(outputs), labels, weights)
-            share = harmless_share(outputs, labels, weights, self._logits)
+            share = harmless_share(outputs, labels, weights, lambda one: self._remapped(one).logits)
             self.slope_, self.intercept_ = 1 - share + share * self.slope_, share * self.intercept_
 
-    def _logits(self, outputs: Outputs) -> np.ndarray:
+    def _remapped(self, outputs: Outputs) -> Outputs:
         odds = self.slope_ * _log_odds(outputs) + self.intercept_
-        return np.stack([np.zeros_like(odds), odds], axis=1)
+        return Outputs(np.stack([np.zeros_like(odds), odds], axis=1), True, outputs.given_shape)
 
-    def _logits_graph(self, outputs: GraphOutputs) -> Tensor:
+    def _remapped_graph(self, outputs: GraphOutputs) -> GraphOutputs:
         odds = outputs.logits[:, 1:2] - outputs.logits[:, 0:1]
-        return outputs.two_logits(self.slope_ * odds + self.intercept_)
+        return outputs.with_logits(outputs.two_logits(self.slope_ * odds + self.intercept_))
 
 
 def _log_odds(outputs: Outputs) -> np.ndarray:

@@ -18,7 +18,23 @@ _MAX_GUARD_VALUES = 2**21
 _NEGLIGIBLE_HARM = 0.002
 
 
-class TemperatureScaling(Calibrator):
+class SoftmaxCalibrator(Calibrator):
+    """The result is the softmax of `_remapped`'s logits, at `_row_temperature`."""
+
+    def _confidence(self, outputs: Outputs) -> np.ndarray:
+        return 1 - outputs.doubt(self._row_temperature())
+
+    def _proba(self, outputs: Outputs) -> np.ndarray:
+        return outputs.proba(self._row_temperature())
+
+    def _confidence_graph(self, outputs: GraphOutputs) -> Tensor:
+        return outputs.top(outputs.proba(self._row_temperature()))
+
+    def _proba_graph(self, outputs: GraphOutputs, confidence: Tensor) -> Tensor:
+        return outputs.proba(self._row_temperature())
+
+
+class TemperatureScaling(SoftmaxCalibrator):
     """softmax(logits / T), with the one T that minimises NLL.
 
     From Guo et al., "On Calibration of Modern Neural Networks". Where that T would clearly
@@ -50,17 +66,8 @@ class TemperatureScaling(Calibrator):
     ) -> None:
         self.temperature_ = fit_temperature(outputs, labels, weights)
 
-    def _confidence(self, outputs: Outputs) -> np.ndarray:
-        return 1 - outputs.doubt(self.temperature_)
-
-    def _proba(self, outputs: Outputs) -> np.ndarray:
-        return outputs.proba(self.temperature_)
-
-    def _confidence_graph(self, outputs: GraphOutputs) -> Tensor:
-        return outputs.top(outputs.proba(self.temperature_))
-
-    def _proba_graph(self, outputs: GraphOutputs, confidence: Tensor) -> Tensor:
-        return outputs.proba(self.temperature_)
+    def _row_temperature(self) -> float:
+        return self.temperature_
 
 
 def fit_temperature(outputs: Outputs, labels: np.ndarray, weights: Weights = None) -> float:

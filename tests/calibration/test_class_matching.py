@@ -2,7 +2,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import softmax
 
-from est_cert.calibration._shift_aware._class_matching import matching_weights, mix_weights
+from est_cert.calibration._shift_aware._batch_reading import matching_weights, mix_weights
 from tests.support import SimulatedNetwork
 
 UNIFORM = np.full(4, 0.25)

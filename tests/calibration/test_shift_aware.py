@@ -93,6 +93,18 @@ def test_the_accuracy_interval_covers_the_truth():
     assert np.mean(misses) < 0.04
 
 
+@pytest.mark.parametrize("classes", [None, (0, 7), (0, 0, 0, 0, 0, 1, 1, 2, 3, 4)])
+def test_it_covers_a_new_mix_and_a_shift_that_the_fit_never_saw(classes):
+    network, covered = SimulatedNetwork(10, 2.8, seed=3), []
+    for strength in np.linspace(0.1, 1, 40):
+        y = network.labels(2000, classes)
+        logits = network.logits(y, strength)
+        for ours in (fitted(10)[0], fitted_on_fading_alone()):
+            estimate = ours.estimate_accuracy(logits)
+            covered.append(estimate.low <= np.mean(logits.argmax(1) == y) <= estimate.high)
+    assert np.mean(covered) >= 0.95
+
+
 @pytest.mark.parametrize("class_mix", ["same", [0.5, 0.5], [1, 1, -1], [0, 0, 0]])
 def test_a_bad_class_mix_is_explained(class_mix):
     with pytest.raises(ValueError, match="class_mix"):

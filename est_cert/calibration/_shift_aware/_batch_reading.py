@@ -1,13 +1,17 @@
-"""What an unlabelled batch shows about the way in which the network fails on it."""
+"""What an unlabelled batch shows about the way in which the network fails on it.
+
+If its predictions lean towards some classes, either errors have piled into those, and they deserve
+less confidence; or they have become frequent, and deserve more. Each reading gives class weights.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
+from scipy.special import logit
 
+from est_cert._base.features import TINY
 from est_cert._base.saving import Saved
-from est_cert.calibration._shift_aware._class_matching import TINY, matching_weights, mix_weights
 from est_cert.calibration._shift_aware._evidence import (
     N_SUMMARIES,
     CleanReference,
@@ -20,6 +24,9 @@ PLAIN, MATCHED, REMIXED = range(3)  # the columns of `BatchReading.class_weights
 _MOMENT_PRIOR_ROWS = 3
 # Where chance alone can move more of the predictions than this, their counts prove nothing.
 _MAX_CHANCE_PILE = 0.15
+ODDS_MARGIN = 1e-4  # log-odds stop here, where float32 still resolves them
+_STEPS = 20
+_PRIOR_ROWS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,40 +75,6 @@ class ExpectedBatch(Saved):
         )
 
 
-class RegimeFeatures(NamedTuple):
-    """What tells a piling of errors from a changed class mix. Saved gates rely on this order."""
-
-    # How far the images have moved, and how far the mean probabilities have
-    log_distance: float
-    log_deviation: float
-    distance_by_deviation: float
-    distance_squared: float
-    deviation_squared: float
-    chance_deviation: float
-    surplus_unevenness: float
-    matching_cost: float
-    # Of the over-predicted classes. One that swallows errors has a raised logit and unsure rows.
-    surplus_drift: float
-    surplus_drift_per_distance: float
-    surplus_range: float
-    surplus_peak: float
-    surplus_entropy: float
-    # The mean residuals of a row's standard deviation, top logit and entropy
-    mean_range: float
-    mean_peak: float
-    mean_entropy: float
-    # The changes in the log-variance and the skew of each class's logit
-    mean_spread: float
-    spread_unevenness: float
-    surplus_spread: float
-    mean_skew: float
-    skew_unevenness: float
-    surplus_skew: float
-    # Those weighted by mass, so that a few classes among a thousand still show
-    spread_by_mass: float
-    skew_by_mass: float
-
-
 @dataclass(frozen=True, eq=False)
 class BatchReading:
     shift_score: float  # z-score of a change in the images
@@ -111,7 +84,7 @@ class BatchReading:
     accuracy_hint: float  # the clean accuracy, less twice the share of predictions that piled up
     class_weights: np.ndarray  # (K, 3)
     class_features: np.ndarray  # (K, F): what the batch says about predictions of each class
-    regime_features: RegimeFeatures
+    regime_features: np.ndarray  # what tells piled errors from a new mix; saved gates fix the order
 
 
 def read_batch(rows: Rows, reference: CleanReference, expected: ExpectedBatch) -> BatchReading:
@@ -141,31 +114,21 @@ def read_batch(rows: Rows, reference: CleanReference, expected: ExpectedBatch) -
     matching_cost = target @ np.log(matched) - np.log(proba @ matched).mean()
     log_distance = math.log(distance)
     log_deviation = math.log(max(deviation - noise, 0) + 0.003) / 2
-    deviation_from_clean = observed - clean_mean
-    regime_features = RegimeFeatures(
-        log_distance=log_distance,
-        log_deviation=log_deviation,
-        distance_by_deviation=log_distance * log_deviation,
-        distance_squared=log_distance**2,
-        deviation_squared=log_deviation**2,
-        chance_deviation=math.sqrt(noise),
-        surplus_unevenness=math.log(surplus.std() + 0.05),
-        matching_cost=math.log(max(matching_cost, 0) + 0.003),
-        surplus_drift=direction @ drift,
-        surplus_drift_per_distance=direction @ drift / distance,
-        **dict(
-            zip(("surplus_range", "surplus_peak", "surplus_entropy"), direction @ class_summaries)
-        ),
-        **dict(zip(("mean_range", "mean_peak", "mean_entropy"), mean_summaries)),
-        mean_spread=spread.mean(),
-        spread_unevenness=math.log(spread.std() + 0.02),
-        surplus_spread=direction @ spread,
-        mean_skew=skew.mean(),
-        skew_unevenness=math.log(skew.std() + 0.02),
-        surplus_skew=direction @ skew,
-        spread_by_mass=deviation_from_clean @ spread,
-        skew_by_mass=deviation_from_clean @ skew,
-    )
+    regime_features = [
+        # How far the images have moved, and how far the mean probabilities have
+        [log_distance, log_deviation, log_distance * log_deviation],
+        [log_distance**2, log_deviation**2, math.sqrt(noise)],
+        [math.log(surplus.std() + 0.05), math.log(max(matching_cost, 0) + 0.003)],
+        # Of the over-predicted classes: one that swallows errors has a high logit and unsure rows
+        [direction @ drift, direction @ drift / distance, *direction @ class_summaries],
+        # The mean residuals of a row's standard deviation, top logit and entropy
+        mean_summaries,
+        # The changes in the log-variance and the skew of each class's logit
+        [spread.mean(), math.log(spread.std() + 0.02), direction @ spread],
+        [skew.mean(), math.log(skew.std() + 0.02), direction @ skew],
+        # Those weighted by mass, so that a few classes among a thousand still show
+        np.array([spread, skew]) @ (observed - clean_mean),
+    ]
     class_features = [drift, class_summaries - mean_summaries, spread - spread.mean(), skew]
     return BatchReading(
         shift_score=shift_score,
@@ -175,7 +138,7 @@ def read_batch(rows: Rows, reference: CleanReference, expected: ExpectedBatch) -
         accuracy_hint=expected.accuracy - 2 * _pile(rows.top, expected, chance),
         class_weights=expected.prior_weights[:, None] * weights,
         class_features=np.column_stack(class_features),
-        regime_features=regime_features,
+        regime_features=np.hstack(regime_features),
     )
 
 
@@ -204,3 +167,48 @@ def _pile(top: np.ndarray, expected: ExpectedBatch, chance: float) -> float:
     moved = np.abs(np.bincount(top, minlength=len(shares)) / len(top) - shares).sum() / 2
     by_chance = np.sqrt(np.abs(shares * (1 - shares)) * chance / (2 * math.pi)).sum()
     return float(max(moved - min(by_chance, _MAX_CHANCE_PILE), 0))
+
+
+def matching_weights(
+    proba: np.ndarray, target: np.ndarray, row_shares: np.ndarray | None = None
+) -> np.ndarray:
+    """The weights under which the mean probabilities equal ``target``, by Sinkhorn's iteration.
+
+    This is related to Lu et al., "Characterizing Out-of-Distribution Error via Optimal Transport".
+    """
+    weights = np.ones(len(target), proba.dtype)
+    for _ in range(_STEPS):
+        mass = _mass(proba, weights, row_shares)
+        weights = _rescaled(target / np.maximum(mass, TINY), proba.dtype)
+    return weights
+
+
+def mix_weights(proba: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """The weights of the likeliest new class mix, by expectation-maximisation.
+
+    From Saerens et al., "Adjusting the Outputs of a Classifier to New a Priori Probabilities".
+    """
+    weights = np.ones(len(expected), proba.dtype)
+    for _ in range(_STEPS):
+        ratios = weights * _mass(proba, weights, None) / expected
+        weights = _rescaled(ratios + _PRIOR_ROWS / len(proba), proba.dtype)
+    return weights
+
+
+def _mass(proba: np.ndarray, weights: np.ndarray, row_shares: np.ndarray | None) -> np.ndarray:
+    """Each class's mean probability after reweighting, per unit of its own weight."""
+    return ((1 / len(proba) if row_shares is None else row_shares) / (proba @ weights)) @ proba
+
+
+def _rescaled(weights: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return np.maximum(weights / weights.max(), TINY).astype(dtype)
+
+
+def reweighted_confidence(proba: np.ndarray, top: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The probability of the original prediction, under each column of ``weights``."""
+    own = proba[np.arange(len(top)), top, None]
+    return np.minimum(own * weights[top] / (proba @ weights.astype(proba.dtype)), 1)
+
+
+def log_odds(probability: np.ndarray) -> np.ndarray:
+    return logit(np.clip(probability, ODDS_MARGIN, 1 - ODDS_MARGIN))

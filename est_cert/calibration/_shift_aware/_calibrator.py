@@ -1,6 +1,7 @@
 """Calibration that reads an unlabelled batch to see how the network is failing on it."""
 
 import copy
+import math
 from typing import Self
 
 import numpy as np
@@ -12,20 +13,17 @@ from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.inputs import as_numbers
 from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Needs
-from est_cert.calibration._accuracy import AccuracyEstimate, sampling_estimate
+from est_cert.calibration._accuracy import USABLE_WIDTH, AccuracyEstimate, sampling_estimate
 from est_cert.calibration._base import MIN_BATCH, Calibrator, Shifted
-from est_cert.calibration._shift_aware._batch_reading import ExpectedBatch, read_batch
-from est_cert.calibration._shift_aware._class_matching import reweighted_confidence
-from est_cert.calibration._shift_aware._evidence import CleanReference
-from est_cert.calibration._shift_aware._experts import (
-    Adaptation,
-    Experts,
-    interval_factor,
-    shift_weight,
+from est_cert.calibration._shift_aware._batch_reading import (
+    ExpectedBatch,
+    read_batch,
+    reweighted_confidence,
 )
+from est_cert.calibration._shift_aware._evidence import CleanReference
+from est_cert.calibration._shift_aware._experts import Adaptation, Experts, shift_weight
 from est_cert.calibration._shift_aware._image_temperature import ImageTemperature
-from est_cert.calibration._shift_aware._regime_gate import REGIMES
-from est_cert.calibration._shift_aware._simulated_batches import simulate
+from est_cert.calibration._shift_aware._simulated_batches import REGIMES, simulate
 from est_cert.calibration._temperature import fit_temperature
 
 # From every family, so that the fit sees many ways for a network to fail. Rotation is left out:
@@ -43,9 +41,9 @@ class ShiftAwareCalibration(Calibrator):
     If they have, it takes confidence from the classes into which errors have piled, as far as a
     changed mix can't explain the pile. docs/degraded.md gives the method and its limits.
 
-    Fit on several families of corruption, each from mild to severe. The interval of
-    `estimate_accuracy` then allows for the errors made on families that were left out. A batch of a
-    hundred rows helps; under ten can't show a shift, and get plain temperature scaling.
+    Fit on several families of corruption, each from mild to severe. Under shift, the interval of
+    `estimate_accuracy` is at least 20 points either way, until it is given some labels. A batch of
+    a hundred rows helps; under ten can't show a shift, and get plain temperature scaling.
 
     Parameters
     ----------
@@ -107,19 +105,20 @@ class ShiftAwareCalibration(Calibrator):
     def _fit(
         self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
     ) -> None:
+        corrupted = list(shifted.values())
         frequencies = self._stated_frequencies(labels, outputs.n_classes)
         self.temperature_ = fit_temperature(outputs, labels)
         self.reference_ = CleanReference.fit(outputs.logits, labels, self.temperature_)
         rows = self.reference_.describe(outputs.logits)
         self.expected_ = ExpectedBatch.fit(rows, labels, frequencies)
         # The simulated batches are drawn from these rows, so a stated mix doesn't apply to them.
-        trials = simulate(shifted, labels, self.reference_, ExpectedBatch.fit(rows, labels))
+        trials = simulate(corrupted, labels, self.reference_, ExpectedBatch.fit(rows, labels))
         self.experts_ = Experts.fit(trials, len(labels))
-        self.interval_factor_ = interval_factor(trials, len(labels), self._mix_is_known)
+        self.interval_factor_: float | None = None  # only files of formats 1 and 2 have one
         self.image_temperature_: ImageTemperature | None = None
         if outputs.pixel_statistics is not None:
             self.image_temperature_ = ImageTemperature.fit(
-                self.temperature_, outputs, labels, shifted.values()
+                self.temperature_, outputs, labels, corrupted
             )
         self.adaptation_: Adaptation | None = None
         self.shift_score_: float | None = None
@@ -149,9 +148,17 @@ class ShiftAwareCalibration(Calibrator):
         adaptation = self._adapted(outputs).adaptation_
         assert adaptation is not None
         opinions = self._opinions(outputs, adaptation)
-        model_error = self.interval_factor_ * adaptation.error_scale(opinions)
+        means = opinions.mean(axis=0)
+        deviations = means - adaptation.shares @ means
         if len(opinions) < MIN_BATCH:
             model_error = 1.0
+        elif self.interval_factor_ is not None:
+            spread = math.sqrt(adaptation.shares @ deviations**2)
+            model_error = self.interval_factor_ * (0.05 * adaptation.distance + spread)
+        elif adaptation.shares[0] < 1:  # any expert may be right, or all wrong under a new shift
+            model_error = math.hypot(USABLE_WIDTH, np.abs(deviations).max())
+        else:
+            model_error = self._model_error(outputs)
         misfit = self.misfit_ * float(adaptation.shares[0])  # the clean regime's say
         return sampling_estimate(opinions @ adaptation.shares, self.n_rows_, misfit, model_error)
 

@@ -12,12 +12,21 @@ from scipy.special import expit
 
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.saving import Saved
-from est_cert.calibration._accuracy import Z_95
 from est_cert.calibration._base import MIN_BATCH
-from est_cert.calibration._shift_aware._batch_reading import MATCHED, PLAIN, REMIXED, BatchReading
-from est_cert.calibration._shift_aware._class_matching import ODDS_MARGIN, log_odds
-from est_cert.calibration._shift_aware._regime_gate import REGIME_PRIOR, REGIMES, STABLE, RegimeGate
-from est_cert.calibration._shift_aware._simulated_batches import Trial
+from est_cert.calibration._shift_aware._batch_reading import (
+    MATCHED,
+    ODDS_MARGIN,
+    PLAIN,
+    REMIXED,
+    BatchReading,
+    log_odds,
+)
+from est_cert.calibration._shift_aware._simulated_batches import (
+    REGIMES,
+    STABLE,
+    RegimeGate,
+    Trial,
+)
 
 # Below the first z-score a batch counts as clean, and above the second as wholly shifted.
 _CLEAN_SCORE, _SHIFTED_SCORE = 3.0, 5.5
@@ -59,13 +68,6 @@ class Adaptation(Saved):
         opinions = ops.concatenate([views[PLAIN], experts], axis=-1)
         return outputs.row_sum(opinions * constant(self.shares))
 
-    def error_scale(self, opinions: np.ndarray) -> float:
-        """Grows with the shift, and with the experts' disagreement about the accuracy."""
-        means = opinions.mean(axis=0)
-        return 0.05 * self.distance + float(
-            np.sqrt(self.shares @ (means - self.shares @ means) ** 2)
-        )
-
 
 @dataclass(frozen=True, eq=False)
 class Experts(Saved):
@@ -93,7 +95,7 @@ class Experts(Saved):
             regimes = np.eye(len(REGIMES))[STABLE]
         else:
             weight = shift_weight(reading.shift_score)
-            regimes = self.gate.weigh(np.array(reading.regime_features))
+            regimes = self.gate.weigh(reading.regime_features)
         if len(top) < MIN_BATCH:
             weight = 0.0
         view_terms = _view_terms(reading)
@@ -161,24 +163,3 @@ def _fit_expert(trials: Sequence[Trial], regime: int, n_images: int) -> np.ndarr
         if reach < 1e-4:
             break
     return coefficients
-
-
-def interval_factor(trials: Sequence[Trial], n_images: int, mix_is_known: bool) -> float:
-    """What multiple of `Adaptation.error_scale` covers 95% of the accuracy estimates' errors.
-
-    Each family of corruptions is judged by experts that never saw it.
-    """
-    ratios, weights = [], []
-    for family in dict.fromkeys(trial.family for trial in trials):
-        experts = Experts.fit([t for t in trials if t.family != family] or trials, n_images)
-        for trial in trials:
-            if trial.family != family or (mix_is_known and trial.regime != STABLE):
-                continue
-            adaptation = experts.adapt(trial.reading, trial.top, trial.views, mix_is_known)
-            opinions = adaptation.opinions(trial.top, trial.views)
-            confidence = opinions @ adaptation.shares
-            chance = Z_95**2 * np.mean(confidence * (1 - confidence)) / len(confidence)
-            excess = np.sqrt(max((confidence.mean() - trial.correct.mean()) ** 2 - chance, 0))
-            ratios.append(excess / adaptation.error_scale(opinions))
-            weights.append(REGIME_PRIOR[trial.regime])
-    return float(np.quantile(ratios, 0.95, weights=np.array(weights), method="inverted_cdf"))

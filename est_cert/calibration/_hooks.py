@@ -1,21 +1,31 @@
-"""What a calibrator declares that it takes, and the checks that hold its input to that."""
+"""What a calibrator declares and supplies, and the checks that hold its input to that."""
 
 from collections.abc import Mapping
 from importlib import import_module
 from numbers import Real
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
+import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.class_names import in_class_order
-from est_cert._base.features import Features, require_widths
+from est_cert._base.events import Weights, weights_of
+from est_cert._base.features import Features, require_widths, sample_rows
+from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import SavedEstimator
 from est_cert._base.scored import Needs, ShiftKey
-from est_cert.calibration._rows import RowHooks
+from est_cert.calibration._accuracy import DoubtProfile
 from est_cert.calibration._zeros import Zeros
 
 Shifted = dict[ShiftKey, Outputs]
+CONFIDENCE_MARGIN = 1e-12  # how far a confidence stays from 0 and 1
+CHANCE_MARGIN = 1e-5  # how far, as a share of 1/K, a row's top entry stays above 1/K
+_FLOAT32_MARGIN = 1e-7
+_PROFILE_ROWS = 5000
+# These have a default in the class, and are saved only by an instance that has its own.
+OPTIONAL_FIELDS = ("keeps_class", "class_names_", "conformal_sets_", "zeros_", "profile_")
 _ABILITIES = {
     "adapts": "adapt to a batch",
     "detects_shift": "tell whether a batch has shifted",
@@ -28,7 +38,7 @@ _ABILITIES = {
 }
 
 
-class Declarations(RowHooks, SavedEstimator):
+class Hooks(SavedEstimator):
     """`Calibrator` describes the attributes."""
 
     titles: ClassVar[dict[str, str]]
@@ -40,7 +50,9 @@ class Declarations(RowHooks, SavedEstimator):
     gives_top_k: ClassVar[bool] = False
     keeps_class: bool = True
     _multi_label: ClassVar[bool] = False
+    _most_classes: ClassVar[float] = np.inf
     n_classes_: int
+    profile_: DoubtProfile | None = None
     class_names_: list[str] | None = None
     zeros_: Zeros | None = None
     from_logits: bool
@@ -77,7 +89,7 @@ class Declarations(RowHooks, SavedEstimator):
         -------
         bool
         """
-        return outputs.multi_label == cls._multi_label
+        return outputs.multi_label == cls._multi_label and outputs.n_classes <= cls._most_classes
 
     def require(self, *abilities: str) -> None:
         """Raise a ValueError, which names the methods that could, unless it has these abilities.
@@ -164,3 +176,113 @@ class Declarations(RowHooks, SavedEstimator):
                     f"{clean.given_shape}. They must be outputs on the same images, row for row."
                 )
         return sets
+
+    # The hooks. Their input is checked, and holds only what the subclass declares that it takes.
+    # Give `_confidence` and `_confidence_graph`, and the probabilities follow from those.
+
+    def _fit(
+        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
+    ) -> None:
+        raise NotImplementedError
+
+    def _adapted(
+        self, outputs: Outputs, labels: np.ndarray | None = None, reclassify: bool = False
+    ) -> Self:
+        """A copy for this batch. ``labels`` is -1 for the rows that have none."""
+        raise NotImplementedError
+
+    def _graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
+        outputs = self._remapped_graph(outputs)
+        limits = (_FLOAT32_MARGIN, 1 - _FLOAT32_MARGIN)
+        confidence = outputs.ops.clip(self._confidence_graph(outputs), *limits)
+        return self._proba_graph(outputs, confidence), confidence
+
+    def _remapped(self, outputs: Outputs) -> Outputs:
+        """The outputs whose top class is the prediction. The hooks below get these."""
+        return outputs
+
+    def _remapped_graph(self, outputs: GraphOutputs) -> GraphOutputs:
+        return outputs
+
+    def _classes(self, outputs: Outputs) -> np.ndarray:
+        return outputs.top
+
+    def _confidence(self, outputs: Outputs) -> np.ndarray:
+        raise NotImplementedError
+
+    def _bounded_confidence(self, outputs: Outputs) -> np.ndarray:
+        return np.clip(self._confidence(outputs), CONFIDENCE_MARGIN, 1 - CONFIDENCE_MARGIN)
+
+    def _beliefs(self, outputs: Outputs) -> np.ndarray:
+        """(N, K): each class's chance. Unlike in `predict_proba`, any class may lead."""
+        proba, top_entries = self._proba(outputs), (np.arange(len(outputs)), outputs.top)
+        confidence = self._bounded_confidence(outputs)
+        proba[top_entries] = 0
+        proba *= ((1 - confidence) / np.maximum(proba.sum(axis=1), 1e-300))[:, None]
+        proba[top_entries] = confidence
+        return proba
+
+    def _row_temperature(self) -> float:
+        """The temperature of the rows that `predict_proba` mixes."""
+        return 1.0
+
+    def _proba(self, outputs: Outputs) -> np.ndarray:
+        proba, chance = outputs.proba(self._row_temperature()), 1 / outputs.n_classes
+        top_entries = (np.arange(len(proba)), outputs.top)
+        current = proba[top_entries]
+        wanted = np.maximum(self._bounded_confidence(outputs), chance * (1 + CHANCE_MARGIN))
+        lowering = wanted < current
+        anchor = np.where(lowering, chance, 1.0)
+        kept = (wanted - anchor) / (current - anchor)
+        proba *= kept[:, None]
+        proba += (lowering * (1 - kept) * chance)[:, None]
+        proba[top_entries] = wanted
+        return proba
+
+    def _confidence_graph(self, outputs: GraphOutputs) -> Tensor:
+        raise ValueError(f"{type(self).__name__} can't be exported: it has no graph.")
+
+    def _proba_graph(self, outputs: GraphOutputs, confidence: Tensor) -> Tensor:
+        ops, chance = outputs.ops, 1 / outputs.n_classes
+        proba = outputs.proba(self._row_temperature())
+        current, wanted = outputs.top(proba), ops.maximum(confidence, chance * (1 + CHANCE_MARGIN))
+        # A share of the way to the uniform row, or to the one-hot row; the other share is 0.
+        down = ops.relu(current - wanted) / ops.maximum(current - chance, _FLOAT32_MARGIN)
+        up = ops.relu(wanted - current) / ops.maximum(1 - current, _FLOAT32_MARGIN)
+        return down * chance + (1 - down - up) * proba + up * outputs.is_top
+
+    def _model_error(self, outputs: Outputs) -> float:
+        return self.profile_.error(outputs.doubt()) if self.profile_ else 0.0
+
+    def _top_k_confidence(self, outputs: Outputs) -> np.ndarray:
+        raise NotImplementedError
+
+    @classmethod
+    def _fields(cls) -> tuple[str, ...]:
+        return ("from_logits", "n_rows_", "n_classes_", "misfit_", *cls.saved_fields)
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {k: v for k, v in vars(self).items() if k in OPTIONAL_FIELDS}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        restored = super()._from_state(state)
+        restored.__dict__.update({k: v for k, v in state.items() if k in OPTIONAL_FIELDS})
+        return restored
+
+    def _fitted_on(self, outputs: Outputs, labels: np.ndarray, weights: Weights = None) -> Self:
+        self.n_rows_, self.n_classes_ = len(outputs), outputs.n_classes
+        self.misfit_ = self._misfit(outputs, labels, weights)
+        if not outputs.multi_label:
+            rows = sample_rows(len(outputs), _PROFILE_ROWS)
+            self.profile_ = DoubtProfile.fit(outputs[rows].doubt(), weights_of(rows, weights))
+        return self
+
+    def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
+        def total(rows: slice) -> float:
+            block = self._remapped(outputs[rows])
+            gaps = (block.top == labels[rows]) - self._confidence(block)
+            return float(gaps.sum() if weights is None else gaps @ weights[rows])
+
+        totals = map_blocks(total, row_blocks(len(outputs), outputs.n_classes))
+        return sum(totals) / float(len(labels) if weights is None else weights.sum())
