@@ -8,7 +8,7 @@ import numpy as np
 from est_cert._base.archives import read_npy
 from est_cert._base.arguments import check_count
 from est_cert._base.files import PathLike
-from est_cert.data._images import open_images
+from est_cert.data._images._open import open_images
 from est_cert.data._named import Labelled
 
 _N_SEVERITIES = 5

@@ -14,7 +14,7 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from est_cert._base.choices import RESIZINGS
 from est_cert._base.pixels import ImageShape
-from est_cert.data._resizing import PILLOW_FILTERS, resized
+from est_cert.data._images._resizing import PILLOW_FILTERS, resized
 
 Decoder = Callable[[bytes, int], np.ndarray]
 

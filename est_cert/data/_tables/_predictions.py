@@ -11,10 +11,10 @@ from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_label_columns
 from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
-from est_cert.data._label_files import labelled_rows, read_class_names
-from est_cert.data._prediction_files import Contents, read_contents
-from est_cert.data._scores import FEW_ROWS, checked_scores, join_labels, scores_in
-from est_cert.data._tables import Column, naming
+from est_cert.data._tables._contents import Contents, read_contents
+from est_cert.data._tables._labels import labelled_rows, read_class_names
+from est_cert.data._tables._scores import FEW_ROWS, checked_scores, join_labels, scores_in
+from est_cert.data._tables._text import Column, naming
 from est_cert.metrics import summarize, summarize_confidence, summarize_labels
 
 

@@ -15,16 +15,16 @@ from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_labels, check_logits, check_probabilities
 from est_cert._base.options import option
 from est_cert._base.outputs import logits_advice
-from est_cert.data._images import open_images
-from est_cert.data._label_files import (
+from est_cert.data._images._open import open_images
+from est_cert.data._tables._contents import SCORE_WORD, Contents, label_array, read_contents
+from est_cert.data._tables._labels import (
     labelled_rows,
     of_files,
     read_class_names,
     read_labels,
     read_marks,
 )
-from est_cert.data._prediction_files import SCORE_WORD, Contents, label_array, read_contents
-from est_cert.data._tables import Column, naming, role_of
+from est_cert.data._tables._text import Column, naming, role_of
 
 FEW_ROWS = 10
 

@@ -23,7 +23,7 @@ from est_cert._base.class_names import (
 from est_cert._base.files import PathLike
 from est_cert._base.options import option
 from est_cert._base.progress import one_line, say
-from est_cert.data._tables import Column, naming, read_table, read_text, role_of
+from est_cert.data._tables._text import Column, naming, read_table, read_text, role_of
 
 _TAG = re.compile(r"""\s*(?:"((?:[^"]|"")*)"|'([^']*)'|([^;|,]*[^;|,\s]))""")
 

@@ -5,7 +5,7 @@ import numpy as np
 from est_cert._base.class_names import is_text, number_classes
 from est_cert._base.inputs import check_label_columns, check_labels
 from est_cert._base.options import option
-from est_cert.data._image_set import ImageSet
+from est_cert.data._images._set import ImageSet
 
 _FLOAT_ERROR = 1e-3  # of a level of 255. A 16-bit count is 4e-3.
 _ARRAY_NAMES = (

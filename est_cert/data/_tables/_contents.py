@@ -14,7 +14,7 @@ from est_cert._base.class_names import find, listed
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_labels
 from est_cert._base.options import option
-from est_cert.data._tables import Column, read_table, role_of
+from est_cert.data._tables._text import Column, read_table, role_of
 
 _WORD = r"(?:logits?|prob(?:s|a|ability)?|scores?|(?:y_)?pred|class|out(?:put)?|p)"
 SCORE_WORD = re.compile(rf"^{_WORD}[\W_]+|[\W_]+{_WORD}$", re.IGNORECASE)

@@ -15,11 +15,11 @@ from est_cert._base.choices import RESIZINGS
 from est_cert._base.class_names import composed, listed, number_classes
 from est_cert._base.files import PathLike
 from est_cert._base.options import option
-from est_cert.data._image_arrays import from_arrays
-from est_cert.data._image_files import SUFFIXES, header_of
-from est_cert.data._image_set import ImageSet
-from est_cert.data._label_files import labelled_rows, read_class_names, read_labels, read_marks
-from est_cert.data._tables import Column, naming
+from est_cert.data._images._arrays import from_arrays
+from est_cert.data._images._files import SUFFIXES, header_of
+from est_cert.data._images._set import ImageSet
+from est_cert.data._tables._labels import labelled_rows, read_class_names, read_labels, read_marks
+from est_cert.data._tables._text import Column, naming
 
 # What file managers, network drives and editors leave in folders, beside hidden files.
 _JUNK = re.compile(

@@ -10,7 +10,7 @@ import numpy as np
 from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.class_names import outputs_of
 from est_cert._base.pixels import ImageShape
-from est_cert.data._image_files import Decoder, fit_pixels, read_image
+from est_cert.data._images._files import Decoder, fit_pixels, read_image
 
 _CHECKED_AT_ONCE = 64
 

@@ -1,0 +1,1 @@
+"""Users' images: finding, decoding and resizing them."""

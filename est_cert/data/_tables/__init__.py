@@ -1,0 +1,1 @@
+"""Users' tables: of predictions, of labels and of class names."""
