@@ -2,12 +2,15 @@
 
 from est_cert.data._images._open import open_images
 from est_cert.data._images._set import ImageSet
-from est_cert.data._named import DATASETS, Labelled, load_dataset
+from est_cert.data._named import DATASETS, Labelled, Splits, load_dataset, load_splits
 from est_cert.data._published import read_published_corruption
-from est_cert.data._splits import Splits, load_splits
 from est_cert.data._tables._labels import read_some_labels
-from est_cert.data._tables._predictions import Predictions, read_predictions
-from est_cert.data._tables._scores import SavedScores, read_scores
+from est_cert.data._tables._predictions import (
+    Predictions,
+    SavedScores,
+    read_predictions,
+    read_scores,
+)
 
 __all__ = [
     "DATASETS",

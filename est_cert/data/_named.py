@@ -1,21 +1,57 @@
-"""Data sets by name: from the folder EST_CERT_DATA, from the cache, or downloaded."""
+"""Data sets by name: from the folder EST_CERT_DATA, from the cache, or from their makers."""
 
+import gzip
+import hashlib
+import http.client
+import io
 import os
+import tarfile
+import urllib.request
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from est_cert._base.archives import read_npz
-from est_cert._base.arguments import check_choice
+from est_cert._base.arguments import check_choice, check_count
 from est_cert._base.files import atomic_path
-from est_cert.data._download import DOWNLOADS, Arrays
 
 DATASETS = ("mnist", "fashion_mnist", "cifar10", "digits", "svhn", "notmnist", "cinic10")
 """The names that `load_dataset` and `load_splits` take."""
 
 _FULL_SIZES = {"mnist": 70_000, "fashion_mnist": 70_000, "cifar10": 60_000, "svhn": 26_032}
+_MAX_DEFAULT_CALIBRATION = 5000
+Arrays = dict[str, np.ndarray]
+
+# MNIST's own site no longer serves its files; this is the Common Visual Data Foundation's mirror.
+_MNIST_URL = "https://storage.googleapis.com/cvdf-datasets/mnist/"
+_FASHION_URL = (
+    "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
+)
+_CIFAR_URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
+_SVHN_URL = "http://ufldl.stanford.edu/housenumbers/test_32x32.mat"
+_IDX_FILES = {
+    "x_train": "train-images-idx3-ubyte.gz",
+    "y_train": "train-labels-idx1-ubyte.gz",
+    "x_test": "t10k-images-idx3-ubyte.gz",
+    "y_test": "t10k-labels-idx1-ubyte.gz",
+}
+_MNIST_MD5 = (
+    "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+    "d53e105ee54ea40749a09fcbcd1e9432",
+    "9fb629c4189551a2d022fa330f9573f3",
+    "ec29112dd5afa0611ce80d1b7f02629c",
+)
+_FASHION_MD5 = (
+    "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+    "25c81989df183df01b3e8a0aad5dffbe",
+    "bef4ecab320f06d8554ea6380940ec79",
+    "bb300cfdad3c16e7a12a480ee83cd310",
+)
 
 
 class Labelled(NamedTuple):
@@ -135,3 +171,154 @@ def _joined(files: list[Arrays], split: str) -> Labelled | None:
             f"got {x.dtype} of shape {x.shape} and {len(y)} labels."
         )
     return Labelled(x.reshape(*x.shape[:3], -1), y.astype(np.int64))
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Three disjoint parts of one data set.
+
+    Attributes
+    ----------
+    train, calibration, test : Labelled
+        Each a pair ``(x, y)``.
+    num_classes : int
+        The highest label, plus one.
+    held_out_rows : array of int
+        Each calibration image's row in the data set's own test part, and then each test image's. It
+        is negative for an image from the training part.
+    """
+
+    train: Labelled
+    calibration: Labelled
+    test: Labelled
+    num_classes: int
+    held_out_rows: np.ndarray
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The number of images in "train", "calibration" and "test"."""
+        return {name: len(getattr(self, name).y) for name in ("train", "calibration", "test")}
+
+
+def load_splits(
+    name: str,
+    *,
+    train_size: int | None = None,
+    calibration_size: int | None = None,
+    test_size: int | None = None,
+    seed: int = 0,
+) -> Splits:
+    """Split a named data set.
+
+    Its own training part and its own test part are each shuffled, and laid end to end. Training
+    rows come from the front, test rows from the back, and calibration rows from just before
+    those. So the test split stays inside the official one whenever it fits there.
+
+    Parameters
+    ----------
+    name : str
+        One of `DATASETS`.
+    train_size : int or None, default=None
+        None means all that remains.
+    calibration_size : int or None, default=None
+        None means a fifth of the images, at most 5,000.
+    test_size : int or None, default=None
+        None means the official test part, or a quarter of a set that has only one part.
+    seed : int, default=0
+        For the shuffles.
+
+    Returns
+    -------
+    Splits
+
+    Examples
+    --------
+    >>> load_splits("digits").sizes
+    {'train': 989, 'calibration': 359, 'test': 449}
+    """
+    own_train, own_test = load_dataset(name)
+    n_train, n_test = len(own_train.y), len(own_test.y)
+    total = n_train + n_test
+    if test_size is None:
+        test_size = n_test if n_train and n_test else total // 4
+    if calibration_size is None:
+        calibration_size = min(total // 5, _MAX_DEFAULT_CALIBRATION)
+    held_out = check_count("test_size", test_size) + check_count(
+        "calibration_size", calibration_size
+    )
+    if train_size is None:
+        train_size = max(1, total - held_out)
+    if check_count("train_size", train_size) + held_out > total:
+        raise ValueError(
+            f"{name} has {total:,} images, too few for {train_size:,} train, "
+            f"{calibration_size:,} calibration and {test_size:,} test."
+        )
+    rng = np.random.default_rng(check_count("seed", seed, minimum=0))
+    order = np.concatenate([rng.permutation(n_train), n_train + rng.permutation(n_test)])
+    everything = Labelled(*(np.concatenate(pair) for pair in zip(own_train, own_test)))
+    return Splits(
+        train=everything.take(order[:train_size]),
+        calibration=everything.take(order[-held_out:-test_size]),
+        test=everything.take(order[-test_size:]),
+        num_classes=int(everything.y.max()) + 1,
+        held_out_rows=order[-held_out:] - n_train,
+    )
+
+
+def fetch(url: str, md5: str) -> bytes:
+    try:
+        with urllib.request.urlopen(url, timeout=60) as response:
+            content: bytes = response.read()
+    except http.client.HTTPException as error:
+        raise OSError(f"The download of {url} was cut short ({error!r}). Try again.") from error
+    except OSError as error:
+        raise OSError(
+            f"Can't download {url} ({error}). Without a network, set EST_CERT_DATA to a folder "
+            "that holds the data set, or use the built-in 'digits'."
+        ) from error
+    if hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
+        raise OSError(f"The download of {url} doesn't match its published checksum. Try again.")
+    return content
+
+
+def _idx_set(base_url: str, checksums: tuple[str, ...]) -> Arrays:
+    arrays = {}
+    for (key, file_name), md5 in zip(_IDX_FILES.items(), checksums):
+        content = gzip.decompress(fetch(base_url + file_name, md5))
+        n_axes = content[3]
+        shape = np.frombuffer(content, ">u4", n_axes, offset=4)
+        arrays[key] = np.frombuffer(content, np.uint8, offset=4 + 4 * n_axes).reshape(shape)
+    return arrays
+
+
+def _cifar10() -> Arrays:
+    content = fetch(_CIFAR_URL, "c32a1d4ab5d03f1284b67883e8d87530")
+    with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+        files = {
+            member.name: stream.read()
+            for member in archive
+            if (stream := archive.extractfile(member))
+        }
+    arrays = {}
+    for split, marker in (("train", "data_batch"), ("test", "test_batch")):
+        joined = b"".join(files[name] for name in sorted(files) if marker in name)
+        records = np.frombuffer(joined, np.uint8).reshape(-1, 1 + 3 * 32 * 32)
+        arrays[f"x_{split}"] = records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1).copy()
+        arrays[f"y_{split}"] = records[:, 0]
+    return arrays
+
+
+def _svhn() -> Arrays:
+    from scipy.io import loadmat
+
+    content = loadmat(io.BytesIO(fetch(_SVHN_URL, "eb5a983be6a315427106f1b164d9cef3")))
+    # The file labels the digit 0 as 10.
+    return {"x_test": content["X"].transpose(3, 0, 1, 2).copy(), "y_test": content["y"][:, 0] % 10}
+
+
+DOWNLOADS: dict[str, Callable[[], Arrays]] = {
+    "mnist": partial(_idx_set, _MNIST_URL, _MNIST_MD5),
+    "fashion_mnist": partial(_idx_set, _FASHION_URL, _FASHION_MD5),
+    "cifar10": _cifar10,
+    "svhn": _svhn,
+}

@@ -1,20 +1,20 @@
-"""One image file, decoded into the pixels that a model takes."""
+"""One image file, decoded and resized to the pixels of Keras's loaders, without TensorFlow."""
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from est_cert._base.choices import RESIZINGS
 from est_cert._base.pixels import ImageShape
-from est_cert.data._images._resizing import PILLOW_FILTERS, resized
 
 Decoder = Callable[[bytes, int], np.ndarray]
 
@@ -23,16 +23,16 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 SUFFIXES = frozenset(
     (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 )
-_EXIF_ORIENTATION = 0x0112
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _SAME_COLOUR = 8  # levels of 255
 _WARNING_FILTERS = threading.Lock()  # they are process-wide, and images are read in threads
+PILLOW_FILTERS = {"antialiased": Image.Resampling.BILINEAR, "nearest": Image.Resampling.NEAREST}
+_CUBIC_STEPS = 1024  # TensorFlow looks its cubic weights up in a table of this size
 
 
 @contextmanager
 def _open_image(path: Path) -> Iterator[Image.Image]:
     """Open the header. Whatever goes wrong inside the block becomes one line naming the file."""
-    too_large = f"{path} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels."
     try:
         with _WARNING_FILTERS, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -42,7 +42,7 @@ def _open_image(path: Path) -> Iterator[Image.Image]:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError as error:
-        raise ValueError(too_large) from error
+        raise ValueError(f"{path} is over the limit of {MAX_IMAGE_PIXELS:,} pixels.") from error
     except Image.UnidentifiedImageError as error:
         raise ValueError(f"{path} is damaged or not an image.") from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
@@ -61,7 +61,7 @@ def read_image(
     """The pixels, and what had to be done to them."""
     with _open_image(path) as image:
         # A PNG's own getexif would decode it, to look behind its pixels.
-        orientation = Image.Image.getexif(image).get(_EXIF_ORIENTATION, 1)
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
         changes = ["turned upright by their EXIF data"] * (orientation != 1)
         changes += _conversion(_is_grey(image), shape)
         suits_decoder = image.format in ("JPEG", "MPO", "PNG") and image.mode != "CMYK"
@@ -144,16 +144,21 @@ def _deep_pixels(image: Image.Image, path: Path, changes: list[str]) -> np.ndarr
         if bgr is None:
             raise ValueError("it is damaged or truncated")
         values = bgr[..., [2, 1, 0, 3][: bgr.shape[2]]]
-    darkest, brightest = float(values.min()), float(values.max())
     whites = (1, 255, 65535) if values.dtype.kind == "f" else (255, 65535)
-    for white in whites if _bits(image) > 16 or image.mode == "F" else (65535,):
-        if darkest >= -0.001 * white and brightest <= 1.001 * white:
-            changes += [f"read as values from 0 to {white}"]
-            return (values.clip(0, white) / (white / 255)).astype(np.float32)
-    raise ValueError(
-        f"its pixels run from {darkest:.4g} to {brightest:.4g}, so their scale is unknown. "
-        "Save it with 8 or 16 bits, unsigned"
-    )
+    is_container = _bits(image) > 16 or image.mode == "F"
+    if not (white := white_of(values, whites if is_container else [65535])):
+        raise ValueError(
+            f"its pixels run from {values.min():.4g} to {values.max():.4g}, so their scale is "
+            "unknown. Save it with 8 or 16 bits, unsigned"
+        )
+    changes += [f"read as values from 0 to {white}"]
+    return (values.clip(0, white) / (white / 255)).astype(np.float32)
+
+
+def white_of(values: np.ndarray, whites: Sequence[int]) -> int | None:
+    """The first of these scales that the values fit."""
+    darkest, brightest = float(values.min()), float(values.max())
+    return next((w for w in whites if darkest >= -0.001 * w and brightest <= 1.001 * w), None)
 
 
 def _turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -162,3 +167,62 @@ def _turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
         pixels = pixels.swapaxes(0, 1)
     flipped = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}.get(orientation, ())
     return np.ascontiguousarray(np.flip(pixels, flipped))
+
+
+def resized(pixels: np.ndarray, shape: ImageShape, how: str) -> np.ndarray:
+    """To float32, unless the size is right already, or the filter is Pillow's."""
+    height, width = shape[:2]
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    if how in PILLOW_FILTERS:  # which take floats only one channel at a time
+        is_rgb = pixels.dtype == np.uint8 and pixels.shape[2] == 3
+        channels: Any = map(Image.fromarray, [pixels] if is_rgb else np.moveaxis(pixels, 2, 0))
+        return np.dstack([one.resize((width, height), PILLOW_FILTERS[how]) for one in channels])
+    if how == "bicubic":
+        return _cubic_rows(_cubic_rows(pixels, height).swapaxes(0, 1), width).swapaxes(0, 1)
+    if how == "pad":
+        return _padded(pixels, height, width)
+    return _bilinear(_cropped(pixels, height, width) if how == "crop" else pixels, height, width)
+
+
+def _centres(n_old: int, n_new: int) -> np.ndarray:
+    """Where each new row lies among the old. In float32, which decides TensorFlow's ties."""
+    return (np.arange(n_new, dtype=np.float32) + 0.5) * np.float32(n_old / n_new) - 0.5
+
+
+def _bilinear(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    if len(pixels) > 2 * height:  # most rows of a photo aren't needed, so don't convert them
+        above, share = np.divmod(_centres(len(pixels), height), 1)
+        upper, lower = (pixels[above.astype(int) + step] for step in (0, 1))
+        pixels = upper + share[:, None, None] * np.subtract(lower, upper, dtype=np.float32)
+    return np.atleast_3d(cv2.resize(pixels.astype(np.float32, copy=False), (width, height)))
+
+
+def _cubic_rows(pixels: np.ndarray, n_rows: int) -> np.ndarray:
+    """Keys's kernel with a = -0.5. OpenCV's has a = -0.75, and Pillow's antialiases."""
+    above, share = np.divmod(_centres(len(pixels), n_rows), 1)
+    steps = np.arange(-1, 3)[:, None]
+    rows = above.astype(int) + steps
+    x = np.abs(steps - np.rint(share * _CUBIC_STEPS) / _CUBIC_STEPS)
+    weights = np.where(x < 1, (1.5 * x - 2.5) * x**2 + 1, ((-0.5 * x + 2.5) * x - 4) * x + 2)
+    weights *= (rows >= 0) & (rows < len(pixels))
+    weights = (weights / weights.sum(axis=0)).astype(np.float32)
+    return np.einsum("th,thwc->hwc", weights, pixels.take(rows, axis=0, mode="clip"))
+
+
+def _cropped(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    n_rows, n_columns = pixels.shape[:2]
+    kept_rows = min(n_rows, max(1, n_columns * height // width))
+    kept_columns = min(n_columns, max(1, n_rows * width // height))
+    top, left = (n_rows - kept_rows) // 2, (n_columns - kept_columns) // 2
+    return pixels[top : top + kept_rows, left : left + kept_columns]
+
+
+def _padded(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    own, wanted = np.array([pixels.shape[:2], (height, width)], np.float32)  # as TensorFlow rounds
+    size = own / (own / wanted).max()
+    n_rows, n_columns = np.maximum(size, 1).astype(int).tolist()
+    top, left = np.maximum((wanted - size) / 2, 0).astype(int)
+    canvas = np.zeros((height, width, pixels.shape[2]), np.float32)
+    canvas[top : top + n_rows, left : left + n_columns] = _bilinear(pixels, n_rows, n_columns)
+    return canvas

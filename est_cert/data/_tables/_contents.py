@@ -1,5 +1,6 @@
 """Which columns or arrays of a file are the labels and the scores. docs/files.md has the rules."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,16 +9,19 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from est_cert._base.archives import read_npy, read_npz
-from est_cert._base.class_names import find, listed
+from est_cert._base.class_names import find, folded, listed
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_labels
 from est_cert._base.options import option
-from est_cert.data._tables._text import Column, read_table, role_of
+from est_cert.data._images._open import open_images
+from est_cert.data._tables._labels import of_files, read_class_names, read_labels, read_marks
+from est_cert.data._tables._text import Column, naming, read_table, role_of
 
 _WORD = r"(?:logits?|prob(?:s|a|ability)?|scores?|(?:y_)?pred|class|out(?:put)?|p)"
-SCORE_WORD = re.compile(rf"^{_WORD}[\W_]+|[\W_]+{_WORD}$", re.IGNORECASE)
+_SCORE_WORD = re.compile(rf"^{_WORD}[\W_]+|[\W_]+{_WORD}$", re.IGNORECASE)
 _LOGITS = re.compile(r"(test_?)?logits(_?test)?", re.IGNORECASE)
 _SCORES = re.compile(r"(y_?)?(prob(s|a|ability|abilities)?|scores?|logit)", re.IGNORECASE)
 _MOST_ROUNDING = 0.05  # of a row's sum
@@ -25,11 +29,13 @@ _MOST_ROUNDING = 0.05  # of a row's sum
 
 @dataclass
 class Contents:
-    """What was found in a file, before the labels are matched to the scores."""
+    """What the user said of a file and what was found in it, before labels meet scores."""
 
-    roles: dict[str, Column]  # of "label", "predicted", "confidence", "correct" and "file"
-    scores: np.ndarray | None
     from_logits: bool
+    class_names: list[str] | None
+    notes: list[str] = field(default_factory=list)
+    roles: dict[str, Column] = field(default_factory=dict)  # by the names of `role_of`
+    scores: np.ndarray | None = None
     columns: list[Column] = field(default_factory=list)  # of the scores, if they are a table's
     are_vouched_for: bool = True  # by the user, their sum or their headers' form
     multi_label: bool = False
@@ -37,44 +43,58 @@ class Contents:
 
 def read_contents(
     path: PathLike,
+    labelled: bool,
     from_logits: bool,
+    labels: PathLike | None,
     label_column: str | None,
     score_columns: Sequence[str] | None,
-    holds_labels: bool,
-    notes: list[str],
+    class_names: PathLike | Sequence[str] | None,
 ) -> Contents:
+    found = Contents(from_logits, None if class_names is None else read_class_names(class_names))
     wanted = [score_columns] if isinstance(score_columns, str) else list(score_columns or ())
-    if (suffix := Path(path).suffix.lower()) == ".npz":
-        return _from_arrays(read_npz(path), from_logits, label_column, wanted, notes)
-    if suffix != ".npy":
-        columns = read_table(path, notes)
-    elif (array := read_npy(path)).dtype.names:
-        columns = [Column(name, array[name]) for name in array.dtype.names or ()]
-    elif array.ndim == 2 and array.size and (holds_labels or wanted):
-        columns = [Column(f"#{i + 1}", cells) for i, cells in enumerate(array.T)]
-    else:
-        return Contents({}, array, from_logits)
-    roles = {"label": _named(columns, label_column)[0]} if label_column else {}
+    holds_labels, columns = labelled and not labels, []
+    with naming(path):
+        if (suffix := Path(path).suffix.lower()) == ".npz":
+            _take_arrays(found, read_npz(path), label_column, wanted)
+        elif suffix != ".npy":
+            columns = read_table(path, found.notes)
+        elif (array := read_npy(path)).dtype.names:
+            columns = [Column(name, array[name]) for name in array.dtype.names or ()]
+        elif array.ndim == 2 and array.size and (holds_labels or wanted):
+            columns = [Column(f"#{i + 1}", cells) for i, cells in enumerate(array.T)]
+        else:
+            found.scores = array
+        if columns:
+            _take_columns(found, columns, label_column, wanted, holds_labels)
+        if labels:
+            _join_labels(found, Path(labels))
+    return found
+
+
+def _take_columns(
+    found: Contents, columns: list[Column], label: str | None, wanted: list[str], holds_labels: bool
+) -> None:
+    roles = found.roles = {"label": _named(columns, label)[0]} if label else {}
     chosen = dict.fromkeys(column for name in wanted for column in _named(columns, name))
     rest = _assign_roles([c for c in columns if c not in chosen], roles, holds_labels)
     if not holds_labels and {"label", "confidence"} <= roles.keys():
         roles.setdefault("predicted", roles.pop("label"))
-    scores, are_vouched_for = [c for c in chosen if c not in roles.values()], True
-    if not scores:
-        scores, are_vouched_for = _find_scores(rest, roles, from_logits)
+    if not (scores := [column for column in chosen if column not in roles.values()]):
+        scores, found.are_vouched_for = _find_scores(rest, roles, found.from_logits)
     # For a multi-label head, est-cert predict writes its own answers under "labels".
     is_ours = re.match("file,labels,p_", ",".join(column.name for column in columns[:3]))
-    if multi_label := bool(is_ours and _sum_errors(scores).max() > _MOST_ROUNDING):
+    if is_ours and _sum_errors(scores).max() > _MOST_ROUNDING:
+        found.multi_label = True
         del roles["label"]
     taken = [f"{column.name!r} as the {role}" for role, column in roles.items()]
-    kind = "logits" if from_logits else "probabilities"
+    kind = "logits" if found.from_logits else "probabilities"
     taken += [f"{listed(scores)} as {kind}"] * bool(scores)
-    notes.append(f"Took {'; '.join(taken).replace('the predicted', 'the predicted class')}.")
+    found.notes.append(f"Took {'; '.join(taken).replace('the predicted', 'the predicted class')}.")
     used = {*scores, *roles.values()}
     if ignored := [column for column in columns if column not in used]:
-        notes.append(f"Ignored the column(s) {listed(ignored)}.")
-    values = np.stack([column.checked_numbers() for column in scores], axis=1) if scores else None
-    return Contents(roles, values, from_logits, scores, are_vouched_for, multi_label)
+        found.notes.append(f"Ignored the column(s) {listed(ignored)}.")
+    if scores:
+        found.columns, found.scores = scores, np.stack([c.checked_numbers() for c in scores], 1)
 
 
 def _named(columns: list[Column], wanted: str) -> list[Column]:
@@ -150,7 +170,7 @@ def _forms(columns: list[Column]) -> list[list[Column]]:
     groups = defaultdict(list)
     for column in columns:
         name = column.name.casefold()
-        if form := SCORE_WORD.search(name) or re.match(rf"({_WORD}|[a-z]?)_?(?=\d+$)", name):
+        if form := _SCORE_WORD.search(name) or re.match(rf"({_WORD}|[a-z]?)_?(?=\d+$)", name):
             groups[form[0]].append(column)
     lone = [[column] for column in columns if _SCORES.fullmatch(column.name)]
     return [group for group in groups.values() if len(group) > 1] or lone
@@ -166,7 +186,7 @@ def _sum_to_one(columns: list[Column]) -> bool:
     return len(columns) > 1 and bool(np.mean(_sum_errors(columns) <= _MOST_ROUNDING) >= 0.5)
 
 
-def label_array(name: str, array: np.ndarray) -> Column:
+def _as_column(name: str, array: np.ndarray) -> Column:
     """One-hot rows become numbers. A multi-label head's stay rows of 0 and 1."""
     if not array.size:
         raise ValueError(f"{name!r} has no rows.")
@@ -176,13 +196,7 @@ def label_array(name: str, array: np.ndarray) -> Column:
     return Column(name, check_labels(array, array.shape, repr(name)) if is_one_hot else array)
 
 
-def _from_arrays(
-    arrays: dict[str, np.ndarray],
-    from_logits: bool,
-    label: str | None,
-    wanted: list[str],
-    notes: list[str],
-) -> Contents:
+def _take_arrays(found: Contents, arrays: dict, label: str | None, wanted: list[str]) -> None:
     if unknown := [key for key in filter(None, [label, *wanted]) if key not in arrays]:
         raise ValueError(f"there is no array {unknown[0]!r}, only {listed(arrays)}.")
     logits, proba = ([*filter(kind.fullmatch, arrays)] for kind in (_LOGITS, _SCORES))
@@ -190,14 +204,56 @@ def _from_arrays(
     keys = wanted or logits or proba or [k for k in vague if (arrays[k] % 1).any()]
     if len(keys := keys or [*arrays][: len(arrays) == 1]) > 1:
         raise ValueError(f"{listed(keys)} could be the scores. Set {option('score_columns')}.")
-    roles = {"label": label_array(label, arrays[label])} if label else {}
-    others = [
-        k
-        for k in arrays.keys() - {label, *keys}
-        if role_of(k) == "label" or arrays[k].shape[1:] in ((), (1,))
-    ]
-    _assign_roles([label_array(k, arrays[k]) for k in sorted(others) if role_of(k)], roles, False)
-    notes.append(f"Took the array(s) {listed([*roles.values(), *keys])}.")
-    return Contents(
-        roles, arrays[keys[0]] if keys else None, from_logits or bool({*keys} & {*logits})
-    )
+    roles = found.roles = {"label": _as_column(label, arrays[label])} if label else {}
+    others = [k for k in sorted(arrays.keys() - {label, *keys}) if role_of(k)]
+    others = [k for k in others if role_of(k) == "label" or arrays[k].shape[1:] in ((), (1,))]
+    _assign_roles([_as_column(k, arrays[k]) for k in others], roles, False)
+    found.notes.append(f"Took the array(s) {listed([*roles.values(), *keys])}.")
+    if keys:
+        found.scores, found.from_logits = arrays[keys[0]], found.from_logits or keys[0] in logits
+
+
+def _join_labels(found: Contents, source: Path) -> None:
+    """Add labels that lie elsewhere: an array's by row, and others by the files' names."""
+    names, notes = found.class_names, found.notes
+    notes.append(f"Took the true labels from {source}.")
+    if (suffix := source.suffix.lower()) in (".npy", ".npz"):
+        arrays = read_npz(source) if suffix == ".npz" else {"y": read_npy(source)}
+        if len(keys := [key for key in arrays if role_of(key) == "label"]) != 1:
+            raise ValueError(f"{source} must hold one array of labels, named y or labels.")
+        found.roles["label"] = _as_column(source.name, arrays[keys[0]])
+        return
+    if not (files := found.roles.get("file")):
+        raise ValueError(f"it needs a column 'file', to be matched with {source}.")
+    rows, is_numbered = files.texts(), are_numbers(headers := classes_in(found.columns, []))
+    if source.is_dir():
+        paths = open_images(source, skip_unreadable=True).names
+        labels = of_files(rows, pd.Series([p.split("/")[0] for p in paths], paths), source, notes)
+    elif found.multi_label:
+        labels = read_marks(source, rows, names if is_numbered else headers, notes)
+    else:
+        labels = read_labels(source, rows, names, notes)
+        if labels.dtype == "category" and found.columns and is_numbered and not names:
+            labels = labels.cat.codes  # one-hot columns are in the model's order
+    files.require(pd.Index(rows).isin(labels.index), f"a file that {source} lists")
+    found.roles["label"] = Column(source.name, labels.loc[rows].to_numpy(), files.lines)
+
+
+def are_numbers(names: list[str]) -> bool:
+    """Whether they only count the columns, from 0 or from 1."""
+    return any({*names} == {str(k + first) for k in range(len(names))} for first in (0, 1))
+
+
+def classes_in(columns: list[Column], known: list[str]) -> list[str]:
+    """The class that each header names: with or without what all share, whichever is ``known``."""
+    whole = [column.name for column in columns if column.has_header]
+    if len(whole) < max(2, len(columns)):
+        return []
+    shared = [os.path.commonprefix([name[::step] for name in whole]) for step in (1, -1)]  # noqa: RUF071
+    start, end = (len(re.sub(r"[^\W_]*$", "", part)) for part in shared)
+    forms = [[name[start : len(name) - end] for name in whole], whole]
+    if all(map(_SCORE_WORD.search, whole)) and not whole[0].endswith((")", "]")):
+        forms.insert(0, [_SCORE_WORD.sub("", name, count=1) for name in whole])
+    if len({re.sub(r"\d+", "0", name, count=1).casefold() for name in whole}) == 1:
+        forms.insert(0, [folded((re.findall(r"\d+", name) or [name])[0]) for name in whole])
+    return max(forms, key=lambda form: np.sum(find(known, form) >= 0))

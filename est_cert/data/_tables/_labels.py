@@ -67,12 +67,9 @@ def read_labels(
         if is_one_hot and (len(columns) != 1 or columns[0].name in marks):
             labels = pd.Series(pd.Categorical(marks.idxmax(axis=1), [*marks, ""]))
             labels[marks.sum(axis=1) == 0] = ""
-            notes.append(f"Took the files from {names.name!r}, and {listed(marks)} as classes.")
+            taken = f"{listed(marks)} as classes"
         elif len(columns) == 1:
-            labels = pd.Series(columns[0].texts())
-            notes.append(
-                f"Took the files from {names.name!r}, and classes from {columns[0].name!r}."
-            )
+            labels, taken = pd.Series(columns[0].texts()), f"classes from {columns[0].name!r}"
         else:
             raise ValueError(
                 "expected one column of classes, named 'label', or a column for each class with "
@@ -80,8 +77,19 @@ def read_labels(
             )
         first = labels.groupby(names.texts()).transform("first")
         names.require((labels == first).to_numpy(), "a file not listed before with another class")
+    notes.append(f"Took the files from {names.name!r}, and {taken}.")
     labels = labels.set_axis(names.texts())
     return of_files(files, labels[~labels.index.duplicated()], path, notes)
+
+
+def numbered(
+    texts: "pd.Series[str]", class_names: list[str] | None, path: PathLike, notes: list[str]
+) -> tuple["pd.Series[int]", list[str] | None]:
+    """The class indices of the files that have a label, and the class names."""
+    with naming(path):
+        texts = texts[labelled_rows(Column("label", texts.to_numpy()), class_names, notes)]
+    labels, names = number_classes(texts, class_names, path, may_be_indices=True)
+    return pd.Series(labels, texts.index), names
 
 
 def read_marks(
@@ -211,8 +219,7 @@ def read_some_labels(
     for note in notes:
         if "are missing" in note:
             say(one_line(note))
-    found = found[labelled_rows(Column("label", found.to_numpy()), class_names, [])]
-    labels, names = number_classes(found.tolist(), class_names, path, may_be_indices=True)
+    labels, names = numbered(found, class_names, path, [])
     if names and not class_names:
         raise ValueError(f"The model holds no class names, so {path} must give class numbers.")
-    return pd.Series(labels, found.index).reindex(files, fill_value=-1).to_numpy()
+    return labels.reindex(files, fill_value=-1).to_numpy()
