@@ -16,7 +16,7 @@ from est_cert._base.options import option
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import SavedEstimator
 from est_cert.calibration._base import Calibrator
-from est_cert.calibration._nonconformity import (
+from est_cert.calibration._sets._nonconformity import (
     NO_PENALTY,
     SCORES,
     UNTUNED_PENALTY,

@@ -22,8 +22,8 @@ from est_cert._base.features import (
 from est_cert._base.inputs import as_numbers, check_labels
 from est_cert._base.outputs import Outputs
 from est_cert._base.saving import SavedEstimator
-from est_cert.calibration._familiar import Familiar, scenes_of
-from est_cert.calibration._nonconformity import rows_needed, threshold
+from est_cert.calibration._foreign._familiar import Familiar, scenes_of
+from est_cert.calibration._sets._nonconformity import rows_needed, threshold
 
 _N_FOLDS = 5
 _MIN_SAMPLE, _MAX_SAMPLE, _SAMPLE_PER_CLASS = 2048, 10_000, 10

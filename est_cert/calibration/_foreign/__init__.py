@@ -1,0 +1,1 @@
+"""The detector of images of no class, which is fitted beside a calibrator."""

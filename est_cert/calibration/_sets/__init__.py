@@ -1,0 +1,1 @@
+"""Prediction sets, which are fitted beside a calibrator."""
