@@ -42,4 +42,4 @@ def examples_write_to_scratch(request, monkeypatch):
 @pytest.fixture
 def few_simulated_batches(monkeypatch):
     """A sixth of a shift-aware fit's work, for tests that are not about how good that fit is."""
-    monkeypatch.setattr("est_cert.calibration._shift_aware._simulated_batches._N_BATCHES", 150)
+    monkeypatch.setattr("est_cert.calibration._shift_aware._experts._N_BATCHES", 150)

@@ -51,8 +51,8 @@ def test_one_file_and_one_line_add_a_calibrator_and_two_edits_a_corruption(proje
     package = project / "est_cert"
     (package / "calibration/_shrinkage.py").write_text(CALIBRATOR)
     insert(package / "calibration/_registry.py", HOME, after="_HOMES = (\n")
-    with (package / "corruptions/_light.py").open("a") as light:
-        light.write(f"\n\n{FORMULA}")
+    with (package / "corruptions/_scene.py").open("a") as scene:
+        scene.write(f"\n\n{FORMULA}")
     insert(package / "corruptions/_catalogue.py", ENTRY, after='"weather_and_light": (\n')
     trained_cnn().save(project / "model.keras")
     np.savez(project / "data.npz", x=digits().test.x, y=digits().test.y)

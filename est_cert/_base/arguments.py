@@ -1,9 +1,16 @@
-"""Checks of scalar options, so that every error is worded alike."""
+"""How a message spells an option, and checks of scalar ones, so that errors are worded alike."""
 
 import difflib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from contextvars import ContextVar
 from numbers import Integral, Real
+from types import MappingProxyType
+
+# (argument, the value that the flag sets, or None) -> flag. Only the command line sets it.
+FLAGS: ContextVar[Mapping[tuple[str, object], str]] = ContextVar(
+    "flags", default=MappingProxyType({})
+)
 
 
 def check_count(name: str, value: object, *, minimum: int = 1) -> int:
@@ -39,3 +46,12 @@ def refuse_unused(where: str, **options: object) -> None:
     for name, value in options.items():
         if value is not None and value is not False:
             raise ValueError(f"The option {name} does not apply {where}.")
+
+
+def option(name: str, value: object = None) -> str:
+    """As Python's argument, or as the running command's flag.
+
+    >>> option("pixel_scale"), option("from_logits", True)
+    ('pixel_scale', 'from_logits=True')
+    """
+    return FLAGS.get().get((name, value), name if value is None else f"{name}={value!r}")

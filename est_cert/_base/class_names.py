@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from est_cert._base.options import option
+from est_cert._base.arguments import option
 
 _BOOLEANS = {"true": "1", "false": "0"}
 _WHOLE_NUMBER = re.compile(r"[+-]?\d{1,18}([.,]0*)?|\d([.,]\d+)?e\+\d\d")

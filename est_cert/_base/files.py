@@ -1,14 +1,18 @@
-"""Writing that either completes or leaves the old file as it was."""
+"""Writing that either completes or leaves the old file as it was, and tables that open safely."""
 
+import csv
 import errno
+import io
 import json
 import math
 import os
+import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +25,8 @@ _NO_ROOM = {
     os.strerror(errno.EDQUOT): "the disk's quota is used up",
     os.strerror(errno.EFBIG): "the disk, or a limit on this process, allows no file so large",
 }
+# Where the list separator is a semicolon, a spreadsheet starts a cell after one, even in quotes.
+_CELL_START, _FORMULA = r"(^|[;\t\r\n])", r"""(?=[\s"']*[=+\-@])"""
 
 
 class WriteError(OSError):
@@ -129,3 +135,28 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def as_text(cell: Any) -> Any:
+    """Put an apostrophe before whatever a spreadsheet would run as a formula."""
+    return re.sub(_CELL_START + _FORMULA, r"\1'", cell) if isinstance(cell, str) else cell
+
+
+def as_written(cell: str) -> str:
+    """Undo `as_text`."""
+    return re.sub(f"{_CELL_START}'{_FORMULA}", r"\1", cell) if "'" in cell else cell
+
+
+def in_one_cell(names: Iterable[object]) -> str:
+    """Separated by bars, and quoted as in a CSV where a name holds one: ``cat|"dog|wolf"``."""
+    csv.writer(cell := io.StringIO(), delimiter="|", lineterminator="").writerow(names)
+    return cell.getvalue()
+
+
+def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Plain UTF-8. None becomes an empty cell."""
+    with (
+        atomic_path(path) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
+    ):
+        csv.writer(stream).writerows(map(as_text, row) for row in chain([header], rows))

@@ -4,6 +4,7 @@ Only ops that survive LiteRT and ONNX are used, and every tensor keeps two axes:
 In a sum of both, the column goes first: Keras 3.13 takes a second (N, 1) for a bias if N equals K.
 """
 
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -15,29 +16,23 @@ from est_cert._base.outputs import DOUBT_FLOOR
 Tensor = Any
 
 
+@dataclass(eq=False)
 class GraphOutputs:
-    """``keras`` is handed in, so that the calibrators never import it."""
+    keras: ModuleType  # handed in, so that the calibrators never import it
+    logits: Tensor
+    pixel_statistics: Tensor = None
+    prefix: str = ""  # keeps the layers' names apart
+    features: tuple[Tensor, ...] = ()
 
-    def __init__(
-        self,
-        keras: ModuleType,
-        logits: Tensor,
-        pixel_statistics: Tensor = None,
-        prefix: str = "",
-        features: tuple[Tensor, ...] = (),
-    ) -> None:
-        self.prefix = prefix  # keeps the layers' names apart
-        self.keras, self.ops = keras, keras.ops
-        self.logits, self.pixel_statistics = logits, pixel_statistics
-        self.features = features
-        self.n_classes = logits.shape[-1]
+    def __post_init__(self) -> None:
+        self.ops, self.n_classes = self.keras.ops, self.logits.shape[-1]
         # The first of the largest. Keras's argmax uses bit operations, which ONNX lacks.
         ranks = self.constant(np.arange(self.n_classes, 0, -1))
-        self.is_top = self._is_largest(self._is_largest(logits) * ranks)
+        self.is_top = self._is_largest(self._is_largest(self.logits) * ranks)
         self._proba: dict[float, Tensor] = {}
 
     def with_logits(self, logits: Tensor) -> "GraphOutputs":
-        return GraphOutputs(self.keras, logits, self.pixel_statistics, self.prefix, self.features)
+        return replace(self, logits=logits)
 
     def label(self, index: int) -> "GraphOutputs":
         """One sigmoid of a multi-label head, whose ``logits`` are each label's log-odds."""

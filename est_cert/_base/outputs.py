@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from est_cert._base.arguments import option
 from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.class_names import class_indices, in_class_order
 from est_cert._base.features import Features, check_features
@@ -18,9 +19,8 @@ from est_cert._base.inputs import (
     check_logits,
     check_probabilities,
     check_sigmoids,
+    sums_to_one,
 )
-from est_cert._base.options import option
-from est_cert._base.rounding import sums_to_one
 
 # Just below every positive float32, so that an underflowed probability has a finite logit.
 PROBABILITY_FLOOR = 1e-45
@@ -54,24 +54,20 @@ class Outputs:
     ) -> "Outputs":
         if isinstance(scores, Outputs):
             return scores
-        if multi_label:
-            given = as_label_columns(scores, name)
-            if from_logits:
-                values = check_logits(given, name).reshape(given.shape)
-            else:
-                values = check_sigmoids(given, name, logits_advice=logits_advice())
-            return cls(values, bool(from_logits), given.shape, multi_label=True)
-        given = as_numbers(scores, name)
+        given = as_label_columns(scores, name) if multi_label else as_numbers(scores, name)
         if from_logits:
             values = check_logits(given, name)
         else:
-            values = check_probabilities(given, name, logits_advice=logits_advice())
-        if values.ndim == 1:
+            check = check_sigmoids if multi_label else check_probabilities
+            values = check(given, name, logits_advice=logits_advice())
+        if multi_label:
+            values = values.reshape(given.shape)
+        elif values.ndim == 1:
             values = values.astype(np.float64)
             values = np.stack([np.zeros_like(values) if from_logits else 1 - values, values], 1)
         elif not from_logits:
             values = unrounded(values)
-        return cls(values, bool(from_logits), given.shape)
+        return cls(values, bool(from_logits), given.shape, multi_label=multi_label)
 
     @classmethod
     def of_user(

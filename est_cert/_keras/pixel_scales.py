@@ -7,9 +7,8 @@ import keras
 import numpy as np
 from keras import layers
 
-from est_cert._base.arguments import check_choice
+from est_cert._base.arguments import check_choice, option
 from est_cert._base.choices import PIXEL_SCALES
-from est_cert._base.options import option
 from est_cert._base.pixels import ImageShape, ValueRange
 from est_cert._keras._graph.layers import Shape, leading_layers
 from est_cert._keras.seeding import seeded

@@ -9,8 +9,7 @@ from est_cert.calibration._base import Calibrator
 from est_cert.calibration._dirichlet import DirichletCalibration, VectorScaling
 from est_cert.calibration._feature_aware._calibrator import FeatureAwareCalibration
 from est_cert.calibration._foreign._detector import ForeignDetector
-from est_cert.calibration._histogram import HistogramBinning
-from est_cert.calibration._isotonic import IsotonicCalibration
+from est_cert.calibration._histogram import HistogramBinning, IsotonicCalibration
 from est_cert.calibration._per_label import PerLabel
 from est_cert.calibration._platt import PlattScaling
 from est_cert.calibration._registry import CALIBRATORS

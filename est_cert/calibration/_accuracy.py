@@ -62,7 +62,7 @@ class AccuracyEstimate:
 class DoubtProfile(Saved):
     """How the doubts of the fit were spread, against which a batch's can show a shift."""
 
-    key, saved_fields = "doubt_profile", ("edges", "shares", "n_rows")
+    key = "doubt_profile"
 
     edges: np.ndarray
     shares: np.ndarray  # of the rows, up to each edge

@@ -9,7 +9,7 @@ from est_cert.calibration._base import Calibrator
 
 _HOMES = (
     "_temperature:TemperatureScaling",
-    "_isotonic:IsotonicCalibration",
+    "_histogram:IsotonicCalibration",
     "_histogram:HistogramBinning",
     "_platt:PlattScaling",
     "_dirichlet:VectorScaling",

@@ -10,8 +10,8 @@ from scipy.optimize import minimize_scalar
 from est_cert._base.events import Weights, weights_of
 from est_cert._base.features import sample_rows
 from est_cert._base.graph_outputs import GraphOutputs
+from est_cert._base.inputs import COARSEST_STEP, smallest_positive
 from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs, log_softmax
-from est_cert._base.rounding import COARSEST_STEP, smallest_positive
 from est_cert._base.saving import Saved
 from est_cert.calibration._temperature_solver import solve_temperature
 
@@ -27,7 +27,7 @@ _HARMLESS = 0.01  # of the mean confidence
 class Zeros(Saved):
     """Each has shape (1,); or (2,) for a sigmoid, whose floats are coarser near 1 than near 0."""
 
-    key, saved_fields = "zeros", ("step", "value", "limit")
+    key = "zeros"
 
     step: np.ndarray
     value: np.ndarray

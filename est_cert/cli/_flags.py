@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from est_cert._base.arguments import FLAGS
 from est_cert._base.choices import PIXEL_SCALES, PRESETS, RESIZINGS
-from est_cert._base.options import FLAGS
 
 DATA_HELP = "a folder with one subfolder for each class, or an .npz file with x and y"
 MODEL_HELP = "a .keras, .h5, .onnx or .tflite file, or a SavedModel"

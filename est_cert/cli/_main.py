@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from est_cert._base.options import FLAGS
+from est_cert._base.arguments import FLAGS
 from est_cert._base.process import configure_process
 from est_cert._base.progress import one_line, say
 from est_cert.cli._keras_start import own_layers

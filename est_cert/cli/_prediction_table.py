@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from est_cert._base.csv_files import in_one_cell
+from est_cert._base.files import in_one_cell
 from est_cert.cli._inputs import Batch
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from est_cert._base.arguments import check_choice
-from est_cert.corruptions import _blur, _digital, _geometric, _light, _noise, _weather
+from est_cert.corruptions import _camera, _scene
 
 CIFAR_SIDE, IMAGENET_SIDE = 32, 224
 _SWITCH_SIDE = math.sqrt(CIFAR_SIDE * IMAGENET_SIDE)  # 84.7: equally many times from both
@@ -46,40 +46,40 @@ _ROLLS = tuple(step / 14 for step in range(1, 6))
 # fmt: off
 _BY_FAMILY = {
     "noise": (
-        Corruption(_noise.gaussian_noise, (.04, .06, .08, .09, .10), (.08, .12, .18, .26, .38)),
-        Corruption(_noise.shot_noise, (500, 250, 100, 75, 50), (60, 25, 12, 5, 3), on_bytes=True),
-        Corruption(_noise.impulse_noise, (.01, .02, .03, .05, .07), (.03, .06, .09, .17, .27)),
-        Corruption(_noise.speckle_noise, (.06, .10, .12, .16, .20), (.15, .20, .35, .45, .60)),
+        Corruption(_camera.gaussian_noise, (.04, .06, .08, .09, .10), (.08, .12, .18, .26, .38)),
+        Corruption(_camera.shot_noise, (500, 250, 100, 75, 50), (60, 25, 12, 5, 3), on_bytes=True),
+        Corruption(_camera.impulse_noise, (.01, .02, .03, .05, .07), (.03, .06, .09, .17, .27)),
+        Corruption(_camera.speckle_noise, (.06, .10, .12, .16, .20), (.15, .20, .35, .45, .60)),
     ),
     "blur": (
-        Corruption(_blur.gaussian_blur, (.4, .6, .7, .8, 1), (1, 2, 3, 4, 6), lengths=(0,)),
+        Corruption(_camera.gaussian_blur, (.4, .6, .7, .8, 1), (1, 2, 3, 4, 6), lengths=(0,)),
         Corruption(
-            _blur.defocus_blur,
+            _camera.defocus_blur,
             ((.3, .4), (.4, .5), (.5, .6), (1, .2), (1.5, .1)),
             ((3, .1), (4, .5), (6, .5), (8, .5), (10, .5)),
             lengths=(0, 1),
         ),
         Corruption(
-            _blur.glass_blur,
+            _camera.glass_blur,
             ((.05, 1, 1), (.25, 1, 1), (.4, 1, 1), (.25, 1, 2), (.4, 1, 2)),
             ((.7, 1, 2), (.9, 2, 1), (1, 2, 3), (1.1, 3, 2), (1.5, 4, 2)),
             lengths=(0, 1),
         ),
         Corruption(
-            _blur.motion_blur,
+            _camera.motion_blur,
             ((6, 1), (6, 1.5), (6, 2), (8, 2), (9, 2.5)),
             ((10, 3), (15, 5), (15, 8), (15, 12), (20, 15)),
             lengths=(0, 1),
         ),
         Corruption(
-            _blur.zoom_blur,
+            _camera.zoom_blur,
             ((1.06, .01), (1.11, .01), (1.15, .01), (1.20, .01), (1.25, .01)),
             ((1.11, .01), (1.15, .01), (1.20, .02), (1.24, .02), (1.30, .03)),
         ),
     ),
     "weather_and_light": (
         Corruption(
-            _weather.snow,
+            _scene.snow,
             ((.1, .2, 1, .6, 8, 3, .95), (.1, .2, 1, .5, 10, 4, .9),
              (.15, .3, 1.75, .55, 10, 4, .9), (.25, .3, 2.25, .6, 12, 6, .85),
              (.3, .3, 1.25, .65, 14, 12, .8)),
@@ -89,18 +89,18 @@ _BY_FAMILY = {
             lengths=(2, 4, 5),
         ),
         Corruption(
-            _weather.frost,
+            _scene.frost,
             ((1, .2), (1, .3), (.9, .4), (.85, .4), (.75, .45)),
             ((1, .4), (.8, .6), (.7, .7), (.65, .7), (.6, .75)),
         ),
         Corruption(
-            _weather.fog,
+            _scene.fog,
             ((.2, 3), (.5, 3), (.75, 2.5), (1, 2), (1.5, 1.75)),
             ((1.5, 2), (2, 2), (2.5, 1.7), (2.5, 1.5), (3, 1.4)),
         ),
         # Its blur isn't scaled: that would change how much of the noise passes the threshold.
         Corruption(
-            _weather.spatter,
+            _scene.spatter,
             ((.62, .1, .7, .7, .5, False), (.65, .1, .8, .7, .5, False),
              (.65, .3, 1, .69, .5, False), (.65, .1, .7, .69, .6, True),
              (.65, .1, .5, .68, .6, True)),
@@ -108,33 +108,33 @@ _BY_FAMILY = {
              (.65, .3, 2, .68, .5, False), (.65, .3, 1, .65, 1.5, True),
              (.67, .4, 1, .65, 1.5, True)),
         ),
-        Corruption(_light.brightness, (.05, .10, .15, .20, .30), (.1, .2, .3, .4, .5)),
-        Corruption(_light.contrast, (.75, .5, .4, .3, .15), (.4, .3, .2, .1, .05)),
+        Corruption(_scene.brightness, (.05, .10, .15, .20, .30), (.1, .2, .3, .4, .5)),
+        Corruption(_scene.contrast, (.75, .5, .4, .3, .15), (.4, .3, .2, .1, .05)),
         Corruption(
-            _light.saturate,
+            _scene.saturate,
             ((.3, 0), (.1, 0), (1.5, 0), (2, .1), (2.5, .2)),
             ((.3, 0), (.1, 0), (2, 0), (5, .1), (20, .2)),
         ),
     ),
     "digital": (
         Corruption(
-            _digital.jpeg_compression, (80, 65, 58, 50, 40), (25, 18, 15, 10, 7), on_bytes=True
+            _camera.jpeg_compression, (80, 65, 58, 50, 40), (25, 18, 15, 10, 7), on_bytes=True
         ),
         Corruption(
-            _digital.pixelate, (.95, .9, .85, .75, .65), (.6, .5, .4, .3, .25), on_bytes=True,
+            _camera.pixelate, (.95, .9, .85, .75, .65), (.6, .5, .4, .3, .25), on_bytes=True,
             block_scale=8,
         ),
     ),
     "geometric": (
         Corruption(
-            _geometric.elastic_transform,
+            _scene.elastic_transform,
             ((0, 0, 2.56), (1.6, 6.4, 2.24), (2.56, 1.92, 1.92), (3.2, 1.28, 1.6), (3.2, .96, .96)),
             ((488, 170.8, 24.4), (488, 19.52, 48.8), (12.2, 2.44, 4.88), (17.08, 2.44, 4.88),
              (29.28, 2.44, 4.88)),
             lengths=(0, 1, 2), shrinks=True,
         ),
-        Corruption(_geometric.rotation, _DEGREES, _DEGREES, continuous=True),
-        Corruption(_geometric.translation, _ROLLS, _ROLLS, continuous=True),
+        Corruption(_scene.rotation, _DEGREES, _DEGREES, continuous=True),
+        Corruption(_scene.translation, _ROLLS, _ROLLS, continuous=True),
     ),
 }
 # fmt: on

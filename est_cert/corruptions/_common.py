@@ -6,7 +6,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+from est_cert._base.pixels import LUMA
 
 
 def each_image(

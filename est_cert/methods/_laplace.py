@@ -6,8 +6,7 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from est_cert._base.arguments import check_number
-from est_cert._base.options import option
+from est_cert._base.arguments import check_number, option
 from est_cert._base.outputs import Outputs
 from est_cert._keras._graph.features import FeatureView
 from est_cert._keras._graph.layers import check_model, image_shape_of

@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_count
-from est_cert._base.bins import uniform_bins
 from est_cert._base.blocks import map_blocks, row_blocks
-from est_cert._base.events import checked, times, total_weight, weighted, weights_of
+from est_cert._base.events import checked, times, total_weight, uniform_bins, weighted, weights_of
 from est_cert.metrics._reliability import reliability_curve
 
 

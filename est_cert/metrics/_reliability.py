@@ -8,9 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_choice, check_count
-from est_cert._base.bins import quantile_bins, uniform_bins
 from est_cert._base.blocks import map_blocks, row_blocks
-from est_cert._base.events import Weights, checked, events, times, weighted, weights_of
+from est_cert._base.events import (
+    Weights,
+    checked,
+    events,
+    quantile_bins,
+    times,
+    uniform_bins,
+    weighted,
+    weights_of,
+)
 
 BINNINGS = {"uniform": uniform_bins, "quantile": quantile_bins}
 _Z, _MIN_ROWS_LEFT, _MIN_GAP_TO_LOWEST = 1.645, 41, 0.05  # as published for the adaptive bins

@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 from est_cert._base.arguments import check_choice, check_count, check_fraction
 from est_cert._base.blocks import row_blocks
 from est_cert._base.events import checked, events
-from est_cert._base.inputs import check_probabilities
-from est_cert._base.rounding import half_step
+from est_cert._base.inputs import check_probabilities, half_step
 from est_cert.metrics._reliability import BINNINGS
 
 _FEW_MISTAKES = 10

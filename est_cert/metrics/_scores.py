@@ -7,8 +7,7 @@ from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.events import Weights, checked, weighted
-from est_cert._base.inputs import as_numbers, check_probabilities
-from est_cert._base.rounding import half_step
+from est_cert._base.inputs import as_numbers, check_probabilities, half_step
 
 PROBABILITY_FLOOR = 1e-15
 

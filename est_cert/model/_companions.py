@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from sklearn.base import clone
 
-from est_cert._base.options import option
+from est_cert._base.arguments import option
 from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Scored
 from est_cert.calibration import ConformalSets, ForeignDetector

@@ -5,8 +5,8 @@ import warnings
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from est_cert._base.arguments import option
 from est_cert._base.class_names import check_class_count, listed
-from est_cert._base.options import option
 from est_cert._base.pixels import BYTE_RANGE, ValueRange, is_another_scale, is_far_smaller
 from est_cert._base.scored import Scored
 from est_cert._keras._running.scorer import Scorer, networks_of

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from est_cert._base.arguments import check_choice, check_number
-from est_cert._base.options import option
+from est_cert._base.arguments import check_choice, check_number, option
 from est_cert._base.scored import NameOrFunction, Needs, Scored, Shifts, name_of, shifts_of
 from est_cert._keras._running.scorer import Scorer
 from est_cert.calibration import CALIBRATORS, Calibrator, PerLabel

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from est_cert._base.outputs import Outputs
-from est_cert._base.pixel_statistics import pixel_statistics
-from est_cert._base.pixels import BYTE_RANGE
+from est_cert._base.pixels import BYTE_RANGE, pixel_statistics
 from est_cert._base.progress import progress_bar
 from est_cert._base.scored import CLEAN, Needs, Scored, Shifts
 from est_cert._keras.chunks import Images, checked_weights

@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from est_cert._base.csv_files import write_csv
+from est_cert._base.files import write_csv
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

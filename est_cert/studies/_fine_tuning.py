@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import layers
 
-from est_cert._base.options import option
+from est_cert._base.arguments import option
 from est_cert._base.pixels import ImageShape
 from est_cert._keras._graph.layers import all_layers, has_graph, with_xla_of
 from est_cert._keras.backbones import open_backbone

@@ -12,7 +12,7 @@ import numpy as np
 
 from est_cert._base.files import scratch_folder
 from est_cert._base.outputs import log_of, softmax
-from est_cert._base.pixel_statistics import pixel_statistics
+from est_cert._base.pixels import pixel_statistics
 from est_cert._base.scored import shifts_of
 from est_cert._keras._running.scorer import Scorer, measure_shifted, networks_of
 from est_cert.data import Labelled, open_images, read_published_corruption

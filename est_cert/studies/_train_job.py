@@ -9,11 +9,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from est_cert._base.arguments import check_choice, refuse_unused
+from est_cert._base.arguments import check_choice, option, refuse_unused
 from est_cert._base.choices import FINE_TUNINGS, NETWORKS
-from est_cert._base.csv_files import write_csv
-from est_cert._base.files import PathLike, atomic_path
-from est_cert._base.options import option
+from est_cert._base.files import PathLike, atomic_path, write_csv
 from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Needs
 from est_cert._keras._running.scorer import Scorer, networks_of

@@ -9,7 +9,7 @@ from PIL import Image
 from scipy import ndimage
 
 from est_cert.corruptions import corrupt
-from est_cert.corruptions._blur import scan_sources
+from est_cert.corruptions._camera import scan_sources
 
 RANDOM = np.random.default_rng(0).random((3, 32, 32, 3))
 BYTES = np.rint(255 * RANDOM).astype(np.uint8)

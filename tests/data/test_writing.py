@@ -6,8 +6,7 @@ import tempfile
 
 import pytest
 
-from est_cert._base.csv_files import in_one_cell
-from est_cert._base.files import atomic_path, scratch_folder
+from est_cert._base.files import atomic_path, in_one_cell, scratch_folder
 
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

@@ -11,7 +11,7 @@ import pytest
 from keras import layers
 
 from est_cert import CalibratedModel
-from est_cert._base.pixel_statistics import pixel_statistics, statistics_with
+from est_cert._base.pixels import pixel_statistics, statistics_with
 from est_cert.calibration import CALIBRATORS, SurrogateCalibration
 from est_cert.corruptions import corrupt
 from est_cert.methods import DeepEnsemble, MCDropout

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import est_cert
-from est_cert._base.pixel_statistics import pixel_statistics
+from est_cert._base.pixels import pixel_statistics
 from est_cert._base.saving import FORMAT_VERSION, MANIFEST
 from est_cert.calibration import (
     CALIBRATORS,

@@ -15,8 +15,8 @@ import h5py
 import keras
 
 from est_cert._base.archives import check_unpacked_size, open_zip
+from est_cert._base.arguments import FLAGS, option
 from est_cert._base.files import PathLike, existing_file, scratch_folder
-from est_cert._base.options import FLAGS, option
 from est_cert._keras._graph.depthwise import use_depthwise_kernels
 from est_cert._keras._graph.layers import finalize_weights
 from est_cert._keras._loading.legacy_files import CHANGED_MEANINGS, from_keras_2, rebuild

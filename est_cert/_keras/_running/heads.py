@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from est_cert._base.inputs import check_probabilities
-from est_cert._base.options import option
-from est_cert._base.rounding import sums_to_one
+from est_cert._base.arguments import option
+from est_cert._base.inputs import check_probabilities, sums_to_one
 from est_cert._keras._graph.logits import Head
 
 _NAME = "the model's output"

@@ -10,9 +10,9 @@ import numpy as np
 from keras import KerasTensor
 from scipy.special import expit
 
+from est_cert._base.arguments import option
 from est_cert._base.blocks import row_blocks
 from est_cert._base.features import check_features
-from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import ValueRange
 from est_cert._base.progress import Advance

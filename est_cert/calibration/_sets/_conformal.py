@@ -9,10 +9,9 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from est_cert._base.arguments import check_choice, check_count, check_fraction
+from est_cert._base.arguments import check_choice, check_count, check_fraction, option
 from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.features import Features
-from est_cert._base.options import option
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import SavedEstimator
 from est_cert.calibration._base import Calibrator
@@ -30,9 +29,7 @@ _DRAWN_LABELS = 4096  # from a calibrator's beliefs about a batch
 _TUNING_ROWS = 500  # RAPS sets these aside,
 _MIN_ROWS_TO_TUNE = 1500  # if it has this many
 
-Ranked = tuple[
-    np.ndarray, np.ndarray
-]  # the true classes' scores from low to high, and those classes
+Ranked = tuple[np.ndarray, np.ndarray]  # the true classes' ascending scores, and those classes
 
 
 class ConformalSets(SavedEstimator, BaseEstimator):

@@ -34,14 +34,6 @@ class ExpectedBatch(Saved):
     """A clean batch with the expected class mix. Each array has one entry for each class."""
 
     key = "shift_aware.expected_batch"
-    saved_fields = (
-        "mean_proba",
-        "prior_weights",
-        "predicted_shares",
-        "logit_variance",
-        "logit_skew",
-        "accuracy",
-    )
 
     mean_proba: np.ndarray
     prior_weights: np.ndarray  # Bayes' rule, from the network's own class mix to this one

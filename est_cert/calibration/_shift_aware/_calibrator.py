@@ -21,9 +21,14 @@ from est_cert.calibration._shift_aware._batch_reading import (
     reweighted_confidence,
 )
 from est_cert.calibration._shift_aware._evidence import CleanReference
-from est_cert.calibration._shift_aware._experts import Adaptation, Experts, shift_weight
+from est_cert.calibration._shift_aware._experts import (
+    REGIMES,
+    Adaptation,
+    Experts,
+    shift_weight,
+    simulate,
+)
 from est_cert.calibration._shift_aware._image_temperature import ImageTemperature
-from est_cert.calibration._shift_aware._simulated_batches import REGIMES, simulate
 from est_cert.calibration._temperature import fit_temperature
 
 # From every family, so that the fit sees many ways for a network to fail. Rotation is left out:

@@ -42,16 +42,6 @@ class CleanReference(Saved):
     """How the clean rows look. Residuals are scaled to unit variance on them."""
 
     key = "shift_aware.reference"
-    saved_fields = (
-        "temperature",
-        "offset",
-        "class_effects",
-        "scale",
-        "covariances",
-        "class_counts",
-        "mean_proba",
-        "responsiveness",
-    )
 
     temperature: float
     offset: np.ndarray  # (D,)

@@ -27,7 +27,6 @@ class ImageTemperature(Saved):
     """Each image's logits are divided by 1 + ``strength`` * unusualness."""
 
     key = "shift_aware.image_temperature"
-    saved_fields = ("centre", "whitening", "strength")
 
     centre: np.ndarray  # (F,)
     whitening: np.ndarray  # (F, F): it gives the usual images a length of at most 1

@@ -62,7 +62,7 @@ def run(
     save_adapted: str | None = None,
     **reading: Any,
 ) -> int:
-    from est_cert._base.csv_files import write_csv
+    from est_cert._base.files import write_csv
     from est_cert.cli import _prediction_table as table
     from est_cert.cli._inputs import open_batch
     from est_cert.cli._saved_models import FEWEST_TO_ADAPT

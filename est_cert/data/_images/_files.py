@@ -14,7 +14,7 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from est_cert._base.choices import RESIZINGS
-from est_cert._base.pixels import ImageShape
+from est_cert._base.pixels import LUMA, ImageShape
 
 Decoder = Callable[[bytes, int], np.ndarray]
 
@@ -23,7 +23,6 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 SUFFIXES = frozenset(
     (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 )
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _SAME_COLOUR = 8  # levels of 255
 _WARNING_FILTERS = threading.Lock()  # they are process-wide, and images are read in threads
 PILLOW_FILTERS = {"antialiased": Image.Resampling.BILINEAR, "nearest": Image.Resampling.NEAREST}
@@ -92,7 +91,7 @@ def fit_pixels(pixels: np.ndarray, shape: ImageShape, resize: str) -> tuple[np.n
     if pixels.shape[2] < shape[2]:
         pixels = pixels.repeat(3, axis=2)
     elif pixels.shape[2] > shape[2]:
-        grey = (pixels @ _LUMA)[..., None]
+        grey = (pixels @ LUMA)[..., None]
         pixels = np.rint(grey).astype(np.uint8) if pixels.dtype == np.uint8 else grey
     if pixels.shape[:2] != tuple(shape[:2]):
         changes += [f"resized to {shape[0]}x{shape[1]} ({resize}: {RESIZINGS[resize]})"]

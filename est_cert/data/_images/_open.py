@@ -11,12 +11,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from est_cert._base.archives import read_npz
-from est_cert._base.arguments import check_choice
+from est_cert._base.arguments import check_choice, option
 from est_cert._base.choices import RESIZINGS
 from est_cert._base.class_names import composed, is_text, listed, number_classes
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_label_columns, check_labels
-from est_cert._base.options import option
 from est_cert.data._images._files import SUFFIXES, header_of, white_of
 from est_cert.data._images._set import ImageSet
 from est_cert.data._tables._labels import numbered, read_class_names, read_labels, read_marks

@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 
 from est_cert._base.archives import read_npy, read_npz
+from est_cert._base.arguments import option
 from est_cert._base.class_names import find, folded, listed
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_labels
-from est_cert._base.options import option
 from est_cert.data._images._open import open_images
 from est_cert.data._tables._labels import of_files, read_class_names, read_labels, read_marks
 from est_cert.data._tables._text import Column, naming, read_table, role_of

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from est_cert._base.arguments import option
 from est_cert._base.class_names import (
     column_order,
     composed,
@@ -21,7 +22,6 @@ from est_cert._base.class_names import (
     number_classes,
 )
 from est_cert._base.files import PathLike
-from est_cert._base.options import option
 from est_cert._base.progress import one_line, say
 from est_cert.data._tables._text import Column, naming, read_table, read_text, role_of
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import expit
 
+from est_cert._base.arguments import option
 from est_cert._base.class_names import class_key, column_order, find, listed
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import (
@@ -15,7 +16,6 @@ from est_cert._base.inputs import (
     check_logits,
     check_probabilities,
 )
-from est_cert._base.options import option
 from est_cert._base.outputs import Outputs, logits_advice
 from est_cert.data._tables._contents import Contents, are_numbers, classes_in, read_contents
 from est_cert.data._tables._labels import labelled_rows

@@ -17,8 +17,7 @@ import pandas as pd
 from bs4 import UnicodeDammit
 
 from est_cert._base.class_names import composed, find
-from est_cert._base.csv_files import as_written
-from est_cert._base.files import PathLike, existing_file
+from est_cert._base.files import PathLike, as_written, existing_file
 
 _HEADERS = {
     "label": "label labels truelabel truelabels true y ytrue ytest target targets class trueclass "

@@ -7,8 +7,7 @@ from keras import KerasTensor, layers, ops
 
 from est_cert._base.graph_outputs import GraphOutputs
 from est_cert._base.outputs import PROBABILITY_FLOOR
-from est_cert._base.pixel_statistics import statistics_with
-from est_cert._base.pixels import BYTE_RANGE, ValueRange
+from est_cert._base.pixels import BYTE_RANGE, ValueRange, statistics_with
 from est_cert._keras._graph.layers import all_layers, with_xla_of
 from est_cert._keras._running.inference import call_for_inference
 from est_cert._keras._running.scorer import Scorer, networks_of

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import numpy as np
 
+from est_cert._base.arguments import option
 from est_cert._base.choices import PIXEL_SCALES
 from est_cert._base.class_names import in_natural_order, listed, outputs_of
-from est_cert._base.options import option
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import ImageShape
 from est_cert._keras._running.scorer import Scorer, networks_of

@@ -15,12 +15,11 @@ from est_cert._base.arguments import (
     check_count,
     check_fraction,
     check_number,
+    option,
     refuse_unused,
 )
 from est_cert._base.files import PathLike, writable_folder
-from est_cert._base.options import option
-from est_cert._base.pixel_statistics import pixel_statistics
-from est_cert._base.pixels import BYTE_RANGE
+from est_cert._base.pixels import BYTE_RANGE, pixel_statistics
 from est_cert._base.progress import Advance, one_line, progress_bar, say
 from est_cert._base.scored import CLEAN, Scored, ShiftKey, Shifts, shifts_of
 from est_cert._keras._running.scorer import Classifier

@@ -1,4 +1,4 @@
-"""Things between the scene and the camera: snow, frost, fog and splashes."""
+"""What changes in front of the camera: weather, light, and the position of things."""
 
 import math
 from functools import lru_cache
@@ -7,11 +7,13 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from est_cert.corruptions._blur import streak, zoom
-from est_cert.corruptions._common import LUMA, colour_for, each_image, smooth, to_bytes
+from est_cert._base.pixels import LUMA
+from est_cert.corruptions._camera import streak, zoom
+from est_cert.corruptions._common import colour_for, each_image, over_channels, smooth, to_bytes
 
 _MUD, _WATER, _ICE = (63, 42, 20), (175, 238, 238), (225, 240, 255)
 _EMBOSS = np.array([[-2, -1, 0], [-1, 1, 1], [0, 1, 2]], np.float32)
+_TINY = np.float32(1e-12)
 
 
 def _noise_layer(x: np.ndarray, rng: Generator, mean: float, sd: float) -> np.ndarray:
@@ -126,3 +128,85 @@ def _highlights(liquid: np.ndarray) -> np.ndarray:
     depth = cv2.distanceTransform(255 - cv2.Canny(liquid, 50, 150), cv2.DIST_L2, 5)
     relief = cv2.equalizeHist(cv2.blur(np.minimum(depth, 20), (3, 3)).astype(np.uint8))
     return cv2.blur(cv2.filter2D(relief, cv2.CV_8U, _EMBOSS), (3, 3))
+
+
+def brightness(x: np.ndarray, rng: Generator, lift: float) -> np.ndarray:
+    """Raise HSV value, which scales all channels alike."""
+    x = x + _TINY  # so that black turns grey
+    value = over_channels(np.maximum, x)
+    return x * (np.minimum(value + lift, 1) / value)
+
+
+def contrast(x: np.ndarray, rng: Generator, factor: float) -> np.ndarray:
+    def fade(image: np.ndarray) -> np.ndarray:
+        channels = image.shape[-1]
+        means = np.array(cv2.mean(image)[:channels])
+        return cv2.transform(image, np.c_[factor * np.eye(channels), (1 - factor) * means])
+
+    return each_image(fade, x)
+
+
+def saturate(x: np.ndarray, rng: Generator, gain: float, offset: float) -> np.ndarray:
+    """Change HSV saturation, which scales each channel's distance below the largest."""
+    if x.shape[-1] == 1:
+        return x
+    value = over_channels(np.maximum, x)
+    chroma = value - over_channels(np.minimum, x)
+    new_chroma = np.minimum(gain * chroma + offset * value, value)
+    result = value - (value - x) * (new_chroma / np.maximum(chroma, _TINY))
+    if offset:  # a grey pixel has hue 0, so it turns red
+        reddening = (new_chroma * (chroma == 0))[..., 0]
+        result[..., 1] -= reddening
+        result[..., 2] -= reddening
+    return result
+
+
+def rotation(x: np.ndarray, rng: Generator, degrees: float) -> np.ndarray:
+    """Turn anticlockwise about the centre; the corners are filled with black."""
+    height, width = x.shape[1:3]
+    turn = cv2.getRotationMatrix2D(((width - 1) / 2, (height - 1) / 2), degrees, 1)
+    return each_image(lambda image: cv2.warpAffine(image, turn, (width, height)), x)
+
+
+def translation(x: np.ndarray, rng: Generator, share_of_width: float) -> np.ndarray:
+    return np.roll(x, round(share_of_width * x.shape[2]), axis=2)
+
+
+def elastic_transform(
+    x: np.ndarray, rng: Generator, amplitude: float, sd: float, jitter: float
+) -> np.ndarray:
+    n_images, height, width, _ = x.shape
+    reach = min(height, width) // 3
+    anchors = np.array([width // 2, height // 2]) + reach * np.array([[1, 1], [1, -1], [-1, -1]])
+    moved = anchors + rng.uniform(-jitter, jitter, (n_images, 3, 2))
+    warps = np.linalg.solve(np.c_[anchors, np.ones(3)], moved).transpose(0, 2, 1).copy()
+    x = each_image(
+        lambda image, warp: cv2.warpAffine(
+            image, warp, (width, height), borderMode=cv2.BORDER_REFLECT_101
+        ),
+        x,
+        warps,
+    )
+    if not amplitude:
+        return x
+    noise = 2 * rng.random((2, n_images, height, width), np.float32) - 1
+    columns, rows = amplitude * (_blur_matrix(height, sd) @ noise @ _blur_matrix(width, sd).T)
+    columns += np.arange(width, dtype=np.float32)
+    rows += np.arange(height, dtype=np.float32)[:, None]
+    return each_image(
+        lambda image, *grid: cv2.remap(
+            image, grid[0], grid[1], cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT
+        ),
+        x,
+        columns,
+        rows,
+    )
+
+
+@lru_cache(maxsize=16)
+def _blur_matrix(side: int, sd: float) -> np.ndarray:
+    """A reflecting Gaussian blur as a matrix: its kernel can be wider than the image."""
+    from scipy.ndimage import gaussian_filter1d
+
+    identity = np.eye(side, dtype=np.float32)
+    return gaussian_filter1d(identity, sd, axis=0, mode="reflect", truncate=3)
