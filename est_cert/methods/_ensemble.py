@@ -25,10 +25,8 @@ class DeepEnsemble(Predictor):
     ----------
     models : iterable of keras.Model
         With the same input and classes.
-    from_logits : bool, default=False
-        Whether they give logits.
-    batch_size : int or None, default=None
-        Images in each forward pass. None suits the device. It is halved if memory runs out.
+    from_logits, batch_size : various
+        As in `Predictor`.
 
     Examples
     --------

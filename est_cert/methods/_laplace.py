@@ -1,24 +1,90 @@
 """The last-layer Laplace approximation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, Self
 
 import keras
 import numpy as np
+from scipy.optimize import brentq
+from scipy.special import expit
 
 from est_cert._base.arguments import check_number, option
-from est_cert._base.outputs import Outputs
+from est_cert._base.outputs import Outputs, softmax
+from est_cert._base.saving import Saved
 from est_cert._keras._graph.features import FeatureView
 from est_cert._keras._graph.layers import check_model, image_shape_of
 from est_cert._keras._graph.logits import LogitView
 from est_cert._keras._running.inference import Inference
 from est_cert._keras.chunks import Images, read_chunks
 from est_cert._keras.seeding import resolve_seed, seeded
-from est_cert.methods._kronecker import KroneckerPosterior
-from est_cert.methods._predictor import Predictor
+from est_cert.methods._predictor import SAMPLER_FIELDS, Predictor
 
+_LOG_PRECISION_RANGE = (-20.0, 20.0)
 _MAX_FEATURES = 8192  # their covariance takes 512 MB, and minutes to decompose
 _LINEAR_TOLERANCE = 0.05  # of the largest logit, which allows for half precision
+
+
+@dataclass(frozen=True, eq=False)
+class KroneckerPosterior(Saved):
+    """N(weights, (A kron B + prior_precision I)^-1), held as the eigenvectors of A and B.
+
+    A is the mean of the inputs' outer products, and B the sum of the loss's Hessians in the logits.
+    """
+
+    key = "kronecker_posterior"
+    saved_fields = ("input_axes", "input_values", "class_axes", "class_values", "prior_precision")
+
+    input_axes: np.ndarray  # (D, D)
+    input_values: np.ndarray  # (D,)
+    class_axes: np.ndarray  # (K, K)
+    class_values: np.ndarray  # (K,)
+    prior_precision: float
+
+    @classmethod
+    def fit(
+        cls,
+        batches: Iterable[tuple[np.ndarray, np.ndarray]],
+        weights: np.ndarray,
+        prior_precision: float | None = None,
+    ) -> "KroneckerPosterior":
+        """``batches`` yields (inputs, logits). Without a prior, that of most evidence is used."""
+        products, curvature, n_rows = np.zeros(()), np.zeros(()), 0
+        for inputs, logits in batches:
+            proba = expit(logits, dtype=np.float64) if logits.shape[1] == 1 else softmax(logits)
+            wide = inputs.astype(np.float64)
+            products = products + wide.T @ wide
+            curvature = curvature + np.diag(proba.sum(axis=0)) - proba.T @ proba
+            n_rows += len(inputs)
+        input_values, input_axes = np.linalg.eigh(products / n_rows)
+        class_values, class_axes = np.linalg.eigh(curvature)
+        input_values, class_values = input_values.clip(0), class_values.clip(0)
+        if prior_precision is None:
+            prior_precision = _most_evident(np.outer(input_values, class_values), weights)
+        input_axes, class_axes = input_axes.astype(np.float32), class_axes.astype(np.float32)
+        return cls(input_axes, input_values, class_axes, class_values, prior_precision)
+
+    def deviations(self, inputs: np.ndarray) -> np.ndarray:
+        """Each row's logits vary independently along ``class_axes``, by this much: (N, K)."""
+        variances = 1 / (np.outer(self.input_values, self.class_values) + self.prior_precision)
+        return np.sqrt(np.square(inputs @ self.input_axes) @ variances.astype(np.float32))
+
+
+def _most_evident(curvatures: np.ndarray, weights: np.ndarray) -> float:
+    """MacKay's condition: precision x |weights|^2 is the number of weights that the data fix."""
+    squared_length = float(np.sum(np.square(weights, dtype=np.float64)))
+
+    def slope(log_precision: float) -> float:
+        precision = np.exp(log_precision)
+        return float(np.sum(curvatures / (curvatures + precision)) - precision * squared_length)
+
+    low, high = _LOG_PRECISION_RANGE
+    if slope(low) <= 0 or slope(high) >= 0:
+        raise ValueError(
+            "These images can't determine the prior: the last layer is untrained, or certain of "
+            "every one of them. Give prior_precision, such as 1."
+        )
+    return float(np.exp(brentq(slope, low, high, xtol=1e-6)))
 
 
 class LastLayerLaplace(Predictor):
@@ -36,14 +102,12 @@ class LastLayerLaplace(Predictor):
         Those that it was trained on, as an array or a data set.
     y : array of shape (N,) or (N, K)
         Left out if ``x`` is a data set.
-    n_samples : int
     prior_precision : float, optional
         Of the Gaussian prior on the head's weights. The default maximises the marginal likelihood.
-    seed : int, optional
-    from_logits : bool
-        Whether the model gives logits.
-    batch_size : int or None, default=None
-        Images in each forward pass. None suits the device. It is halved if memory runs out.
+    seed : int or None, default=None
+        Repeats the draws; None gives new ones.
+    n_samples, from_logits, batch_size : various
+        As in `Predictor`.
 
     Attributes
     ----------
@@ -60,8 +124,7 @@ class LastLayerLaplace(Predictor):
     (449, 10)
     """
 
-    key = "last_layer_laplace"
-    saved_fields = ("model", "n_samples", "seed", "from_logits", "batch_size")
+    key, saved_fields = "last_layer_laplace", SAMPLER_FIELDS
 
     def __init__(
         self,
@@ -106,9 +169,8 @@ class LastLayerLaplace(Predictor):
                 f"{_MAX_FEATURES:,}. Pool them before the head."
             )
         weights = _weights_of(self._view.head, n_features)
-        return KroneckerPosterior.fit(
-            self._checked_batches(x, y, weights), weights, prior_precision
-        )
+        batches = self._checked_batches(x, y, weights)
+        return KroneckerPosterior.fit(batches, weights, prior_precision)
 
     @property
     def prior_precision(self) -> float:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import keras
@@ -17,6 +18,8 @@ from est_cert._keras._running.heads import check_claimed_logits, checked_probabi
 from est_cert._keras._running.scorer import Sampler
 from est_cert._keras.chunks import MAX_CHUNK_ROWS, Images, read_chunks
 from est_cert.metrics import predictive_entropy
+
+SAMPLER_FIELDS = ("model", "n_samples", "seed", "from_logits", "batch_size")
 
 
 class Predictor(Saved):
@@ -139,7 +142,10 @@ class Predictor(Saved):
         -------
         array of shape (N, K)
         """
-        return self.predict(x) if self.is_average else np.concatenate(self._map(self._only, x))
+        if self.is_average:
+            return self.predict(x)
+        # A detour through probabilities would round large logits.
+        return np.concatenate(self._map(lambda images: next(self._draws(images))[0], x))
 
     def to_graph(self, run: Callable[[keras.Model, str], keras.KerasTensor]) -> keras.KerasTensor:
         """`scores` in stock Keras ops, for an export. Only a `DeepEnsemble` can give that.
@@ -194,15 +200,9 @@ class Predictor(Saved):
                 rows = checked_probabilities(rows)
             yield rows.reshape(group.shape)
 
-    def _only(self, images: np.ndarray) -> np.ndarray:
-        """A detour through probabilities would round large logits."""
-        return next(self._draws(images))[0]
-
     def _mean(self, images: np.ndarray) -> np.ndarray:
-        total: Any = 0.0
-        for group in self._proba(images):
-            total += group.sum(axis=0, dtype=np.float64)
-        return total / self.n_samples
+        totals = (group.sum(axis=0, dtype=np.float64) for group in self._proba(images))
+        return reduce(np.add, totals) / self.n_samples
 
     def _mutual_information(self, images: np.ndarray) -> np.ndarray:
         total: Any = 0.0

@@ -1,9 +1,9 @@
-"""Collecting a SWAG posterior during ``model.fit``.
+"""SWAG's posterior over the weights, and how it is collected during ``model.fit``."""
 
-From Maddox et al., "A Simple Baseline for Bayesian Uncertainty in Deep Learning".
-"""
-
+import math
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -11,8 +11,95 @@ import numpy as np
 from keras import ops
 
 from est_cert._base.arguments import check_count, check_number
-from est_cert._base.blocks import row_blocks
-from est_cert.methods._swag_posterior import SWAGPosterior
+from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.saving import Saved
+
+_VARIANCE_FLOOR = 1e-30
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SWAGPosterior(Saved):
+    """N(mean, scale (diag(variance) + D D^T / (K - 1))), where D holds K deviations as columns.
+
+    Attributes
+    ----------
+    mean, variance : arrays of shape (P,)
+        Over all snapshots; flat, in the order of ``model.trainable_weights``.
+    deviations : K arrays of shape (P,)
+        The latest snapshots, each less the running mean at its time.
+    n_snapshots : int
+
+    Examples
+    --------
+    >>> posterior = SWAGPosterior(np.zeros(3), np.ones(3), [np.ones(3), -np.ones(3)], 2)
+    >>> posterior.sample(seed=0).shape
+    (3,)
+    """
+
+    key, saved_fields = "swag_posterior", ("mean", "variance", "deviations", "n_snapshots")
+
+    mean: np.ndarray
+    variance: np.ndarray
+    deviations: Sequence[np.ndarray]
+    n_snapshots: int
+
+    def sample(
+        self, scale: float = 0.5, *, diagonal: bool = False, seed: int | Sequence[int] | None = None
+    ) -> np.ndarray:
+        """Draw one set of weights.
+
+        Parameters
+        ----------
+        scale : float, default=0.5
+            Multiplies the covariance.
+        diagonal : bool, default=False
+            Leave out the deviations.
+        seed : int, sequence of int or None, default=None
+            Repeats the draw.
+
+        Returns
+        -------
+        float32 array of shape (P,)
+            Flat, in the order of ``mean``.
+        """
+        spread = math.sqrt(check_number("scale", scale))
+        rng = np.random.default_rng(seed)
+        columns = () if diagonal else self.deviations
+        norm = math.sqrt(len(self.deviations) - 1)
+        loadings = (rng.standard_normal(len(columns)) / norm).tolist()
+        weights = rng.standard_normal(len(self.mean), np.float32)
+
+        def fill(part: slice) -> None:
+            noise = weights[part] * np.sqrt(self.variance[part])
+            for loading, column in zip(loadings, columns):
+                noise += loading * column[part]
+            weights[part] = self.mean[part] + spread * noise
+
+        map_blocks(fill, row_blocks(len(weights), 1))
+        return weights
+
+    def distribution(self, scale: float = 0.5) -> Any:
+        """The same Gaussian, as TensorFlow Probability's low-rank-plus-diagonal normal.
+
+        Parameters
+        ----------
+        scale : float, default=0.5
+            Multiplies the covariance.
+
+        Returns
+        -------
+        tfp.distributions.MultivariateNormalDiagPlusLowRankCovariance
+            Over float32 vectors of shape (P,).
+        """
+        import tensorflow_probability as tfp
+
+        scale = check_number("scale", scale)
+        factor = np.stack(self.deviations, axis=1) * math.sqrt(scale / (len(self.deviations) - 1))
+        return tfp.distributions.MultivariateNormalDiagPlusLowRankCovariance(
+            loc=self.mean.astype(np.float32),
+            cov_diag_factor=np.maximum(scale * self.variance, _VARIANCE_FLOOR).astype(np.float32),
+            cov_perturb_factor=factor.astype(np.float32),
+        )
 
 
 class SWAG(keras.callbacks.Callback):
@@ -51,7 +138,7 @@ class SWAG(keras.callbacks.Callback):
         self.rank = check_count("rank", rank, minimum=2)
         self.n_snapshots = 0
         self._mean, self._variance = np.zeros(0), np.zeros(0, np.float32)
-        self._deviations: deque[np.ndarray] = deque()
+        self._deviations: deque[np.ndarray] = deque(maxlen=self.rank)
         self._handed_out = False
 
     @property
@@ -78,13 +165,8 @@ class SWAG(keras.callbacks.Callback):
         """
         if epoch < self.start_epoch:
             return
-        variables = self.model.trainable_weights
-        snapshot = np.empty(sum(int(np.prod(v.shape)) for v in variables), np.float32)
-        start = 0
-        for variable in variables:
-            values = np.ravel(variable.numpy())
-            snapshot[start : start + values.size] = values
-            start += values.size
+        weights = self.model.trainable_weights
+        snapshot = np.concatenate([np.ravel(one.numpy()) for one in weights], dtype=np.float32)
         if not np.isfinite(snapshot).all():
             raise ValueError(
                 f"The weights are not finite after epoch {epoch}. Lower the learning rate."
@@ -106,7 +188,7 @@ class SWAG(keras.callbacks.Callback):
             deviation = self._deviations.pop()
             snapshots.append((mean + deviation).astype(np.float32))
             mean = mean - deviation / max(1, count - 1)  # the running mean before this snapshot
-        self.n_snapshots, self._deviations = 0, deque()
+        self.n_snapshots, self._deviations = 0, deque(maxlen=self.rank)
         for snapshot in reversed(snapshots):
             self._collect(snapshot)
 
@@ -116,7 +198,7 @@ class SWAG(keras.callbacks.Callback):
 
     def _restore(self, state: list[np.ndarray]) -> None:
         count, self._mean, self._variance, *deviations = state
-        self.n_snapshots, self._deviations = int(count), deque(deviations)
+        self.n_snapshots, self._deviations = int(count), deque(deviations, self.rank)
 
     def _collect(self, snapshot: np.ndarray) -> None:
         if not self.n_snapshots:
@@ -138,8 +220,6 @@ class SWAG(keras.callbacks.Callback):
             self._variance[part] += (surprise * deviation - self._variance[part]) / self.n_snapshots
             snapshot[part] = deviation
         self._deviations.append(snapshot)
-        if len(self._deviations) > self.rank:
-            self._deviations.popleft()
 
 
 @keras.saving.register_keras_serializable("est_cert")

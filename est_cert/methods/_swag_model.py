@@ -16,8 +16,8 @@ from est_cert._keras.device import device_name
 from est_cert._keras.frozen import learning_batch_norms, split_frozen
 from est_cert._keras.prefetch import one_ahead
 from est_cert._keras.seeding import resolve_seed
-from est_cert.methods._predictor import Predictor
-from est_cert.methods._swag_posterior import SWAGPosterior
+from est_cert.methods._predictor import SAMPLER_FIELDS, Predictor
+from est_cert.methods._swag import SWAGPosterior
 
 _LARGE = 2.0**20
 _NORM_BATCH, _NORM_VALUES = 64, 2**27  # pixels kept for batch norm: 891 images of 224 px
@@ -39,8 +39,6 @@ class SWAGModel(Predictor):
         The one that the posterior was collected from.
     posterior : SWAGPosterior
         Such as a `SWAG` callback's ``posterior``.
-    n_samples : int, default=30
-        How many versions of the network are averaged.
     scale : float, default=0.5
         Multiplies the covariance. 0 gives SWA: one network, with the mean weights.
     batch_norm_data : array, data set or None, default=None
@@ -50,10 +48,8 @@ class SWAGModel(Predictor):
         Repeats the draws; None gives new ones.
     diagonal : bool, default=False
         SWAG-diagonal, which Maddox et al. use with ``scale=1``.
-    from_logits : bool, default=False
-        Whether the model gives logits.
-    batch_size : int or None, default=None
-        Images in each forward pass. None suits the device. It is halved if memory runs out.
+    n_samples, from_logits, batch_size : various
+        As in `Predictor`.
 
     Examples
     --------
@@ -64,10 +60,7 @@ class SWAGModel(Predictor):
     """
 
     key = "swag_model"
-    saved_fields = (
-        *("model", "posterior", "n_samples", "scale", "seed", "diagonal"),
-        *("from_logits", "batch_size"),
-    )
+    saved_fields = (*SAMPLER_FIELDS, "posterior", "scale", "diagonal")
 
     def __init__(
         self,

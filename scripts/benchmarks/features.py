@@ -57,7 +57,7 @@ def foreign_images(n_rows: int, n_new: int, width: int) -> None:
 def last_layer(n_rows: int, width: int, n_classes: int) -> None:
     """The fit, and the logits' variances on 256 rows. The network's own pass is left out."""
     os.environ["KERAS_BACKEND"] = "torch"  # the package imports Keras, though this part is NumPy
-    from est_cert.methods._kronecker import KroneckerPosterior
+    from est_cert.methods._laplace import KroneckerPosterior
 
     features, y = clustered_features(n_rows, width, n_classes)
     head = torch.nn.Linear(width, n_classes, bias=False)

@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 from est_cert._keras.seeding import seeded
 from est_cert.methods import LastLayerLaplace
-from est_cert.methods._kronecker import KroneckerPosterior
+from est_cert.methods._laplace import KroneckerPosterior
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(40, 4)).astype("float32"), RNG.integers(2, size=40)
