@@ -36,10 +36,14 @@ def split_frozen(model: keras.Model) -> Split | None:
         return None
     with seeded(0):
         trunk = keras.Model(model.inputs[0], cut, name="trunk")
-        if trunk.trainable_weights or not trunk.weights:
+        if not is_frozen(trunk):
             return None
         head = keras.Model(cut, model.outputs[0], name="head")
     return Split(with_xla_of(model, trunk), with_xla_of(model, head))
+
+
+def is_frozen(layer: keras.Layer) -> bool:
+    return bool(layer.weights) and not layer.trainable_weights
 
 
 def _is_noise(operation: object) -> bool:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import keras
@@ -33,9 +34,7 @@ from est_cert.data import ImageSet, open_images
 _CHUNK_VALUES, _CHUNK_ROWS = 2**23, 2**14
 _N_TRIED = 128  # images on which a model shows its order of the classes
 _SHARE_ROUNDING = 0.01  # what half precision leaves of a soft label's sum
-_ORDERED_BELOW = (
-    1e-4  # the chance that a shuffled data set's chunks differ so much in their classes
-)
+_ORDERED_BELOW = 1e-4  # the chance that a shuffled set's chunks differ so much in their classes
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # images, each class's share of them, and weights
 
@@ -62,10 +61,9 @@ class Rows:
 
     @property
     def counts(self) -> np.ndarray:
-        is_soft = self.labels.ndim == 2
-        return (
-            self.labels.sum(axis=0) if is_soft else np.bincount(self.labels, None, self.n_classes)
-        )
+        if self.labels.ndim == 2:
+            return self.labels.sum(axis=0)
+        return np.bincount(self.labels, minlength=self.n_classes)
 
     def take(self, places: np.ndarray | slice) -> "Rows":
         parts = {name: getattr(self, name)[places] for name in ("rows", "labels", "weights")}
@@ -129,24 +127,17 @@ class Stream:
 
     def shuffled(self, sizes: Sequence[int], rng: np.random.Generator) -> Iterator[Batch]:
         if self._is_ordered:  # shuffling each chunk alone would teach one class after another
-            rows = on_disk(self._read(rng))
-            self._require_same_length(rows.n_rows == self.n_rows)
-            yield from rows.shuffled(sizes, rng)
+            yield from on_disk(self._read(rng)).shuffled(sizes, rng)
             return
-        waiting = deque(sizes)
-        left: list[np.ndarray] = []
-        for chunk in self._read(rng):
-            order = rng.permutation(len(chunk[0]))
-            new = [part[order] for part in chunk]
-            left = list(map(np.concatenate, zip(left, new))) if left else new
-            while waiting and len(left[0]) >= waiting[0]:
-                size = waiting.popleft()
-                yield left[0][:size], left[1][:size], left[2][:size]
-                left = [part[size:] for part in left]
-        self._require_same_length(not waiting and not len(left[0]))
+        chunks = (list(zip(*chunk)) for chunk in self._read(rng))
+        rows = (chunk[place] for chunk in chunks for place in rng.permutation(len(chunk)))
+        for size in sizes:
+            images, shares, weights = map(np.stack, zip(*islice(rows, size)))
+            yield images, shares, weights
+        deque(rows, maxlen=0)  # its length is checked at its end
 
     def _read(self, rng: np.random.Generator | None = None) -> Iterator[Batch]:
-        source = self.source
+        source, n_rows = self.source, 0
         if is_indexed := isinstance(source, keras.utils.PyDataset):
             source.on_epoch_begin()
         ordered = _Reordered(source, rng) if is_indexed and rng else source
@@ -155,14 +146,13 @@ class Stream:
             self.n_classes = self.n_classes or _n_classes(self._model, images, self.class_names)
             labels = _checked(labels, (len(images), self.n_classes), "The data set's labels")
             weights = np.ones(len(labels)) if weights is None else weights
+            n_rows += len(images)
             yield images, _shares(labels, self.n_classes), weights
         if is_indexed:
             source.on_epoch_end()
-
-    def _require_same_length(self, is_same: bool) -> None:
-        if not is_same:
+        if n_rows != self.n_rows:
             raise ValueError(
-                f"The data set gave {self.n_rows:,} images at first, and then another number. "
+                f"The data set gave {self.n_rows:,} images at first, and then {n_rows:,}. "
                 "Every pass must have the same length."
             )
 

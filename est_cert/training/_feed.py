@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -15,45 +14,33 @@ from est_cert.training._task import Task
 _BLOCK_VALUES = 2**21  # pixels that Python hands to tf.data at once
 
 
-def batch_sizes(n_rows: int, batch_size: int) -> list[int]:
-    """Even batches: a last one of a few rows would give batch norm a wild step."""
-    n_batches = -(-n_rows // batch_size)
-    size, n_larger = divmod(n_rows, n_batches)
-    return [size + 1] * n_larger + [size] * (n_batches - n_larger)
-
-
 class Feed:
-    """A ``tf.data`` pipeline that works ahead of the device, and keeps bytes as bytes."""
+    """A ``tf.data`` pipeline that works ahead of the device, and keeps bytes as bytes.
 
-    def __init__(self, task: Task, recipe: Recipe, seed: int) -> None:
+    Each pass over ``batches`` gives those of ``epoch``, each cut into ``n_parts``.
+    """
+
+    def __init__(self, task: Task, recipe: Recipe, seed: int, n_steps: int, n_parts: int) -> None:
         import tensorflow as tf
 
-        self.task, self.recipe, self.seed, examples = task, recipe, seed, task.training
-        self.sizes = batch_sizes(examples.n_rows, recipe.batch_size)
+        self.task, self.recipe, self.seed, self.n_parts = task, recipe, seed, n_parts
+        self.epoch, self._n_replicas, first = 0, n_replicas(), task.training.first
         self.error: Exception | None = None  # tf.data would bury it in one of its own
-        self._epoch, self._n_parts, self._n_replicas = 0, 1, n_replicas()
-        self._dtype = np.uint8 if examples.first.dtype == np.uint8 else np.float32
+        # Even batches: a last one of a few rows would give batch norm a wild step.
+        size, n_larger = divmod(task.training.n_rows, n_steps)
+        self.sizes = [size + 1] * n_larger + [size] * (n_steps - n_larger)
+        self._dtype = np.uint8 if first.dtype == np.uint8 else np.float32
         signature = (
-            tf.TensorSpec((None, None, *examples.first.shape[1:]), self._dtype),
+            tf.TensorSpec((None, None, *first.shape[1:]), self._dtype),
             tf.TensorSpec((None, None, task.n_outputs), tf.float32),
             tf.TensorSpec((None, None), tf.float32),
         )
-        self._blocks = tf.data.Dataset.from_generator(self._make_blocks, output_signature=signature)
-        self._pipelines: dict[int, Any] = {}
+        blocks = tf.data.Dataset.from_generator(self._make_blocks, output_signature=signature)
+        counted = tf.data.experimental.assert_cardinality(n_steps * n_parts)
         # Keras opens an iterator that it never reads after each epoch, which must read nothing.
-        self._options = tf.data.Options()
-        self._options.experimental_warm_start = False
-
-    def pipeline(self, epoch: int, n_parts: int) -> Any:
-        """This epoch's batches, each cut into ``n_parts``."""
-        import tensorflow as tf
-
-        self._epoch, self._n_parts = epoch, n_parts
-        if n_parts not in self._pipelines:
-            counted = tf.data.experimental.assert_cardinality(len(self.sizes) * n_parts)
-            batches = self._blocks.prefetch(2).unbatch().apply(counted)
-            self._pipelines[n_parts] = batches.with_options(self._options)
-        return self._pipelines[n_parts]
+        options = tf.data.Options()
+        options.experimental_warm_start = False
+        self.batches = blocks.prefetch(2).unbatch().apply(counted).with_options(options)
 
     def _make_blocks(self) -> Iterator[tuple[np.ndarray, ...]]:
         n_stacked = max(1, _BLOCK_VALUES // (self.sizes[0] * self.task.training.first[0].size))
@@ -66,7 +53,7 @@ class Feed:
             raise
 
     def _parts(self) -> Iterator[Batch]:
-        key, n_parts = [self.seed, self._epoch + 1], self._n_parts
+        key, n_parts = [self.seed, self.epoch + 1], self.n_parts
         batches = self.task.training.shuffled(self.sizes, np.random.default_rng(key))
         for index, (images, shares, weights) in enumerate(batches):
             images = _augmented(images.astype(self._dtype), self.recipe, [*key, index + 1])

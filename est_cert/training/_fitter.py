@@ -2,55 +2,70 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
-from est_cert._base.files import PathLike
+from est_cert._base.files import PathLike, atomic_path, writable_folder
 from est_cert._base.progress import progress_bar
+from est_cert._base.saving import Saved, load, save
 from est_cert._keras._graph.architecture import architecture_of, is_fully_described
 from est_cert._keras._graph.layers import all_layers, image_shape_of, weights_digest
-from est_cert._keras.frozen import is_same_trunk, split_frozen, varies_in_training
+from est_cert._keras.frozen import is_frozen, is_same_trunk, split_frozen, varies_in_training
+from est_cert._keras.seeding import resolve_seed
 from est_cert.methods import SWAG
-from est_cert.training._feed import Feed, batch_sizes
-from est_cert.training._progress import Progress, lasting_seed
+from est_cert.training._examples import n_outputs_of, open_examples
 from est_cert.training._recipe import Recipe
-from est_cert.training._task import Task, TaskData
-from est_cert.training._trainer import Trainer, assign, finite, values_of
+from est_cert.training._task import ClassWeight, Task, check_head, class_weights, held_out
+from est_cert.training._trainer import Trainer, Values, assign, finite, values_of
 
 
+@dataclass
+class Progress(Saved):
+    """How far one network's training has come. Saved, it is the checkpoint."""
+
+    key = "training_progress"
+    saved_fields = ("epoch", "losses", "validation_losses", "latest", "best", "swag")
+
+    epoch: int = 0  # the next to run
+    losses: list[float] = field(default_factory=list)
+    validation_losses: list[float] = field(default_factory=list)
+    latest: Values = field(default_factory=list)  # the network's variables, then the optimizer's
+    best: Values = field(default_factory=list)  # the network's, at the lowest validation loss
+    swag: Values = field(default_factory=list)
+
+
+@dataclass
 class Fitter:
-    def __init__(
-        self,
-        data: TaskData,
-        recipe: Recipe | None,
-        checkpoint_dir: PathLike | None,
-        seed: int | None,
-        schedule_for: Callable[[int], Any] | None = None,  # from the steps in an epoch
-    ) -> None:
-        self.data, self.recipe, self.checkpoint_dir = data, recipe or Recipe(), checkpoint_dir
-        self.seed = lasting_seed(checkpoint_dir, seed)
-        self.schedule_for = schedule_for or self.recipe.make_schedule
+    """Its fields are the arguments of `train`. What the images are depends on the model."""
+
+    x: Any
+    y: Any
+    recipe: Recipe
+    validation_data: Any
+    class_weight: ClassWeight
+    checkpoint_dir: PathLike | None
+    from_logits: bool
+    given_seed: int | None
+
+    def __post_init__(self) -> None:
+        self.seed = _lasting_seed(self.checkpoint_dir, self.given_seed)
+        self.schedule_for: Callable[[int], Any] = self.recipe.make_schedule
         self._tasks: dict[str, Task] = {}
         self._on_features: tuple[keras.Model, Task | None] | None = None
         self._trainer: tuple[object, Trainer] | None = None
 
     def fit(
-        self,
-        model: keras.Model,
-        seed: int,
-        label: str,
-        swag: SWAG | None = None,
-        is_member: bool = False,
+        self, model: keras.Model, seed: int, label: str, swag: SWAG | None, is_member: bool
     ) -> None:
         """With an empty ``label``, no bar is shown. A member's checkpoint outlasts its training."""
         if not model.trainable_weights:
             raise ValueError(f"The model {model.name!r} has no trainable weights.")
-        if self.data.validation_data is not None and not (self.recipe.patience or is_member):
-            raise ValueError(
-                "validation_data serves early stopping, so give the recipe a patience."
-            )
+        if self.validation_data is not None and not (self.recipe.patience or is_member):
+            raise ValueError("validation_data serves early stopping: give the recipe a patience.")
         network, task, trainer = self._prepared(model, bool(label))
         path = None
         if self.checkpoint_dir is not None:
@@ -59,9 +74,10 @@ class Fitter:
             swag_settings = swag and (swag.start_epoch, swag.rank, trainer.schedule.get_config())
             settings = (architecture_of(network), start, task.digests, self.recipe, swag_settings)
             name = hashlib.sha256(repr((settings, seed)).encode()).hexdigest()[:20]
-            path = Path(self.checkpoint_dir, f"{name}.npz")
+            path = Path(self.checkpoint_dir, f"{name}.checkpoint")
         with trainer.standing_in_for(network):
-            progress = self._run(trainer, task, seed, label, swag, path)
+            trainer.start(task, seed)
+            progress = self._run(trainer, task, label, swag, path)
         if path and not is_member:
             path.unlink()
         model.history = keras.callbacks.History()
@@ -78,8 +94,22 @@ class Fitter:
     def task_of(self, model: keras.Model) -> Task:
         shapes = image_shape_of(model) and (model.input_shape, model.output_shape)
         if (key := repr(shapes)) not in self._tasks:
-            self._tasks[key] = self.data.open(model, self.seed if self.recipe.patience else None)
+            self._tasks[key] = self._opened(model)
+            check_head(model, self._tasks[key])
         return self._tasks[key]
+
+    def _opened(self, model: keras.Model) -> Task:
+        training, validation = open_examples(self.x, self.y, model), None
+        if (given := self.validation_data) is not None:
+            pair = given if isinstance(given, tuple | list) else (given, None)
+            if len(pair) != 2:
+                raise ValueError("validation_data must be (x, y), a folder or a data set.")
+            validation = open_examples(pair[0], pair[1], model, training.class_names)
+        elif self.recipe.patience:
+            training, validation = held_out(training, self.seed)
+        weights = class_weights(self.class_weight, training.counts)
+        n_outputs = n_outputs_of(model, training.first)
+        return Task(training, validation, weights, n_outputs, self.from_logits)
 
     def _prepared(self, model: keras.Model, progress: bool) -> tuple[keras.Model, Task, Trainer]:
         """What has to be trained: the model on the images, or only its head on their features."""
@@ -95,24 +125,14 @@ class Fitter:
                 network, task = split.head, self._on_features[1]
         key = architecture_of(network) if is_fully_described(network) else network
         if self._trainer is None or self._trainer[0] != key:
-            n_steps = len(batch_sizes(task.training.n_rows, recipe.batch_size))
-            schedule = self.schedule_for(n_steps)
-            n_values = task.training.first[0].size
-            self._trainer = key, Trainer(network, recipe, schedule, task.loss, n_values)
+            self._trainer = key, Trainer(network, task, recipe, self.schedule_for)
         return network, task, self._trainer[1]
 
     def _run(
-        self,
-        trainer: Trainer,
-        task: Task,
-        seed: int,
-        label: str,
-        swag: SWAG | None,
-        path: Path | None,
+        self, trainer: Trainer, task: Task, label: str, swag: SWAG | None, path: Path | None
     ) -> Progress:
-        recipe, weights = self.recipe, trainer.network.variables
-        trainer.reset_optimizer()
-        progress = Progress.read(path) if path and path.exists() else Progress()
+        recipe, weights, n_steps = self.recipe, trainer.network.variables, trainer.n_steps
+        progress = load(path) if path and path.exists() else Progress()
         assign(trainer.variables, progress.latest)
         if swag:
             swag.set_model(trainer.network)
@@ -120,20 +140,18 @@ class Fitter:
                 swag._restore(progress.swag)
         # For SWAG, stopping early ends the approach, and the snapshots start from its best epoch.
         watched_until = swag.start_epoch if swag else recipe.epochs
-        feed = Feed(task, recipe, seed)
-        n_steps = len(feed.sizes)
         with progress_bar(label, recipe.epochs * n_steps, shown=bool(label)) as advance:
             if progress.epoch:
                 advance(progress.epoch * n_steps, note="resumed")
             while (epoch := progress.epoch) < recipe.epochs:
-                progress.losses.append(trainer.run_epoch(feed, epoch, advance))
+                progress.losses.append(trainer.run_epoch(epoch, advance))
                 progress.epoch += 1
                 if recipe.patience and task.validation and epoch < watched_until:
-                    loss = task.judge(trainer.inference)[0]
-                    progress.validation_losses.append(finite(loss, epoch))
-                    if not progress.epochs_since_best:
+                    losses = progress.validation_losses
+                    losses.append(finite(task.judge(trainer.inference)[0], epoch))
+                    if not (since_best := len(losses) - 1 - np.argmin(losses)):
                         progress.best = values_of(weights)
-                    if progress.epochs_since_best >= recipe.patience:
+                    if since_best >= recipe.patience:
                         advance((watched_until - progress.epoch) * n_steps, note="stopped early")
                         progress.epoch = watched_until
                     if progress.epoch == watched_until:
@@ -145,10 +163,21 @@ class Fitter:
                     is_done = progress.epoch == recipe.epochs
                     progress.latest = values_of(weights if is_done else trainer.variables)
                     progress.swag = swag._state() if swag else []
-                    progress.write(path)
+                    save(path, progress)
         return progress
 
 
 def _frozen_digest(model: keras.Model) -> list[str]:
-    frozen = (part for part in all_layers(model) if part.weights and not part.trainable_weights)
-    return [weights_digest(part) for part in frozen if not isinstance(part, keras.Model)]
+    layers = (part for part in all_layers(model) if not isinstance(part, keras.Model))
+    return [weights_digest(layer) for layer in layers if is_frozen(layer)]
+
+
+def _lasting_seed(checkpoint_dir: PathLike | None, seed: int | None) -> int:
+    """An unseeded run must draw the same seed when it resumes."""
+    if checkpoint_dir is None:
+        return resolve_seed(seed)
+    record = writable_folder(checkpoint_dir) / "seed.txt"
+    if seed is None and not record.exists():
+        with atomic_path(record) as draft:
+            draft.write_text(str(resolve_seed(None)))
+    return int(record.read_text()) if seed is None else resolve_seed(seed)

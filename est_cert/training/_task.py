@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -10,12 +10,16 @@ from scipy.special import expit, softmax
 
 from est_cert._base.arguments import check_choice, check_number
 from est_cert._base.progress import progress_bar
+from est_cert._keras._graph.layers import final_chain
+from est_cert._keras._graph.logits import LogitView
+from est_cert._keras._running.heads import head_of_scores
 from est_cert._keras._running.inference import Inference
 from est_cert._keras.prefetch import one_ahead
-from est_cert.training._examples import Batch, Examples, Rows, n_outputs_of, on_disk, open_examples
+from est_cert.training._examples import Batch, Examples, Rows, on_disk
 
 _VALIDATION_SHARE, _SCREENED_ROWS = 0.1, 2048
 _SMALLEST_PROBABILITY = 1e-30
+_N_PROBED = 64  # images on which a model shows whether it gives probabilities
 
 ClassWeight = str | Mapping[int, float] | None
 
@@ -73,33 +77,22 @@ class Task:
         return float(loss / weight), float(n_right / n_rows)
 
 
-class TaskData(NamedTuple):
-    """A task as the user gave it. What its images and classes are depends on the model."""
-
-    x: Any
-    y: Any
-    validation_data: Any
-    class_weight: ClassWeight
-    from_logits: bool
-
-    def open(self, model: keras.Model, hold_out_seed: int | None) -> Task:
-        """With a ``hold_out_seed``, missing validation images are taken from the training ones."""
-        training, validation = open_examples(self.x, self.y, model), None
-        if (given := self.validation_data) is not None:
-            pair = given if isinstance(given, tuple | list) else (given, None)
-            if len(pair) != 2:
-                raise ValueError(
-                    "validation_data must be (images, labels), a folder or a data set."
-                )
-            validation = open_examples(pair[0], pair[1], model, training.class_names)
-        elif hold_out_seed is not None:
-            training, validation = _held_out(training, hold_out_seed)
-        weights = _weights(self.class_weight, training.counts)
-        n_outputs = n_outputs_of(model, training.first)
-        return Task(training, validation, weights, n_outputs, self.from_logits)
+def check_head(model: keras.Model, task: Task) -> None:
+    """Cross-entropy would take either kind of scores for the other, and teach the wrong thing."""
+    if LogitView(model).network is not None:
+        if task.from_logits:
+            raise ValueError("from_logits=True is set, but the model ends in a softmax or sigmoid.")
+    elif not task.from_logits:
+        last: Any = next(final_chain(model), None)
+        is_linear = type(last) is keras.layers.Dense and last.activation is keras.activations.linear
+        scores = Inference([model]).run(next(task.training.chunks())[0][:_N_PROBED])
+        if is_linear or head_of_scores(scores) not in ("softmax", "sigmoid"):
+            raise ValueError(
+                "The model doesn't give probabilities. If it gives logits, set from_logits=True."
+            )
 
 
-def _held_out(examples: Examples, seed: int) -> tuple[Rows, Rows]:
+def held_out(examples: Examples, seed: int) -> tuple[Rows, Rows]:
     n_rows = examples.n_rows
     if not isinstance(examples, Rows) or not (n_held := int(_VALIDATION_SHARE * n_rows)):
         raise ValueError(
@@ -110,7 +103,7 @@ def _held_out(examples: Examples, seed: int) -> tuple[Rows, Rows]:
     return examples.take(np.sort(kept)), examples.take(np.sort(held))
 
 
-def _weights(class_weight: ClassWeight, counts: np.ndarray) -> np.ndarray:
+def class_weights(class_weight: ClassWeight, counts: np.ndarray) -> np.ndarray:
     weights = np.ones(len(counts))
     if isinstance(class_weight, Mapping):
         for label, weight in class_weight.items():

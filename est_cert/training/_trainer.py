@@ -1,8 +1,10 @@
 """The compiled training step, which every network of one architecture can use."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import keras
@@ -17,6 +19,7 @@ from est_cert._keras.frozen import learning_batch_norms
 from est_cert.networks import fast_on_cpu
 from est_cert.training._feed import Feed
 from est_cert.training._recipe import Recipe
+from est_cert.training._task import Task
 
 _STEPS_AT_ONCE = 32
 # Ctrl-C waits for the steps that run at once, so on a CPU only light ones do.
@@ -24,6 +27,8 @@ _LIGHT_STEP = 2**36  # weights, times pixels in a batch
 _FEWEST_FOR_BATCH_NORM = 4  # images in a part of a batch
 # Lifts gradients that float16 would round to 0. Keras's 2**15 overflows, and skips the first steps.
 _LOSS_SCALE = 2.0**10
+
+Values = list[np.ndarray]
 
 
 class DivergedError(ValueError):
@@ -34,15 +39,16 @@ class Trainer:
     """Compiles a wrapper of ``network``, so that the user's model keeps its optimizer and loss."""
 
     def __init__(
-        self, network: keras.Model, recipe: Recipe, schedule: Any, loss: keras.Loss, n_values: int
+        self, network: keras.Model, task: Task, recipe: Recipe, schedule_for: Callable[[int], Any]
     ) -> None:
-        self.network, self.recipe, self.schedule, self.loss = network, recipe, schedule, loss
-        self.inference = Inference([network])
-        self._twin = fast_on_cpu(network)
+        self.network, self.recipe, self.loss = network, recipe, task.loss
+        self.n_steps = math.ceil(task.training.n_rows / recipe.batch_size)  # in an epoch
+        self.schedule, self.inference = schedule_for(self.n_steps), Inference([network])
+        self._twin, n_values = fast_on_cpu(network), task.training.first[0].size
         is_light = network.count_params() * n_values * recipe.batch_size <= _LIGHT_STEP
-        self._steps_at_once = _STEPS_AT_ONCE if is_light or device_name() != "cpu" else 1
-        if n_replicas() > 1:
-            self._steps_at_once = 1  # Keras's loop of steps fails under MirroredStrategy
+        # Keras's loop of steps fails under MirroredStrategy.
+        can_loop = n_replicas() == 1 and (is_light or device_name() != "cpu")
+        self._at_once = _STEPS_AT_ONCE if can_loop else 1
         self._n_parts = 1
         self._compile()
         # The loss scale is the one variable that doesn't start from 0.
@@ -50,19 +56,14 @@ class Trainer:
 
     def _compile(self) -> None:
         self._step = _Step(self._twin, self.recipe.adversarial_epsilon)
-        self._optimizer = optimizer = self.recipe.make_optimizer(
-            _ByWholeBatch(self.schedule, self._n_parts)
-        )
+        schedule = _ByWholeBatch(self.schedule, self._n_parts)
+        self._optimizer = optimizer = self.recipe.make_optimizer(schedule)
         if self._n_parts > 1:
             optimizer.gradient_accumulation_steps = self._n_parts
         if any(layer.compute_dtype == "float16" for layer in all_layers(self.network)):
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer, _LOSS_SCALE)
-        self._step.compile(
-            optimizer,
-            self.loss,
-            steps_per_execution=self._steps_at_once,
-            jit_compile="auto" if allows_xla(self.network) else False,
-        )
+        xla = "auto" if allows_xla(self.network) else False
+        self._step.compile(optimizer, self.loss, steps_per_execution=self._at_once, jit_compile=xla)
         self._step.optimizer.build(self._step.trainable_variables)
 
     def _optimizer_state(self) -> list[keras.Variable]:
@@ -88,11 +89,14 @@ class Trainer:
         finally:
             assign(ours, before)
 
-    def reset_optimizer(self) -> None:
+    def start(self, task: Task, seed: int) -> None:
+        """Begin a network's training, with the optimizer as new."""
         for variable, first in zip(self._optimizer_state(), self._first_scalars):
             variable.assign(ops.zeros(variable.shape, variable.dtype) if first is None else first)
+        self._new_feed = partial(Feed, task, self.recipe, seed, self.n_steps)
+        self._feed = self._new_feed(self._n_parts)
 
-    def run_epoch(self, feed: Feed, epoch: int, advance: Advance) -> float:
+    def run_epoch(self, epoch: int, advance: Advance) -> float:
         """The mean loss. If memory runs out, each batch's gradient is summed from its halves.
 
         An epoch that fails is undone: it may leave NaN, and on JAX no weights at all.
@@ -100,14 +104,15 @@ class Trainer:
         before = values_of(self.variables)
         while True:
             try:
-                return finite(self._fit(feed, epoch, advance), epoch)
+                return finite(self._fit(epoch, advance), epoch)
             except BaseException as error:
                 assign(self.network.variables, before)
-                if feed.error:
-                    raise feed.error from None
-                if not (is_out_of_memory(error) and self._can_halve(feed.sizes[0])):
+                if self._feed.error:
+                    raise self._feed.error from None
+                if not (is_out_of_memory(error) and self._can_halve()):
                     raise
             self._n_parts *= 2
+            self._feed = self._new_feed(self._n_parts)
             self._compile()
             assign(self.variables, before)
             warnings.warn(
@@ -116,31 +121,27 @@ class Trainer:
                 stacklevel=2,
             )
 
-    def _can_halve(self, batch_size: int) -> bool:
+    def _can_halve(self) -> bool:
         has_norm = bool(learning_batch_norms(self.network))
-        n_rows = batch_size / self._n_parts / n_replicas()
+        n_rows = self._feed.sizes[0] / self._n_parts / n_replicas()
         return n_rows >= 2 * _FEWEST_FOR_BATCH_NORM if has_norm else n_rows > 1
 
-    def _fit(self, feed: Feed, epoch: int, advance: Advance) -> float:
-        n_steps, n_reported = len(feed.sizes) * self._n_parts, 0
+    def _fit(self, epoch: int, advance: Advance) -> float:
+        n_reported, self._feed.epoch = 0, epoch
         counter = self._optimizer.variables[0]  # the schedule follows it
-        counter.assign(epoch * n_steps)
+        counter.assign(epoch * self.n_steps * self._n_parts)
 
         def report(last_step: int, logs: dict[str, float]) -> None:
             nonlocal n_reported
-            n_done = min(last_step + 1, n_steps) // self._n_parts
+            n_done = min((last_step + 1) // self._n_parts, self.n_steps)
             if n_done > n_reported:
                 advance(n_done - n_reported, note=f"loss {float(logs['loss']):.3f}")
             n_reported = n_done
 
-        history = self._step.fit(
-            feed.pipeline(epoch, self._n_parts),
-            shuffle=False,
-            verbose=0,
-            callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=report)],
-        )
-        if feed.error:
-            raise feed.error
+        reporter = keras.callbacks.LambdaCallback(on_train_batch_end=report)
+        history = self._step.fit(self._feed.batches, shuffle=False, verbose=0, callbacks=[reporter])
+        if self._feed.error:
+            raise self._feed.error
         return float(history.history["loss"][0])
 
 
@@ -150,11 +151,11 @@ def finite(loss: float, epoch: int) -> float:
     return loss
 
 
-def values_of(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
+def values_of(variables: Sequence[keras.Variable]) -> Values:
     return [np.array(variable.numpy()) for variable in variables]
 
 
-def assign(variables: Sequence[keras.Variable], values: Sequence[np.ndarray]) -> None:
+def assign(variables: Sequence[keras.Variable], values: Values) -> None:
     for variable, value in zip(variables, values):
         variable.assign(value)
 

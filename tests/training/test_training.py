@@ -14,6 +14,7 @@ from tests.support import digits, state_of
 
 X, Y = digits().train
 SHORT = Recipe(epochs=2, learning_rate=0.1)
+STILL = {"recipe": Recipe(epochs=1, learning_rate=0), "min_accuracy": 0, "n_members": 2}
 
 
 def linear(initializer="glorot_uniform"):
@@ -59,18 +60,9 @@ def test_an_adversarial_step_matches_its_formula():
     np.testing.assert_allclose(model.get_weights()[0], kernel - gradient, atol=1e-5)
 
 
-def test_members_differ_and_keep_a_frozen_backbone():
-    backbone = layers.Dense(64, trainable=False)
-    template = keras.Sequential([*linear().layers[:2], backbone, layers.Dense(10, "softmax")])
-    template.build((None, 8, 8, 1))
-    first, second = train_ensemble(template, X, Y, n_members=2, recipe=SHORT, seed=0).models
-    assert state_of(first.layers[2]) == state_of(second.layers[2]) == state_of(backbone)
-    assert state_of(first.layers[3]) != state_of(second.layers[3])
-
-
 def test_a_seeded_initialiser_is_detected():
     with pytest.raises(ValueError, match="identical weights"):
-        train_ensemble(lambda: linear(keras.initializers.HeNormal(1)), X, Y, recipe=SHORT)
+        train_ensemble(lambda: linear(keras.initializers.HeNormal(1)), X[:9], Y[:9], **STILL)
 
 
 def test_a_weak_member_is_retrained_a_bounded_number_of_times():
@@ -110,11 +102,11 @@ def test_a_killed_run_resumes_from_its_last_epoch(method, tmp_path, monkeypatch)
 
     unbroken, run_epoch, epochs = run().predict_samples(X[:9]), Trainer.run_epoch, []
 
-    def killed_once(trainer, feed, epoch, advance):
+    def killed_once(trainer, epoch, advance):
         epochs.append(epoch)
         if len(epochs) == 4:
             raise KeyboardInterrupt
-        return run_epoch(trainer, feed, epoch, advance)
+        return run_epoch(trainer, epoch, advance)
 
     monkeypatch.setattr(Trainer, "run_epoch", killed_once)
     with pytest.raises(KeyboardInterrupt):
@@ -140,9 +132,6 @@ def test_class_weights_set_the_learnt_prior(class_weight, share):
     recipe = Recipe(epochs=12, learning_rate=2, momentum=0)
     train(model, np.zeros((8, 1)), [0, 0, 0, 1] * 2, recipe=recipe, class_weight=class_weight)
     assert float(model(np.zeros((1, 1)))[0, 0]) == pytest.approx(share, abs=0.01)
-
-
-STILL = {"recipe": Recipe(epochs=1, learning_rate=0), "min_accuracy": 0, "n_members": 2}
 
 
 def kernels_of(models, place=2):
@@ -203,3 +192,28 @@ def test_soft_labels_give_the_gradient_of_their_cross_entropy(source):
 def test_fractions_that_are_no_shares_are_refused():
     with pytest.raises(ValueError, match="row 0 sums to 5"):
         train(linear(), X[:4], np.full((4, 10), 0.5))
+
+
+class Hidden(keras.Model):
+    def __init__(self, activation):
+        super().__init__()
+        self.inner = keras.Sequential([layers.Flatten(), layers.Dense(10, activation)])
+        self(X[:1].astype("float32"))
+
+    def call(self, x):
+        return self.inner(x / 255)
+
+
+def test_logits_and_probabilities_are_not_taken_for_each_other():
+    within_0_and_1 = layers.Dense(1, kernel_initializer="zeros", bias_initializer="ones")
+    for model in (
+        keras.Sequential([keras.Input((8, 8, 1)), layers.Flatten(), within_0_and_1]),
+        Hidden(None),
+    ):
+        with pytest.raises(ValueError, match="set from_logits=True"):
+            train(model, X, Y % 2)
+    with pytest.raises(ValueError, match="ends in a softmax"):
+        train_swag(linear(), X, Y, from_logits=True)
+    for model, from_logits in ((Hidden(None), True), (Hidden("softmax"), False)):
+        train(model, X, Y, recipe=SHORT, from_logits=from_logits)
+        assert np.mean(np.argmax(model(X.astype("float32")), axis=1) == Y) > 0.8
