@@ -1,6 +1,6 @@
 """Training a named or a pretrained network with a named uncertainty method."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,16 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import keras
+from keras import layers
 
-from est_cert._base.arguments import check_choice, check_count, refuse_unused
+from est_cert._base.arguments import check_choice, check_count, option, refuse_unused
 from est_cert._base.choices import FINE_TUNINGS, METHODS
 from est_cert._base.files import PathLike
+from est_cert._keras._graph.layers import all_layers, has_graph, with_xla_of
+from est_cert._keras.backbones import open_backbone
 from est_cert._keras.chunks import is_data_set
 from est_cert._keras.device import device_name
+from est_cert._keras.pixel_scales import preprocessing_for
+from est_cert._keras.seeding import seeded
 from est_cert.data import Labelled
 from est_cert.methods import LastLayerLaplace, MCDropout, Predictor, VariationalModel
-from est_cert.networks import FACTORIES
-from est_cert.studies._fine_tuning import pretrained_classifier
+from est_cert.networks import FACTORIES, FlipoutDense
 from est_cert.training import Recipe, train, train_ensemble, train_swag
 
 _DEFAULT_DROPOUT = {"dropout": 0.1, "ll_dropout": 0.3}
@@ -64,7 +68,7 @@ def train_method(
     num_classes: int,
     *,
     as_in_papers: bool = False,
-    checkpoint_dir: PathLike | None = None,
+    checkpoints: PathLike | None = None,
     progress: bool = False,
 ) -> keras.Model | Predictor:
     """``validation`` serves early stopping, and finds networks that failed to learn.
@@ -76,36 +80,28 @@ def train_method(
     options: dict[str, Any] = {
         "recipe": recipe,
         "class_weight": settings.class_weight,
-        "checkpoint_dir": checkpoint_dir,
+        "checkpoint_dir": checkpoints,
         "seed": seed,
         "progress": progress,
     }
-    if validation is not None and (recipe.patience or method == "ensemble" or as_in_papers):
+    is_screened = method == "ensemble" or (as_in_papers and method != "swag")
+    if validation is not None and (recipe.patience or is_screened):
         options["validation_data"] = as_arguments(validation)
     images = as_arguments(data)
     with _precision(settings.mixed_precision):
-        factory = _factory(settings, data, num_classes)
-        if method == "ensemble" and settings.fine_tune:
-            options |= {"n_members": settings.n_members, "fresh": "head"}
-            return train_ensemble(factory(seed=seed), *images, **options)
+        factory = partial(new_network, settings, data.x.shape[1:], num_classes, len(data.y))
         if method == "ensemble":
-            return train_ensemble(factory, *images, n_members=settings.n_members, **options)
+            source, fresh = (factory(seed), "head") if settings.fine_tune else (factory, None)
+            options |= {"n_members": settings.n_members, "fresh": fresh}
+            return train_ensemble(source, *images, **options)
         if method == "swag":
-            if not recipe.patience:
-                options.pop("validation_data", None)
-            return train_swag(
-                factory(seed=seed),
-                *images,
-                start_epoch=settings.swag_start,
-                swag_rate=settings.swag_rate,
-                keep_descent=as_in_papers,
-                n_samples=settings.n_samples,
-                **options,
-            )
-        if as_in_papers:
+            options |= {"start_epoch": settings.swag_start, "swag_rate": settings.swag_rate}
+            options |= {"keep_descent": as_in_papers, "n_samples": settings.n_samples}
+            return train_swag(factory(seed), *images, **options)
+        if is_screened:
             model = train_ensemble(factory, *images, n_members=1, **options).models[0]
         else:
-            model = train(factory(seed=seed), *images, **options)
+            model = train(factory(seed), *images, **options)
     if method == "baseline":
         return model
     sampling: dict[str, Any] = {"n_samples": settings.n_samples, "seed": seed}
@@ -122,42 +118,77 @@ def as_arguments(part: Labelled) -> tuple[Any, Any]:
     return part.x, None if is_data_set(part.x) else part.y
 
 
-def _factory(
-    settings: MethodSettings, data: Labelled, num_classes: int
-) -> Callable[..., keras.Model]:
+def new_network(
+    settings: MethodSettings, shape: Any, n_classes: int, n_rows: int, seed: int | None = None
+) -> keras.Model:
+    """One of our own networks, or a new head on a pretrained backbone."""
     method, rate = settings.method, settings.dropout_rate
     rate = _DEFAULT_DROPOUT.get(method, 0) if rate is None else rate
-    if settings.fine_tune:
-        return partial(
-            pretrained_classifier,
-            settings.network,
-            data.x.shape[1:],
-            num_classes,
-            whole=settings.fine_tune == "all",
-            pixel_scale=settings.pixel_scale,
+    if not settings.fine_tune:
+        return FACTORIES[settings.network](
+            shape,
+            n_classes,
             dropout_rate=rate,
-            variational_rows=len(data.y) if method == "ll_svi" else None,
+            dropout_layers="last" if method.startswith("ll_") else "all",
+            variational={"svi": "all", "ll_svi": "last"}.get(method),
+            train_size=n_rows,
+            seed=seed,
         )
-    return partial(
-        FACTORIES[settings.network],
-        data.x.shape[1:],
-        num_classes,
-        dropout_rate=rate,
-        dropout_layers="last" if method.startswith("ll_") else "all",
-        variational={"svi": "all", "ll_svi": "last"}.get(method),
-        train_size=len(data.y),
-    )
+    backbone = open_backbone(settings.network, shape)
+    with seeded(seed):
+        backbone = _tunable(backbone, settings.network, whole=settings.fine_tune == "all")
+        pixels = keras.Input(shape, name="pixels")
+        scaling = preprocessing_for(None, settings.pixel_scale or "0-255", shape)
+        x = backbone(pixels if scaling is None else scaling(pixels))
+        if rate:
+            x = layers.Dropout(rate)(x)
+        head = partial(FlipoutDense, train_size=n_rows) if method == "ll_svi" else layers.Dense
+        # float32 even under mixed precision: calibration needs exact logits.
+        x = head(n_classes, activation="softmax", dtype="float32", name="probabilities")(x)
+        return with_xla_of(backbone, keras.Model(pixels, x, name="fine_tuned"))
 
 
 @contextmanager
 def _precision(mixed: bool) -> Iterator[None]:
     """Layers take Keras's global policy when they are made, so set it for that long only."""
     before = keras.config.dtype_policy()
-    if mixed:
-        keras.config.set_dtype_policy(
-            "mixed_float16" if device_name() == "gpu" else "mixed_bfloat16"
-        )
+    half = "mixed_float16" if device_name() == "gpu" else "mixed_bfloat16"
+    keras.config.set_dtype_policy(half if mixed else before)
     try:
         yield
     finally:
         keras.config.set_dtype_policy(before)
+
+
+def _tunable(backbone: keras.Model, source: str, whole: bool) -> keras.Model:
+    parts = all_layers(backbone)
+    for layer in parts:  # each is told, since Keras skips those inside a model that has the flag
+        layer.trainable = whole
+    if whole:
+        if any(layer.quantization_mode not in (None, "float8") for layer in parts):
+            raise ValueError(
+                f"{source} is quantised, so its kernels can't train. Use the model from before "
+                f"quantising, or {option('fine_tune', 'head')}."
+            )
+        _hold_what_must_not_train(backbone)
+    elif any(isinstance(part, layers.Dropout) and part.rate for part in parts):
+        # A frozen backbone gains nothing from dropout, and without it the features can be kept.
+        quiet = keras.models.clone_model(backbone, clone_function=_quiet, recursive=True)
+        return with_xla_of(backbone, quiet)
+    return backbone
+
+
+def _hold_what_must_not_train(model: keras.Model) -> None:
+    """Small batches would spoil batch norm, and KerasHub can't save DINOv2's trained positions.
+
+    Only layers of the graph are held, since a file forgets the flags of those inside others.
+    """
+    for layer in model.layers:
+        if has_graph(layer):
+            _hold_what_must_not_train(layer)
+        elif isinstance(layer, layers.BatchNormalization) or hasattr(layer, "position_embeddings"):
+            layer.trainable = False
+
+
+def _quiet(layer: Any) -> Any:
+    return layers.Identity(name=layer.name) if isinstance(layer, layers.Dropout) else layer

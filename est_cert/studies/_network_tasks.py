@@ -97,11 +97,8 @@ def predict_images(
     started = time.perf_counter()
     found = np.array(_measure(measure, inputs, **shift))
     seconds = np.array(time.perf_counter() - started)
-    return {
-        "logits": found[..., :n_classes],
-        "features": found[..., n_classes:],
-        "seconds": seconds,
-    }
+    logits, views = np.split(found, [n_classes], axis=-1)
+    return {"logits": logits, "features": views, "seconds": seconds}
 
 
 def describe_images(inputs: dict[str, Arrays], **shift: Any) -> Arrays:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from est_cert._base.arguments import check_count
-from est_cert._base.files import PathLike
+from est_cert._base.files import PathLike, write_csv
 from est_cert._base.pixels import BYTE_RANGE, ImageShape
 from est_cert._keras.image_stream import ImageStream
 from est_cert.data import ImageSet, Labelled, load_splits, open_images
@@ -43,6 +43,13 @@ class TrainData:
             return {}
         names, resize = self.images.class_names, self.images.resize
         return {"value_range": BYTE_RANGE, "class_names": names, "resize": resize}
+
+    def write_split(self, path: PathLike) -> None:
+        """So that a later audit can keep to images that the network has not seen."""
+        if self.images is not None:
+            names = self.images.names
+            rows = [[names[row], part] for part, some in self.rows.items() for row in sorted(some)]
+            write_csv(path, ["file", "part"], rows)
 
 
 def named_data(dataset: str, sizes: Sizes, validates: bool, seed: int) -> TrainData:
@@ -87,13 +94,10 @@ def own_data(
     shape = _shape_for(images, image_size)
     for name in rows.keys() - {"train"}:  # a broken file must not wait for the end of the training
         images.check(shape, rows[name])
-    parts: dict[str, Any] = {
-        name: (ImageStream(images, shape, some), labels[some]) for name, some in rows.items()
-    }
+    streams: dict[str, Any] = {name: ImageStream(images, shape, rows[name]) for name in rows}
+    parts = {name: Labelled(streams[name], labels[rows[name]]) for name in rows}
     n_classes = len(images.class_names) if images.class_names else int(labels.max()) + 1
-    return TrainData(
-        {name: Labelled(*pair) for name, pair in parts.items()}, n_classes, images, rows
-    )
+    return TrainData(parts, n_classes, images, rows)
 
 
 def _validation_size(n_train: int) -> int:

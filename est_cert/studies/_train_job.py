@@ -1,8 +1,10 @@
 """Train or fine-tune a network, calibrate it, and test it."""
 
 import dataclasses
+import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,9 @@ import numpy as np
 
 from est_cert._base.arguments import check_choice, option, refuse_unused
 from est_cert._base.choices import FINE_TUNINGS, NETWORKS
-from est_cert._base.files import PathLike, atomic_path, write_csv
+from est_cert._base.files import PathLike, atomic_path, writable_file, writable_folder
 from est_cert._base.outputs import Outputs
+from est_cert._base.progress import say
 from est_cert._base.scored import Needs
 from est_cert._keras._running.scorer import Scorer, networks_of
 from est_cert._keras.device import device_name
@@ -31,21 +34,22 @@ from est_cert.model import CalibratedModel
 from est_cert.report import Report, Section, Table
 from est_cert.studies._diagrams import reliability_picture
 from est_cert.studies._methods import MethodSettings, as_arguments, train_method
-from est_cert.studies._run_folder import staged_run
-from est_cert.studies._study import Record, overridden
-from est_cert.studies._train_data import TrainData, named_data, own_data
+from est_cert.studies._study import Record, overridden, table_of
+from est_cert.studies._train_data import named_data, own_data
 from est_cert.training import Recipe
 
 _DIGIT_SETS = ("mnist", "digits")  # contrast barely harms them, so the paper uses rotation
-_METRIC_NAMES = {
-    "accuracy": "Accuracy",
-    "nll": "NLL",
-    "brier": "Brier",
-    "ece": "ECE",
-    "ece_noise_floor": "ECE noise floor",
-    "aece": "AECE",
-    "amce": "AMCE",
+_COLUMNS = {
+    "": "stage",
+    "Accuracy": "accuracy:.4f",
+    "NLL": "nll:.4f",
+    "Brier": "brier:.4f",
+    "ECE": "ece:.4f",
+    "ECE noise floor": "ece_noise_floor:.4f",
+    "AECE": "aece:.4f",
+    "AMCE": "amce:.4f",
 }
+_ONLY_OF_SOME_RUNS = ("network.keras", "network.estcert", "model.estcert", "split.csv")
 
 
 def train_and_calibrate(
@@ -146,7 +150,7 @@ def train_and_calibrate(
     if network in NETWORKS:
         refuse_unused(f"to {network}, which is not pretrained", fine_tune=fine_tune)
     else:
-        check_choice("fine_tune", fine_tune := fine_tune or "head", FINE_TUNINGS)
+        fine_tune = fine_tune or "head"
     default_recipe = Recipe(**FINE_TUNINGS.get(fine_tune or "", {}))
     settings = MethodSettings(
         network=str(network),
@@ -162,40 +166,31 @@ def train_and_calibrate(
         seed=seed,
     )
     settings = overridden(settings, n_members=n_members, n_samples=n_samples)
-    is_swag, is_sampled = method == "swag", method not in ("baseline", "ensemble")
+    is_swag, schedules = method == "swag", (Recipe().schedule, default_recipe.schedule)
     refuse_unused(
         f"to the method {method}",
         n_members=method != "ensemble" and n_members,
-        n_samples=not is_sampled and n_samples,
+        n_samples=method in ("baseline", "ensemble") and n_samples,
         swag_start=not is_swag and swag_start,
         swag_rate=not is_swag and swag_rate,
-        schedule=is_swag
-        and settings.recipe.schedule not in (Recipe().schedule, default_recipe.schedule),
+        schedule=is_swag and settings.recipe.schedule not in schedules,
     )
     reading = {"class_names": class_names, "labels": labels, "resize": resize}
+    plan = ((train_size, calibration_size, test_size), bool(settings.recipe.patience), seed)
+    dataset = dataset or ("mnist" if data is None else None)
+    corruption = _corruption_for(calibration, corruption, dataset)
     if data is None:
         refuse_unused("to a named data set", image_size=image_size, **reading)
-        dataset = dataset or "mnist"
-    else:
-        refuse_unused("to your own data", dataset=dataset)
-    corruption = _corruption_for(calibration, corruption, dataset)
-    plan = ((train_size, calibration_size, test_size), bool(settings.recipe.patience), seed)
-    if data is None:
         splits = named_data(str(dataset), *plan)
     else:
+        refuse_unused("to your own data", dataset=dataset)
         splits = own_data(data, *plan, image_size, reading | {"resize": resize or "bilinear"})
     _check_head_suits(calibration, splits.num_classes)
     parts = splits.parts
-    with staged_run(out) as (folder, checkpoints):
+    with _staged_run(out) as (folder, checkpoints):
         started = time.perf_counter()
-        trained = train_method(
-            settings,
-            parts["train"],
-            parts.get("validation"),
-            splits.num_classes,
-            checkpoint_dir=checkpoints,
-            progress=progress,
-        )
+        learnt_from = parts["train"], parts.get("validation"), splits.num_classes
+        trained = train_method(settings, *learnt_from, checkpoints=checkpoints, progress=progress)
         seconds = time.perf_counter() - started
         name = "network.keras" if method == "baseline" else "network.estcert"
         with atomic_path(folder / name) as draft:
@@ -209,14 +204,9 @@ def train_and_calibrate(
         figures, arrays, events = _test(trained, method, model, parts["test"])
         with atomic_path(folder / "predictions.npz") as draft:
             np.savez(draft, **arrays)  # type: ignore[arg-type]
-        _write_split(folder / "split.csv", splits)
-        choices: Record = {
-            "dataset": dataset,
-            "data": data,
-            "calibration": calibration,
-            "corruption": corruption,
-            "image_shape": parts["train"].x.shape[1:],
-        }
+        splits.write_split(folder / "split.csv")
+        choices: Record = {"dataset": dataset, "data": data, "calibration": calibration}
+        choices |= {"corruption": corruption, "image_shape": parts["train"].x.shape[1:]}
         results = {
             "job": "train",
             "settings": dataclasses.asdict(settings) | choices | splits.model_options,
@@ -240,14 +230,6 @@ def _check_head_suits(calibration: str, n_classes: int) -> None:
             f"{calibration} can't calibrate {n_classes} classes. Set {option('calibration')} to "
             f"one of {others}."
         )
-
-
-def _write_split(path: Path, splits: TrainData) -> None:
-    """So that a later audit can keep to images that the network has not seen."""
-    if splits.images is not None:
-        names = splits.images.names
-        rows = [[names[row], part] for part, some in splits.rows.items() for row in sorted(some)]
-        write_csv(path, ["file", "part"], rows)
 
 
 def _corruption_for(calibration: str, corruption: str | None, dataset: str | None) -> str | None:
@@ -282,10 +264,8 @@ def _test(
     if model is not None:
         calibrator = model.calibrator_
         figures["after"] = calibrator.evaluate(outputs, test.y)
-        events["after"] = (
-            calibrator.predict(outputs) == test.y,
-            calibrator.predict_confidence(outputs),
-        )
+        correct = calibrator.predict(outputs) == test.y
+        events["after"] = correct, calibrator.predict_confidence(outputs)
         arrays |= {"uncalibrated": proba, "probs": calibrator.predict_proba(outputs)}
         if "temperature_" in calibrator.saved_fields:
             figures["temperature"] = calibrator.temperature_
@@ -298,26 +278,15 @@ def _test(
 def _report(results: Record, events: dict[str, Any]) -> Report:
     settings, figures = results["settings"], results["figures"]
     names = {"before": "Uncalibrated", "after": f"With {settings['calibration']}"}
-    table = Table(
-        "metrics",
-        f"On {results['sizes']['test']:,} test images",
-        ["", *_METRIC_NAMES.values(), "ECE, 95% interval"],
-        [
-            [
-                names[stage],
-                *(figures[stage][key] for key in _METRIC_NAMES),
-                "{:.4f} to {:.4f}".format(*figures[stage]["ece_interval"]),
-            ]
-            for stage in events
-        ],
-    )
+    tested = f"On {results['sizes']['test']:,} test images, with the ECE's 95% interval"
+    rows = [figures[stage] | {"stage": names[stage]} for stage in events]
     source = settings["dataset"] or Path(settings["data"]).resolve().name
     title = f"{Path(settings['network']).name} on {source} ({settings['method']})"
     summary: list[str | Table] = [
         f"Trained {title} on {results['sizes']['train']:,} images, in "
         f"{results['training_seconds']:.0f} s on the {results['device'].upper()}.",
         *results["notes"],
-        table,
+        table_of("metrics", tested, rows, _COLUMNS),
     ]
     if curves := [losses["val_loss"] for losses in results["losses"] if "val_loss" in losses]:
         summary.append(
@@ -334,3 +303,33 @@ def _report(results: Record, events: dict[str, Any]) -> Report:
     caption = "Each bin's accuracy, with its 95% interval. Below the diagonal is overconfident."
     picture = reliability_picture("reliability", caption, {names[s]: events[s] for s in events})
     return Report(title, summary, [Section("Reliability", [picture])], results)
+
+
+@contextmanager
+def _staged_run(out: PathLike) -> Iterator[tuple[Path, Path]]:
+    """Yield a folder whose files move to ``out`` if the block succeeds, and one for checkpoints."""
+    folder = writable_folder(out)
+    checkpoints = folder / ".checkpoints"
+    shutil.rmtree(stage := checkpoints / "run", ignore_errors=True)
+    try:
+        yield stage, checkpoints
+        _publish(stage, folder)
+    except BaseException:
+        for network in stage.glob("network.*"):
+            say(f"The trained network is kept as {network}.")
+        with suppress(OSError):
+            checkpoints.rmdir()  # if it is empty
+        raise
+    shutil.rmtree(checkpoints, ignore_errors=True)
+
+
+def _publish(stage: Path, folder: Path) -> None:
+    # Every target is checked before the first file moves.
+    made = [file for file in stage.rglob("*") if file.is_file()]
+    moves = {file: writable_file(folder / file.relative_to(stage)) for file in made}
+    stale = [n for n in _ONLY_OF_SOME_RUNS if (folder / n).is_file() and not (stage / n).exists()]
+    moves |= {folder / name: writable_file(folder / "earlier" / name) for name in stale}
+    for source, target in moves.items():
+        source.replace(target)
+    if stale:
+        say(f"Moved an earlier run's {', '.join(stale)} to {folder / 'earlier'}.")

@@ -15,7 +15,7 @@ from est_cert._keras.seeding import seeded
 from est_cert.cli import main
 from est_cert.data import open_images
 from est_cert.studies import train_and_calibrate
-from est_cert.studies._fine_tuning import pretrained_classifier
+from est_cert.studies._methods import MethodSettings, new_network
 from est_cert.training import Recipe, train, train_ensemble
 from est_cert.training._examples import open_examples
 from tests.support import digits, trained_cnn
@@ -77,6 +77,18 @@ def test_the_classes_are_mixed_in_whatever_order_a_data_set_has_them(order, monk
     assert (np.argmax(shares, axis=2).ravel() == y[rows]).all()
 
 
+@pytest.mark.parametrize("later", [30, 50])
+def test_a_data_set_whose_length_changes_is_refused(later):
+    lengths = iter([40, later])
+    signature = tf.TensorSpec((None, 8, 8, 1), "uint8"), tf.TensorSpec((None,), "int64")
+    data = tf.data.Dataset.from_generator(
+        lambda: [(X[: (n := next(lengths))], Y[:n])], output_signature=signature
+    )
+    stream = open_examples(data, None, on_trunk())
+    with pytest.raises(ValueError, match=f"40 images at first, and then {later}"):
+        list(stream.shuffled([20, 20], np.random.default_rng(0)))
+
+
 def knows_the_bright_pixel(n_classes):
     steps = [layers.Flatten(), layers.Dense(n_classes, "softmax")]
     model = keras.Sequential([keras.Input((1, n_classes, 1)), *steps])
@@ -134,11 +146,14 @@ def images_seen(monkeypatch):
 
 
 def test_a_frozen_backbone_runs_once_for_all_members_also_from_a_file(images_seen, tmp_path):
-    recipe = Recipe(epochs=2, learning_rate=0.1)
-    ensemble = train_ensemble(on_trunk(), X, Y, n_members=3, recipe=recipe, min_accuracy=0)
+    recipe, template = Recipe(epochs=2, learning_rate=0.1), on_trunk()
+    ensemble = train_ensemble(template, X, Y, n_members=3, recipe=recipe, min_accuracy=0)
     ensemble.save(tmp_path / "e.estcert")
     samples = est_cert.load(tmp_path / "e.estcert").predict_samples(X[:5])
     assert images_seen == [200, 5]
+    for place, n_versions in ((2, 1), (3, 4)):  # the frozen layer, and the head
+        kernels = (model.layers[place].kernel for model in (template, *ensemble.models))
+        assert len({kernel.numpy().tobytes() for kernel in kernels}) == n_versions
     np.testing.assert_allclose(samples, [one(X[:5]) for one in ensemble.models], atol=1e-6)
 
 
@@ -185,8 +200,8 @@ def test_from_a_folder_and_a_saved_model_to_a_calibrated_one(flags, folder, tmp_
 
 def test_what_is_fine_tuned_does_not_depend_on_what_the_file_had_frozen(tmp_path):
     def n_trainable(whole):
-        options = {"pixel_scale": None, "dropout_rate": 0, "variational_rows": None, "seed": 0}
-        model = pretrained_classifier(str(path), (8, 8, 1), 3, whole=whole, **options)
+        settings = MethodSettings(network=str(path), fine_tune="all" if whole else "head")
+        model = new_network(settings, (8, 8, 1), 3, 200)
         return len(model.trainable_weights)
 
     on_trunk().save(path := tmp_path / "old.keras")

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from est_cert._base.arguments import check_choice
 from est_cert._base.files import PathLike, writable_folder
 from est_cert.report import Report
-from est_cert.studies._certainty._lines import PRESETS
-from est_cert.studies._certainty._plan import Trial
+from est_cert.studies._certainty._lines import PRESETS, Trial
 from est_cert.studies._certainty._report import certainty_report
 from est_cert.studies._engine._runner import Runner
 from est_cert.studies._study import failure_notes, overridden
@@ -33,11 +32,9 @@ def certainty_study(
     scheduler: str | None = None,
     progress: bool = True,
 ) -> Report:
-    """Run the study, or resume it, and write its report to ``out``.
+    """Run the study of "Can You Trust Your Deep Neural Network?", or resume it, and report on it.
 
     The arguments are the flags of ``est-cert study certainty``; None keeps the preset's value.
-
-    The study is that of "Can You Trust Your Deep Neural Network?".
 
     Parameters
     ----------
@@ -49,26 +46,14 @@ def certainty_study(
         Run only these of the preset's cases, and only these methods.
     dataset : str or None, default=None
         The presets use "mnist", or "digits" for "quick".
-    epochs : int or None, default=None
-        Passes over the training images.
     swag_epochs : int or None, default=None
         SWAG's epochs, of which the last half is averaged.
-    train_size, calibration_size, test_size : int or None, default=None
-        The number of images in each split.
-    n_members : int or None, default=None
-        Networks in an ensemble.
-    n_samples : int or None, default=None
-        Draws for SWAG, dropout and SVI.
     n_seeds : int or None, default=None
         How many repeats, with seeds from ``seed`` upwards.
-    mixed_precision : bool, default=False
-        Compute in float16 on a GPU, or bfloat16 on a CPU. Logits stay in float32.
-    seed : int, default=0
-        Repeats a run on a CPU.
-    scheduler : str or None, default=None
-        The address of a Dask cluster. None runs on this machine.
-    progress : bool, default=True
-        Show progress on standard error.
+    epochs, train_size, calibration_size, test_size, n_members, n_samples : int or None
+        The sizes of the training, the splits and the averages, as in `shift_study`.
+    mixed_precision, seed, scheduler, progress : various
+        As in `shift_study`.
 
     Returns
     -------
