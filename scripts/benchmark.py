@@ -12,19 +12,17 @@ from pathlib import Path
 
 SCRIPTS = Path(__file__).resolve().parent
 PEERS, PEER_LIST = SCRIPTS.parent / ".venv-peers", SCRIPTS / "benchmarks" / "peers.txt"
-GROUPS = (
-    "arrays",
-    "calibrators",
-    "guarantees",
-    "features",
-    "corruptions",
-    "training",
-    "epochs",
-    "prediction",
-    "passes",
-    "growth",
-)
 WITH_PEERS = ("arrays", "calibrators", "guarantees", "features", "corruptions")
+GROUPS = (*WITH_PEERS, "training", "epochs", "prediction", "passes", "growth")
+# The command line's settings must come before Keras is imported. The calibrators' warnings about
+# untrained networks are of no interest here.
+CONFIGURED = """
+import runpy, warnings
+from est_cert._base.process import configure_process
+configure_process()
+warnings.simplefilter("ignore")
+runpy.run_module("{}", run_name="__main__")
+"""
 
 
 def peer_python() -> Path:
@@ -47,7 +45,8 @@ def main() -> None:
     print("| Work | Beside | Ours | Theirs | Ratio | Check |\n|---|---|---|---|---|---|")
     for group in groups:
         python = peer_python() if group in WITH_PEERS else sys.executable
-        command = [str(python), "-m", f"scripts.benchmarks.{group}"]
+        module, is_plain = f"scripts.benchmarks.{group}", group in (*WITH_PEERS, "training")
+        command = [python, "-m", module] if is_plain else [python, "-c", CONFIGURED.format(module)]
         done = subprocess.run(
             command, cwd=SCRIPTS.parent, text=True, stdout=subprocess.PIPE, check=False
         )

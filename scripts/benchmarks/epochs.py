@@ -3,10 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
+import keras
 import numpy as np
+import tensorflow as tf
 
-from est_cert._base.process import configure_process
+from est_cert.networks import FACTORIES, lenet5
+from est_cert.training import Recipe, train, train_ensemble
+from est_cert.training._trainer import Trainer
 from scripts.benchmarks.timing import clock, report
 
 BATCH_SIZE, SHIFT = 64, 4
@@ -24,8 +29,6 @@ def images(n_rows: int, side: int = 32) -> tuple[np.ndarray, np.ndarray]:
 
 def stock_epochs(model: Any, x: np.ndarray, y: np.ndarray, n_epochs: int) -> list[float]:
     """The time of each epoch after the first, which compiles."""
-    import keras
-    import tensorflow as tf
 
     def augmented(image: Any, label: Any) -> tuple[Any, Any]:
         padded = tf.pad(tf.image.random_flip_left_right(image), [[SHIFT] * 2] * 2 + [[0, 0]])
@@ -42,11 +45,6 @@ def stock_epochs(model: Any, x: np.ndarray, y: np.ndarray, n_epochs: int) -> lis
 
 
 def our_epochs(model: Any, x: np.ndarray, y: np.ndarray, n_epochs: int) -> list[float]:
-    from unittest.mock import patch
-
-    from est_cert.training import Recipe, train
-    from est_cert.training._trainer import Trainer
-
     run_epoch, ends = Trainer.run_epoch, []
 
     def stamped(*arguments: Any) -> float:
@@ -61,8 +59,6 @@ def our_epochs(model: Any, x: np.ndarray, y: np.ndarray, n_epochs: int) -> list[
 
 
 def compare_epochs(steps: dict[str, int]) -> None:
-    from est_cert.networks import FACTORIES
-
     for name, n_steps in steps.items():
         x, y = images(n_steps * BATCH_SIZE)
         ours, stock = (FACTORIES[name](x.shape[1:], 10, seed=0) for _ in range(2))
@@ -80,9 +76,6 @@ def timed(work: Callable[[], Any]) -> float:
 
 def compare_members() -> None:
     """Compiling counts here. It is the certainty study's size: 900 images, and 10 epochs."""
-    from est_cert.networks import lenet5
-    from est_cert.training import Recipe, train, train_ensemble
-
     (x, y), factory = images(900), partial(lenet5, (32, 32, 3), 10)
     train(factory(), x[:64], y[:64], recipe=Recipe(epochs=1))  # TensorFlow's own warm-up
     ours = timed(lambda: train_ensemble(factory, x, y, n_members=N_MEMBERS, min_accuracy=0))
@@ -91,6 +84,5 @@ def compare_members() -> None:
 
 
 if __name__ == "__main__":
-    configure_process()
     compare_epochs(STEPS)
     compare_members()

@@ -1,13 +1,14 @@
 """Ten times the usual size, beside the usual size."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 
+import keras
 import numpy as np
+import tensorflow as tf
 from scipy.special import softmax
 
-from est_cert._base.process import configure_process
+from est_cert import CalibratedModel
 from est_cert.calibration import FeatureAwareCalibration, TemperatureScaling
 from est_cert.metrics import expected_calibration_error, summarize
 from scripts.benchmarks.timing import (
@@ -57,11 +58,6 @@ def on_features() -> None:
 
 
 def on_streamed_images() -> None:
-    import keras
-    import tensorflow as tf
-
-    from est_cert import CalibratedModel
-
     rng = np.random.default_rng(0)
     batch = (rng.integers(256, size=(100, 64, 64, 3), dtype=np.uint8), rng.integers(10, size=100))
     layers = keras.layers
@@ -76,8 +72,6 @@ def on_streamed_images() -> None:
 
 
 if __name__ == "__main__":
-    configure_process()
-    warnings.simplefilter("ignore")
     on_arrays()
     on_features()
     on_streamed_images()

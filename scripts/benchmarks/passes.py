@@ -1,13 +1,18 @@
 """Whole jobs beside the bare forward passes that they need."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
+import keras
 import numpy as np
 
-from est_cert._base.process import configure_process
+from est_cert import CalibratedModel
+from est_cert._keras._running.inference import Inference
+from est_cert._keras.device import suited_batch_size
+from est_cert.methods import SWAGModel, SWAGPosterior
+from est_cert.networks import FACTORIES
+from est_cert.studies import audit
 from scripts.benchmarks.epochs import images, timed
 from scripts.benchmarks.timing import agreement, race, report
 
@@ -16,8 +21,6 @@ N_SAMPLES = 10
 
 def bare_seconds(network: Any, x: np.ndarray) -> float:
     """For each image, in Keras's own ``predict``, at our batch size."""
-    from est_cert._keras.device import suited_batch_size
-
     size = suited_batch_size(x[0].size)
     some = np.resize(x, (size * max(1, min(len(x), 2**22 // x[0].size) // size), *x.shape[1:]))
     (seconds,), _ = race(lambda: network.predict(some, batch_size=size, verbose=0), rounds=2)
@@ -26,8 +29,6 @@ def bare_seconds(network: Any, x: np.ndarray) -> float:
 
 def report_job(work: str, job: Callable[[], Any], seconds_per_image: float) -> None:
     """Tracing, corrupting and fitting all count against the job."""
-    from est_cert._keras._running.inference import Inference
-
     run, counts = Inference.run, []
 
     def counted(self: Any, batch: np.ndarray, *arguments: Any) -> np.ndarray:
@@ -41,10 +42,6 @@ def report_job(work: str, job: Callable[[], Any], seconds_per_image: float) -> N
 
 
 def compare_jobs(name: str, side: int, n_images: int) -> None:
-    from est_cert import CalibratedModel
-    from est_cert.networks import FACTORIES
-    from est_cert.studies import audit
-
     (x, y), network = images(n_images, side), FACTORIES[name]((side, side, 3), 10, seed=0)
     seconds, size = bare_seconds(network, x), f"{name}, {n_images:,} images of {side} px"
     model = CalibratedModel(network, method="shift_aware")
@@ -54,10 +51,6 @@ def compare_jobs(name: str, side: int, n_images: int) -> None:
 
 def compare_feature_fit(n_images: int) -> None:
     """From the bare network to a fitted model, so tracing counts on both sides."""
-    import keras
-
-    from est_cert import CalibratedModel
-
     (x, y), build = images(n_images, 224), keras.applications.ResNet50
     first, second = (build(weights=None, classes=10) for _ in range(2))
     plain = timed(lambda: first.predict(x, verbose=0))
@@ -67,9 +60,6 @@ def compare_feature_fit(n_images: int) -> None:
 
 
 def compare_swag(name: str, n_images: int) -> None:
-    from est_cert.methods import SWAGModel, SWAGPosterior
-    from est_cert.networks import FACTORIES
-
     x, network = images(n_images)[0], FACTORIES[name]((32, 32, 3), 10, seed=0)
     mean = np.concatenate([np.ravel(weight.numpy()) for weight in network.trainable_weights])
     deviation = np.full_like(mean, 1e-4)
@@ -83,8 +73,6 @@ def compare_swag(name: str, n_images: int) -> None:
 
 
 if __name__ == "__main__":
-    configure_process()
-    warnings.simplefilter("ignore")  # the networks are untrained, and the calibrators say so
     compare_feature_fit(400)
     compare_swag("resnet20", 512)
     compare_jobs("resnet20", 32, 1000)

@@ -1,20 +1,16 @@
 """What calibration and last-layer sampling add to a forward pass."""
 
-import warnings
-
 import numpy as np
 
-from est_cert._base.process import configure_process
+from est_cert import CalibratedModel
+from est_cert.methods import MCDropout, VariationalModel
+from est_cert.networks import resnet20
 from scripts.benchmarks.timing import agreement, race, report
 
 N_IMAGES, BATCH_SIZE = 1024, 64
 
 
 def main() -> None:
-    from est_cert import CalibratedModel
-    from est_cert.methods import MCDropout, VariationalModel
-    from est_cert.networks import resnet20
-
     rng = np.random.default_rng(0)
     x = rng.integers(256, size=(N_IMAGES, 32, 32, 3), dtype=np.uint8)
     plain = resnet20(x.shape[1:], 10, dropout_rate=0.1, dropout_layers="last", seed=0)
@@ -43,6 +39,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    configure_process()
-    warnings.simplefilter("ignore")  # the networks are untrained, and the calibrators say so
     main()
