@@ -1,10 +1,17 @@
-"""Where Keras computes, and the batches that suit it."""
+"""Where Keras computes, the batches that suit it, and how the host keeps it busy."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from typing import Any, TypeVar
 
 import keras
 
 _CPU_BATCH = 64
 _DEVICE_BATCHES = (16, 1024)
 _DEVICE_VALUES = 2**24  # pixels in a batch: 64 images of 224 px
+Item = TypeVar("Item")
+_END: Any = object()
 
 
 def device_name() -> str:
@@ -39,3 +46,17 @@ def rounded_up(n_rows: int, multiple: int) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     # By name, so that neither TensorFlow nor JAX has to be imported.
     return type(error).__name__ == "ResourceExhaustedError" or "RESOURCE_EXHAUSTED" in str(error)
+
+
+def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
+    """The same items and errors, in order. Each is made in a thread while the last is in use."""
+    source, context = iter(items), copy_context()
+
+    def following() -> Item:
+        return context.run(next, source, _END)
+
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(following)
+        while (item := coming.result()) is not _END:
+            coming = pool.submit(following)
+            yield item

@@ -15,8 +15,8 @@ from est_cert._base.saving import Saved
 from est_cert._keras._graph.features import FeatureView
 from est_cert._keras._graph.layers import check_model, image_shape_of
 from est_cert._keras._graph.logits import LogitView
+from est_cert._keras._running.chunks import Images, read_chunks
 from est_cert._keras._running.inference import Inference
-from est_cert._keras.chunks import Images, read_chunks
 from est_cert._keras.seeding import resolve_seed, seeded
 from est_cert.methods._predictor import SAMPLER_FIELDS, Predictor
 

@@ -9,12 +9,11 @@ import keras
 import numpy as np
 
 from est_cert._base.arguments import check_number
+from est_cert._keras._graph.frozen import learning_batch_norms, split_frozen
 from est_cert._keras._graph.layers import check_model, image_shape_of
+from est_cert._keras._running.chunks import Images, read_chunks
 from est_cert._keras._running.inference import Inference, Tensor, call_for_inference, conform
-from est_cert._keras.chunks import Images, read_chunks
-from est_cert._keras.device import device_name
-from est_cert._keras.frozen import learning_batch_norms, split_frozen
-from est_cert._keras.prefetch import one_ahead
+from est_cert._keras.device import device_name, one_ahead
 from est_cert._keras.seeding import resolve_seed
 from est_cert.methods._predictor import SAMPLER_FIELDS, Predictor
 from est_cert.methods._swag import SWAGPosterior

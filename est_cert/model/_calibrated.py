@@ -19,9 +19,9 @@ from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import check_limits
 from est_cert._base.saving import Saved, save
 from est_cert._base.scored import name_of
+from est_cert._keras._running.chunks import Images, is_data_set
+from est_cert._keras._running.image_stream import ImageStream
 from est_cert._keras._running.scorer import Scorer
-from est_cert._keras.chunks import Images, is_data_set
-from est_cert._keras.image_stream import ImageStream
 from est_cert.calibration import (
     CALIBRATORS,
     AccuracyEstimate,

@@ -9,10 +9,10 @@ from est_cert._base.arguments import option
 from est_cert._base.class_names import check_class_count, listed
 from est_cert._base.pixels import BYTE_RANGE, ValueRange, is_another_scale, is_far_smaller
 from est_cert._base.scored import Scored
+from est_cert._keras._running.chunks import Images
+from est_cert._keras._running.image_stream import ImageStream
+from est_cert._keras._running.pixel_scales import rescalings_of
 from est_cert._keras._running.scorer import Scorer, networks_of
-from est_cert._keras.chunks import Images
-from est_cert._keras.image_stream import ImageStream
-from est_cert._keras.pixel_scales import rescalings_of
 
 RAW_PIXEL_GAIN = 0.02  # a Rescaling that shrinks more than this was made for raw pixels
 _MIN_USEFUL_DROP = 0.1  # of the way from the clean accuracy to chance

@@ -11,7 +11,7 @@ from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import BYTE_RANGE, pixel_statistics
 from est_cert._base.progress import progress_bar
 from est_cert._base.scored import CLEAN, Needs, Scored, Shifts
-from est_cert._keras.chunks import Images, checked_weights
+from est_cert._keras._running.chunks import Images, checked_weights
 from est_cert.model._companions import FeatureSample
 from est_cert.model._fit_checks import check_new_scale
 from est_cert.model._user._model_inputs import for_use

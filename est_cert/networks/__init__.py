@@ -1,6 +1,6 @@
 """The papers' networks, and a small one. Each takes pixels from 0 to 255 and ends in a softmax."""
 
-from est_cert._keras.fast_cpu import fast_on_cpu
+from est_cert._keras._graph.fast_cpu import fast_on_cpu
 from est_cert.networks._factories import (
     FACTORIES,
     lenet5,

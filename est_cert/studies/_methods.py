@@ -14,10 +14,10 @@ from est_cert._base.arguments import check_choice, check_count, option, refuse_u
 from est_cert._base.choices import FINE_TUNINGS, METHODS
 from est_cert._base.files import PathLike
 from est_cert._keras._graph.layers import all_layers, has_graph, with_xla_of
+from est_cert._keras._running.chunks import is_data_set
+from est_cert._keras._running.pixel_scales import preprocessing_for
 from est_cert._keras.backbones import open_backbone
-from est_cert._keras.chunks import is_data_set
 from est_cert._keras.device import device_name
-from est_cert._keras.pixel_scales import preprocessing_for
 from est_cert._keras.seeding import seeded
 from est_cert.data import Labelled
 from est_cert.methods import LastLayerLaplace, MCDropout, Predictor, VariationalModel

@@ -9,7 +9,7 @@ import numpy as np
 from est_cert._base.arguments import check_count
 from est_cert._base.files import PathLike, write_csv
 from est_cert._base.pixels import BYTE_RANGE, ImageShape
-from est_cert._keras.image_stream import ImageStream
+from est_cert._keras._running.image_stream import ImageStream
 from est_cert.data import ImageSet, Labelled, load_splits, open_images
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.15, 5000  # each of the calibration and test parts

@@ -21,14 +21,14 @@ from est_cert._base.files import writing_to
 from est_cert._base.inputs import as_numbers, check_labels
 from est_cert._base.progress import say
 from est_cert._keras._graph.layers import image_shape_of
-from est_cert._keras._running.inference import Inference, conform
-from est_cert._keras.chunks import (
+from est_cert._keras._running.chunks import (
     in_model_order,
     is_data_set,
     read_weighted_chunks,
     stated_class_names,
 )
-from est_cert._keras.image_stream import ImageStream
+from est_cert._keras._running.image_stream import ImageStream
+from est_cert._keras._running.inference import Inference, conform
 from est_cert.data import ImageSet, open_images
 
 _CHUNK_VALUES, _CHUNK_ROWS = 2**23, 2**14

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from est_cert._base.files import PathLike
 from est_cert._base.progress import say
+from est_cert._keras._graph.frozen import learning_batch_norms
 from est_cert._keras._graph.layers import check_model
-from est_cert._keras.frozen import learning_batch_norms
 from est_cert.methods import SWAG, SWAGModel, SWAGPosterior, SWAGSchedule
 from est_cert.training._fitter import Fitter
 from est_cert.training._recipe import Recipe

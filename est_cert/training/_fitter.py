@@ -13,8 +13,8 @@ from est_cert._base.files import PathLike, atomic_path, writable_folder
 from est_cert._base.progress import progress_bar
 from est_cert._base.saving import Saved, load, save
 from est_cert._keras._graph.architecture import architecture_of, is_fully_described
+from est_cert._keras._graph.frozen import is_frozen, is_same_trunk, split_frozen, varies_in_training
 from est_cert._keras._graph.layers import all_layers, image_shape_of, weights_digest
-from est_cert._keras.frozen import is_frozen, is_same_trunk, split_frozen, varies_in_training
 from est_cert._keras.seeding import resolve_seed
 from est_cert.methods import SWAG
 from est_cert.training._examples import n_outputs_of, open_examples

@@ -14,7 +14,7 @@ from est_cert._keras._graph.layers import final_chain
 from est_cert._keras._graph.logits import LogitView
 from est_cert._keras._running.heads import head_of_scores
 from est_cert._keras._running.inference import Inference
-from est_cert._keras.prefetch import one_ahead
+from est_cert._keras.device import one_ahead
 from est_cert.training._examples import Batch, Examples, Rows, on_disk
 
 _VALIDATION_SHARE, _SCREENED_ROWS = 0.1, 2048

@@ -12,10 +12,10 @@ import numpy as np
 from keras import ops
 
 from est_cert._base.progress import Advance
+from est_cert._keras._graph.frozen import learning_batch_norms
 from est_cert._keras._graph.layers import all_layers, allows_xla
 from est_cert._keras._running.inference import Inference, Tensor
 from est_cert._keras.device import device_name, is_out_of_memory, n_replicas
-from est_cert._keras.frozen import learning_batch_norms
 from est_cert.networks import fast_on_cpu
 from est_cert.training._feed import Feed
 from est_cert.training._recipe import Recipe

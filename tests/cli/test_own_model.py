@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import est_cert
-from est_cert._keras.pixel_scales import preprocessing_for
+from est_cert._keras._running.pixel_scales import preprocessing_for
 from est_cert.cli import main
 from tests.support import digits, trained_cnn
 

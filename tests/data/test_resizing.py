@@ -33,7 +33,7 @@ def photos(tmp_path_factory):
 
 
 def stream_of(images, shape):
-    from est_cert._keras.image_stream import ImageStream
+    from est_cert._keras._running.image_stream import ImageStream
 
     return ImageStream(images, shape, np.arange(len(images)))
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from est_cert._keras.chunks import read_chunks, read_weighted_chunks
+from est_cert._keras._running.chunks import read_chunks, read_weighted_chunks
 
 X, Y = np.arange(23.0)[:, None] * np.ones(4), np.arange(23)
 
@@ -30,7 +30,7 @@ class Batches(keras.utils.PyDataset):
     ],
 )
 def test_every_source_gives_full_chunks_with_their_own_labels(source, monkeypatch):
-    monkeypatch.setattr("est_cert._keras.chunks.CHUNK_VALUES", 20)
+    monkeypatch.setattr("est_cert._keras._running.chunks.CHUNK_VALUES", 20)
     chunks = list(read_chunks(*source(), labelled=True))
     assert [len(images) for images, _ in chunks] == [5, 5, 5, 5, 3]
     assert all((images[:, 0] == labels).all() for images, labels in chunks)
@@ -60,7 +60,7 @@ def test_bad_sources_are_explained(x, y, message):
 
 
 def test_weights_stay_with_their_images(monkeypatch):
-    monkeypatch.setattr("est_cert._keras.chunks.CHUNK_VALUES", 20)
+    monkeypatch.setattr("est_cert._keras._running.chunks.CHUNK_VALUES", 20)
     data = slices({"images": X, "labels": Y, "sample_weight": Y / 2}).shuffle(23).batch(7)
     chunks = list(read_weighted_chunks(data, labelled=True))
     assert len(chunks) == 5

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from keras import layers
 
+from est_cert._keras._graph.fast_cpu import fast_for_inference
 from est_cert._keras.device import device_name
-from est_cert._keras.fast_cpu import fast_for_inference
 from est_cert._keras.seeding import seeded
 from est_cert.networks import fast_on_cpu
 

@@ -14,10 +14,11 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from est_cert._keras import device, fast_cpu
+from est_cert._keras import device
+from est_cert._keras._graph import fast_cpu
 from est_cert._keras._running import inference
 from est_cert._keras._running.inference import Inference
-from est_cert._keras.prefetch import one_ahead
+from est_cert._keras.device import one_ahead
 from est_cert._keras.seeding import seeded
 from est_cert.methods import (
     LastLayerLaplace,

@@ -64,7 +64,7 @@ def test_every_source_gives_the_gradient_of_all_its_images(source, frozen, folde
 
 @pytest.mark.parametrize("order", ["sorted", "lightly shuffled", "shuffled"])
 def test_the_classes_are_mixed_in_whatever_order_a_data_set_has_them(order, monkeypatch):
-    monkeypatch.setattr("est_cert._keras.chunks.MAX_CHUNK_ROWS", 50)
+    monkeypatch.setattr("est_cert._keras._running.chunks.MAX_CHUNK_ROWS", 50)
     y = np.repeat([2, 0, 1], 200)
     data = tf.data.Dataset.from_tensor_slices((np.arange(600.0)[:, None], y))
     data = data.shuffle({"sorted": 1, "lightly shuffled": 100, "shuffled": 600}[order], seed=0)

@@ -8,8 +8,8 @@ from typing import Any
 
 import keras
 
+from est_cert._keras._graph.fast_cpu import original_of
 from est_cert._keras._graph.preprocessors import has_preprocessor, with_preprocessor
-from est_cert._keras.fast_cpu import original_of
 
 Shape = tuple[int | None, ...]
 

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from est_cert._base.blocks import row_blocks
+from est_cert._keras._graph.fast_cpu import fast_for_inference
 from est_cert._keras._graph.layers import Shape, all_layers, allows_xla, has_graph, image_shape_of
 from est_cert._keras.device import (
     device_name,
@@ -17,7 +18,6 @@ from est_cert._keras.device import (
     rounded_up,
     suited_batch_size,
 )
-from est_cert._keras.fast_cpu import fast_for_inference
 
 Tensor = Any
 Launch = Callable[[np.ndarray], Tensor]

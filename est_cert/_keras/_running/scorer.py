@@ -21,10 +21,16 @@ from est_cert._keras._graph.features import checked_witness, feature_view_of
 from est_cert._keras._graph.layers import Shape, check_model, image_shape_of
 from est_cert._keras._graph.logits import LogitView
 from est_cert._keras._running.agreement import N_PROBED, check_own_predict, check_repeatable
+from est_cert._keras._running.chunks import (
+    Images,
+    joined_column,
+    read_chunks,
+    read_weighted_chunks,
+    regroup,
+)
 from est_cert._keras._running.heads import check_claimed_logits, checked_probabilities
 from est_cert._keras._running.inference import Inference, conform
-from est_cert._keras.chunks import Images, joined_column, read_chunks, read_weighted_chunks, regroup
-from est_cert._keras.prefetch import one_ahead
+from est_cert._keras.device import one_ahead
 from est_cert.corruptions import corrupt
 
 _PREPROCESSED_AT_ONCE = 64

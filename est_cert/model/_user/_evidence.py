@@ -10,8 +10,8 @@ from est_cert._base.choices import PIXEL_SCALES
 from est_cert._base.class_names import in_natural_order, listed, outputs_of
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import ImageShape
+from est_cert._keras._running.pixel_scales import rescalings_of, scaling_for
 from est_cert._keras._running.scorer import Scorer, networks_of
-from est_cert._keras.pixel_scales import rescalings_of, scaling_for
 from est_cert.data import ImageSet
 from est_cert.model._fit_checks import RAW_PIXEL_GAIN, is_clearly_better, near_chance
 

@@ -15,16 +15,16 @@ from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_label_columns
 from est_cert._base.pixels import ImageShape
 from est_cert._keras._running.agreement import N_PROBED
-from est_cert._keras._running.scorer import Classifier, Scorer, input_shape_of, networks_of
-from est_cert._keras.backbones import open_backbone
-from est_cert._keras.image_stream import ImageStream
-from est_cert._keras.pixel_scales import (
+from est_cert._keras._running.image_stream import ImageStream
+from est_cert._keras._running.pixel_scales import (
     preprocessing_for,
     scale_of_fit,
     scaling_for,
     shape_to_read,
     size_it_resizes_to,
 )
+from est_cert._keras._running.scorer import Classifier, Scorer, input_shape_of, networks_of
+from est_cert._keras.backbones import open_backbone
 from est_cert.calibration import Calibrator
 from est_cert.data import ImageSet, open_images
 from est_cert.model._fit_checks import check_answers

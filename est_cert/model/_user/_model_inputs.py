@@ -11,9 +11,9 @@ from est_cert._base.class_names import check_class_count, class_indices, names_i
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import BYTE_RANGE, ValueRange
 from est_cert._base.progress import Advance, one_line, progress_bar, say
-from est_cert._keras.chunks import Images, in_model_order, stated_class_names
-from est_cert._keras.image_stream import ImageStream
-from est_cert._keras.pixel_scales import scale_of_fit, scaling_for, shape_to_read
+from est_cert._keras._running.chunks import Images, in_model_order, stated_class_names
+from est_cert._keras._running.image_stream import ImageStream
+from est_cert._keras._running.pixel_scales import scale_of_fit, scaling_for, shape_to_read
 from est_cert.data import ImageSet, open_images
 from est_cert.model._user._evidence import settle_class_order
 from est_cert.model._user._job import UserJob
