@@ -13,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 import est_cert
 from est_cert import CalibratedModel, metrics
 from est_cert._base.outputs import Outputs
-from est_cert._keras import chunks
+from est_cert._keras._running import chunks
 from est_cert.calibration import (
     CALIBRATORS,
     ForeignDetector,
