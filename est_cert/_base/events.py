@@ -10,6 +10,7 @@ from est_cert._base.class_names import class_indices, column_names, in_class_ord
 from est_cert._base.inputs import check_labels, check_probabilities, check_weights
 
 Pair = tuple[np.ndarray, np.ndarray]
+Labels = np.ndarray  # checked: class indices, or a 0 or 1 for each label
 Weights = np.ndarray | None  # None counts every row once
 
 

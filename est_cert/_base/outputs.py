@@ -148,7 +148,7 @@ class Outputs:
             return False
         return self.is_sigmoid or self.multi_label or bool(sums_to_one(values).all())
 
-    def _require_one_label(self) -> None:
+    def require_one_label(self) -> None:
         if self.multi_label:
             raise ValueError("This needs one class for each image, but the head is multi-label.")
 
@@ -163,16 +163,16 @@ class Outputs:
     @cached_property
     def top(self) -> np.ndarray:
         """The predicted class."""
-        self._require_one_label()
+        self.require_one_label()
         return self.values.argmax(axis=1)
 
     @cached_property
     def logits(self) -> np.ndarray:
-        self._require_one_label()
+        self.require_one_label()
         return self.values if self.are_logits else log_of(self.values)
 
     def proba(self, temperature: float = 1.0) -> np.ndarray:
-        self._require_one_label()
+        self.require_one_label()
         if temperature == 1 and not self.are_logits:
             return self.values / self.values.sum(axis=1, keepdims=True, dtype=np.float64)
         return softmax(self.logits, temperature)

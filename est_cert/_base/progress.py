@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Protocol
 
 _SECONDS_BETWEEN_LINES = 10
@@ -46,15 +46,11 @@ def progress_bar(label: str, total: int | None, *, shown: bool = True) -> Iterat
         nonlocal last_line
         bar.update(task, advance=steps, note=note)
         state = bar.tasks[0]
-        if not is_live and (
-            state.finished or time.monotonic() > last_line + _SECONDS_BETWEEN_LINES
-        ):
+        is_due = state.finished or time.monotonic() > last_line + _SECONDS_BETWEEN_LINES
+        if is_due and not is_live:
             done = f"{state.percentage:.0f}%" if total else f"{state.completed:,.0f}"
             say(f"{label}: {done} {note}".rstrip())
             last_line = time.monotonic()
 
-    if is_live:
-        with bar:
-            yield advance
-    else:
+    with bar if is_live else nullcontext():
         yield advance

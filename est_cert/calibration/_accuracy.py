@@ -74,9 +74,8 @@ class DoubtProfile(Saved):
         quantiles = np.quantile(doubt, np.linspace(0, 1, 21), weights=counts, method="inverted_cdf")
         # On either side of each, so that a runtime's rounding doesn't move a tie across it.
         edges = np.unique(np.outer(quantiles, [0.999, 1.001]))
-        return cls(
-            edges, _shares_up_to(edges, doubt, counts), counts.sum() ** 2 / (counts @ counts)
-        )
+        n_rows = counts.sum() ** 2 / (counts @ counts)
+        return cls(edges, _shares_up_to(edges, doubt, counts), n_rows)
 
     def error(self, doubt: np.ndarray) -> float:
         """How far off the mean confidence may be, beyond chance. Under a shift, a rule of thumb."""

@@ -289,10 +289,8 @@ class Calibrator(Hooks, ClassifierMixin, BaseEstimator):
 
         Parameters
         ----------
-        scores : array
-        y : array of shape (N,), or one-hot
-        sample_weight : array of shape (N,), optional
-        features : array, or a list of them
+        scores, y, sample_weight, features : arrays of N rows
+            As in `fit`.
 
         Returns
         -------

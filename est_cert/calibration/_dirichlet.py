@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from est_cert._base.blocks import row_blocks
-from est_cert._base.events import Weights
+from est_cert._base.events import Labels, Weights
 from est_cert._base.graph_outputs import GraphOutputs
 from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs, log_softmax
 from est_cert.calibration._base import Shifted
@@ -22,9 +22,7 @@ class _LinearCalibrator(SoftmaxCalibrator):
     keeps_class = False
     _mixes_classes: ClassVar[bool]
 
-    def _fit(
-        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
-    ) -> None:
+    def _fit(self, outputs: Outputs, labels: Labels, weights: Weights, shifted: Shifted) -> None:
         temperature, n_classes = fit_temperature(outputs, labels, weights), outputs.n_classes
         self.floor_ = _LOWEST_TEMPERED * temperature
         if not outputs.are_logits:

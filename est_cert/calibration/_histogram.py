@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 
 from est_cert._base.arguments import check_count
-from est_cert._base.events import Weights, quantile_bins, times, total_weight
+from est_cert._base.events import Labels, Weights, quantile_bins, times, total_weight
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import DOUBT_FLOOR, Outputs
 from est_cert._base.saving import Saved
@@ -81,9 +81,7 @@ class HistogramBinning(Calibrator):
         self.n_bins = n_bins
         self.from_logits = from_logits
 
-    def _fit(
-        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
-    ) -> None:
+    def _fit(self, outputs: Outputs, labels: Labels, weights: Weights, shifted: Shifted) -> None:
         self.histogram_ = DoubtHistogram.fit(
             outputs.doubt(), outputs.top == labels, self.n_bins, weights
         )
@@ -121,9 +119,7 @@ class IsotonicCalibration(Calibrator):
     key, titles = "isotonic", {"isotonic": "Isotonic"}
     saved_fields = ("doubts_", "confidences_")
 
-    def _fit(
-        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
-    ) -> None:
+    def _fit(self, outputs: Outputs, labels: Labels, weights: Weights, shifted: Shifted) -> None:
         doubts, group = np.unique(outputs.doubt(), return_inverse=True)
         counts = np.bincount(group, weights)
         accuracy = np.bincount(group, times(outputs.top == labels, weights)) / counts

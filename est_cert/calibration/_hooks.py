@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.class_names import in_class_order
-from est_cert._base.events import Weights, weights_of
+from est_cert._base.events import Labels, Weights, weights_of
 from est_cert._base.features import Features, require_widths, sample_rows
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import Outputs, Scores
@@ -180,9 +180,7 @@ class Hooks(SavedEstimator):
     # The hooks. Their input is checked, and holds only what the subclass declares that it takes.
     # Give `_confidence` and `_confidence_graph`, and the probabilities follow from those.
 
-    def _fit(
-        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
-    ) -> None:
+    def _fit(self, outputs: Outputs, labels: Labels, weights: Weights, shifted: Shifted) -> None:
         raise NotImplementedError
 
     def _adapted(
@@ -270,7 +268,7 @@ class Hooks(SavedEstimator):
         restored.__dict__.update({k: v for k, v in state.items() if k in OPTIONAL_FIELDS})
         return restored
 
-    def _fitted_on(self, outputs: Outputs, labels: np.ndarray, weights: Weights = None) -> Self:
+    def _fitted_on(self, outputs: Outputs, labels: Labels, weights: Weights = None) -> Self:
         self.n_rows_, self.n_classes_ = len(outputs), outputs.n_classes
         self.misfit_ = self._misfit(outputs, labels, weights)
         if not outputs.multi_label:
@@ -278,7 +276,7 @@ class Hooks(SavedEstimator):
             self.profile_ = DoubtProfile.fit(outputs[rows].doubt(), weights_of(rows, weights))
         return self
 
-    def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
+    def _misfit(self, outputs: Outputs, labels: Labels, weights: Weights) -> float:
         def total(rows: slice) -> float:
             block = self._remapped(outputs[rows])
             gaps = (block.top == labels[rows]) - self._confidence(block)

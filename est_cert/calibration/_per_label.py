@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import clone
 
 from est_cert._base.arguments import check_choice
-from est_cert._base.events import Weights
+from est_cert._base.events import Labels, Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import Outputs
 from est_cert.calibration._base import Calibrator, Shifted
@@ -51,9 +51,7 @@ class PerLabel(Calibrator):
         self.method = method
         self.from_logits = from_logits
 
-    def _fit(
-        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
-    ) -> None:
+    def _fit(self, outputs: Outputs, labels: Labels, weights: Weights, shifted: Shifted) -> None:
         template = self._template().set_params(from_logits=outputs.are_logits)
         is_constant = labels.min(axis=0) == labels.max(axis=0)
         if is_constant.any():
@@ -70,7 +68,7 @@ class PerLabel(Calibrator):
         ]
         self.keeps_class = all(one.keeps_class for one in self.calibrators_)
 
-    def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
+    def _misfit(self, outputs: Outputs, labels: Labels, weights: Weights) -> float:
         return float(np.mean([one.misfit_ for one in self.calibrators_]))
 
     def _model_error(self, outputs: Outputs) -> float:
@@ -86,7 +84,7 @@ class PerLabel(Calibrator):
     def _confidence(self, outputs: Outputs) -> np.ndarray:
         return np.column_stack([own.predict_confidence(one) for own, one in self._pairs(outputs)])
 
-    def _evaluate(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> dict[str, float]:
+    def _evaluate(self, outputs: Outputs, labels: Labels, weights: Weights) -> dict[str, float]:
         pairs = zip(self._pairs(outputs), labels.T)
         each = [own.evaluate(one, column, sample_weight=weights) for (own, one), column in pairs]
         return {name: float(np.mean([one[name] for one in each])) for name in each[0]}
@@ -115,7 +113,7 @@ class PerLabel(Calibrator):
         return zip(self.calibrators_, outputs.labels())
 
 
-def _unchanged(outputs: Outputs, labels: np.ndarray, weights: Weights) -> Calibrator:
+def _unchanged(outputs: Outputs, labels: Labels, weights: Weights) -> Calibrator:
     identity = TemperatureScaling(from_logits=outputs.are_logits)
     identity.temperature_ = 1.0
     return identity._fitted_on(outputs, labels, weights)

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 
-from est_cert._base.events import Weights
+from est_cert._base.events import Labels, Weights
 from est_cert._base.graph_outputs import GraphOutputs
 from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs
 from est_cert.calibration._base import Shifted
@@ -42,9 +42,7 @@ class PlattScaling(SoftmaxCalibrator):
     saved_fields = ("slope_", "intercept_")
     keeps_class, _most_classes = False, 2
 
-    def _fit(
-        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
-    ) -> None:
+    def _fit(self, outputs: Outputs, labels: Labels, weights: Weights, shifted: Shifted) -> None:
         if not self.suits(outputs):
             raise ValueError(
                 f"Platt scaling is for a sigmoid or two classes, but there are "
@@ -76,7 +74,7 @@ def _log_odds(outputs: Outputs) -> np.ndarray:
     return odds if outputs.are_logits else np.clip(odds, LOWEST_GRAPH_LOGIT, -LOWEST_GRAPH_LOGIT)
 
 
-def _fit_line(odds: np.ndarray, labels: np.ndarray, weights: Weights) -> tuple[float, float]:
+def _fit_line(odds: np.ndarray, labels: Labels, weights: Weights) -> tuple[float, float]:
     """Newton's method, halving any step that doesn't lower the loss."""
     n_negative, n_positive = np.bincount(labels, weights)
     targets = np.where(labels, (n_positive + 1) / (n_positive + 2), 1 / (n_negative + 2))

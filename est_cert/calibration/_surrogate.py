@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from est_cert._base.arguments import check_choice, check_count
-from est_cert._base.events import Weights
+from est_cert._base.events import Labels, Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import DOUBT_FLOOR, Outputs
 from est_cert._base.scored import CLEAN, Needs, ShiftKey
@@ -79,9 +79,7 @@ class SurrogateCalibration(Calibrator):
         """The paper's surrogate: contrast, at five severities."""
         return Needs(("contrast",), (1, 2, 3, 4, 5))
 
-    def _fit(
-        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
-    ) -> None:
+    def _fit(self, outputs: Outputs, labels: Labels, weights: Weights, shifted: Shifted) -> None:
         check_choice("per_set", self.per_set, ("bins", "temperature"))
         if self.top_k is not None and check_count("top_k", self.top_k) >= outputs.n_classes:
             raise ValueError(
@@ -97,12 +95,9 @@ class SurrogateCalibration(Calibrator):
         self.accuracies_ = np.array([outcomes.mean() for outcomes in correct])
         self.chosen_set_: ShiftKey | None = None
         self.temperatures_: list[float] = []
-        if self.per_set == "temperature":
-            for part in parts:
-                logits = _pooled([outputs.logits, part.logits])[part is not outputs]
-                self.temperatures_.append(
-                    solve_temperature(logits, np.resize(labels, len(logits)))[0]
-                )
+        for part in parts if self.per_set == "temperature" else ():
+            logits = _pooled([outputs.logits, part.logits])[part is not outputs]
+            self.temperatures_.append(solve_temperature(logits, np.resize(labels, len(logits)))[0])
         self.top_k_histograms_: list[DoubtHistogram] = []
         if self.top_k is not None:
             top_k_doubts, classes = zip(*(_top_k(part, self.top_k) for part in parts))
@@ -111,7 +106,7 @@ class SurrogateCalibration(Calibrator):
                 DoubtHistogram.fit(*pair, self.n_bins) for pair in zip(_pooled(top_k_doubts), hits)
             ]
 
-    def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
+    def _misfit(self, outputs: Outputs, labels: Labels, weights: Weights) -> float:
         """An estimate adapts first, so this does too."""
         return Calibrator._misfit(self._adapted(outputs), outputs, labels, weights)
 

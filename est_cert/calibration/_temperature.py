@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from est_cert._base.events import Weights
+from est_cert._base.events import Labels, Weights
 from est_cert._base.features import sample_rows
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import Outputs, softmax
@@ -61,16 +61,14 @@ class TemperatureScaling(SoftmaxCalibrator):
     key, titles = "temperature", {"temperature": "Temperature"}
     saved_fields = ("temperature_",)
 
-    def _fit(
-        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
-    ) -> None:
+    def _fit(self, outputs: Outputs, labels: Labels, weights: Weights, shifted: Shifted) -> None:
         self.temperature_ = fit_temperature(outputs, labels, weights)
 
     def _row_temperature(self) -> float:
         return self.temperature_
 
 
-def fit_temperature(outputs: Outputs, labels: np.ndarray, weights: Weights = None) -> float:
+def fit_temperature(outputs: Outputs, labels: Labels, weights: Weights = None) -> float:
     temperature, problem = solve_temperature(outputs.logits, labels, weights)
     if problem:
         warnings.warn(
@@ -82,7 +80,7 @@ def fit_temperature(outputs: Outputs, labels: np.ndarray, weights: Weights = Non
 
 
 def harmless_share(
-    outputs: Outputs, labels: np.ndarray, weights: Weights, fitted: Callable[[Outputs], np.ndarray]
+    outputs: Outputs, labels: Labels, weights: Weights, fitted: Callable[[Outputs], np.ndarray]
 ) -> float:
     """How far to go from the network's logits to the ``fitted`` ones: all the way, as a rule.
 

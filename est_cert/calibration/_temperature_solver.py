@@ -19,9 +19,8 @@ def solve_temperature(
 ) -> tuple[float, str | None]:
     """Return T and, if these data can't determine it, why not."""
     n_rows = len(logits)
-    peaks = np.concatenate(
-        map_blocks(lambda rows: _row_maxima(logits[rows]), row_blocks(*logits.shape))
-    )
+    blocks = row_blocks(*logits.shape)
+    peaks = np.concatenate(map_blocks(lambda rows: _row_maxima(logits[rows]), blocks))
     shortfalls = peaks - logits[np.arange(n_rows), labels].astype(np.float64)
     mean_shortfall = float(np.average(shortfalls, weights=weights))
     if mean_shortfall == 0:

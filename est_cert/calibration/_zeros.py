@@ -43,9 +43,7 @@ class Zeros(Saved):
         limit = np.full(len(columns), _UNDERFLOW)
         if outputs.is_sigmoid and columns[0].min() == _INT8_STEP:
             limit[0] = 1.5 * _INT8_STEP
-        step = np.array(
-            [one.min(where=one >= low, initial=1) for one, low in zip(columns, limit)], float
-        )
+        step = np.array([float(c.min(where=c >= low, initial=1)) for c, low in zip(columns, limit)])
         has_zeros = [one.min() < low for one, low in zip(columns, limit)]
         step = np.minimum(step, step[has_zeros].max()) if any(has_zeros) else step
         rows = sample_rows(len(outputs), _MAX_VALUES // outputs.n_classes)

@@ -1,15 +1,38 @@
-"""What a camera does to a picture: its sensor's noise, blur, and losses in storage."""
+"""What a camera does to a picture: its sensor's noise, blur, and losses in storage.
+
+Every formula takes (N, H, W, C) pixels: from 0 to 1, or 8-bit where the catalogue says so.
+"""
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.random import Generator
 
-from est_cert.corruptions._common import each_image, smooth
-
 _POISSON_QUANTILES = 4096
+
+
+def each_image(function: Callable, images: np.ndarray, *per_image: Any) -> np.ndarray:
+    """Apply a one-image function; this restores the channel axis, which OpenCV drops for grey."""
+    results = np.empty_like(images)
+    for index, arguments in enumerate(zip(images, *per_image)):
+        results[index] = function(*arguments).reshape(images.shape[1:])
+    return results
+
+
+def smooth(images: np.ndarray, sd: float) -> np.ndarray:
+    """Gaussian blur with replicated edges, cut at 4 sd."""
+    size = 2 * int(4 * sd + 0.5) + 1
+    blurred = partial(cv2.GaussianBlur, ksize=(size, size), borderType=cv2.BORDER_REPLICATE)
+    return images if size == 1 else each_image(partial(blurred, sigmaX=sd), images)
+
+
+def to_bytes(images: np.ndarray) -> np.ndarray:
+    scaled = images * 255 + 0.5
+    return np.clip(scaled, 0, 255, out=scaled).astype(np.uint8)
 
 
 def gaussian_noise(x: np.ndarray, rng: Generator, sd: float) -> np.ndarray:
@@ -127,12 +150,8 @@ def zoom(x: np.ndarray, factor: float) -> np.ndarray:
     (row_step, top), (column_step, left) = _zoom_axis(height, factor), _zoom_axis(width, factor)
     to_source = np.array([[column_step, 0, left], [0, row_step, top]])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return each_image(
-        lambda image: cv2.warpAffine(
-            image, to_source, (width, height), flags=flags, borderMode=cv2.BORDER_REPLICATE
-        ),
-        x,
-    )
+    warped = partial(cv2.warpAffine, M=to_source, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    return each_image(partial(warped, dsize=(width, height)), x)
 
 
 def _zoom_axis(side: int, factor: float) -> tuple[float, float]:

@@ -144,10 +144,7 @@ NAMES = tuple(CATALOGUE)
 """The name of every corruption that `corrupt` knows, family by family."""
 
 FAMILIES = MappingProxyType(
-    {
-        family: tuple(entry.formula.__name__ for entry in entries)
-        for family, entries in _BY_FAMILY.items()
-    }
+    {family: tuple(one.formula.__name__ for one in some) for family, some in _BY_FAMILY.items()}
 )
 """A read-only map from each family to the names of its corruptions."""
 

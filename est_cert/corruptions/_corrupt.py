@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,8 +12,8 @@ from est_cert._base.arguments import check_choice, check_number
 from est_cert._base.blocks import BLOCK_VALUES, map_blocks, row_blocks
 from est_cert._base.pixels import BYTE_RANGE, MIN_SIDE, ValueRange, check_value_range
 from est_cert._base.scored import NameOrFunction
+from est_cert.corruptions._camera import to_bytes
 from est_cert.corruptions._catalogue import CATALOGUE, NAMES, Corruption
-from est_cert.corruptions._common import to_bytes
 
 
 def corrupt(
@@ -62,7 +63,7 @@ def corrupt(
     if severity == 0 or not len(batch):
         return batch.copy()
     if callable(name):
-        return _apply_own(name, batch, severity, limits, np.random.default_rng(seed))
+        return _cast(_apply_own(name, batch, severity, seed), batch.dtype, limits)
 
     source = np.ascontiguousarray(batch.reshape(*batch.shape[:3], -1))
     result = np.empty_like(source)
@@ -102,13 +103,9 @@ def _apply(
         return corruption.formula(pixels, np.random.default_rng(stream), *constants)
 
     def run_on_unit_scale(level: float) -> np.ndarray:
-        if level == 0:
-            return unit
-        return (
-            run(to_bytes(unit), level) / np.float32(255)
-            if corruption.on_bytes
-            else run(unit, level)
-        )
+        if level and corruption.on_bytes:
+            return run(to_bytes(unit), level) / np.float32(255)
+        return run(unit, level) if level else unit
 
     is_bytes = block.dtype == np.uint8 and limits == BYTE_RANGE
     fraction = 0.0 if corruption.continuous else severity % 1
@@ -125,21 +122,16 @@ def _apply(
     return to_bytes(result) if is_bytes else _cast(result * (high - low) + low, block.dtype, limits)
 
 
-def _apply_own(
-    function: Callable[..., ArrayLike],
-    batch: np.ndarray,
-    severity: float,
-    limits: ValueRange,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    options = {"rng": rng} if "rng" in inspect.signature(function).parameters else {}
+def _apply_own(function: Callable, batch: np.ndarray, severity: float, seed: Any) -> np.ndarray:
+    takes_rng = "rng" in inspect.signature(function).parameters
+    options = {"rng": np.random.default_rng(seed)} if takes_rng else {}
     level = int(severity) if severity.is_integer() else severity  # so that it can index a list
     result = np.asarray(function(batch.copy(), level, **options))
     if result.shape != batch.shape:
         raise ValueError(f"The corruption turned shape {batch.shape} into {result.shape}.")
     if np.isnan(result).any():
         raise ValueError(f"The corruption returned NaN at severity {level}.")
-    return _cast(result.astype(np.float64), batch.dtype, limits)
+    return result.astype(np.float64)
 
 
 def _cast(pixels: np.ndarray, dtype: np.dtype, limits: ValueRange) -> np.ndarray:

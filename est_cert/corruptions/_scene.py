@@ -1,15 +1,14 @@
 """What changes in front of the camera: weather, light, and the position of things."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import cv2
 import numpy as np
 from numpy.random import Generator
 
 from est_cert._base.pixels import LUMA
-from est_cert.corruptions._camera import streak, zoom
-from est_cert.corruptions._common import colour_for, each_image, over_channels, smooth, to_bytes
+from est_cert.corruptions._camera import each_image, smooth, streak, to_bytes, zoom
 
 _MUD, _WATER, _ICE = (63, 42, 20), (175, 238, 238), (225, 240, 255)
 _EMBOSS = np.array([[-2, -1, 0], [-1, 1, 1], [0, 1, 2]], np.float32)
@@ -25,24 +24,14 @@ def _tinted(layer: np.ndarray, colour: np.ndarray) -> np.ndarray:
     return np.stack([layer * channel for channel in colour], axis=-1)
 
 
-def snow(
-    x: np.ndarray,
-    rng: Generator,
-    mean: float,
-    sd: float,
-    flake_size: float,
-    threshold: float,
-    radius: float,
-    blur_sd: float,
-    keep: float,
-) -> np.ndarray:
+def snow(x: np.ndarray, rng: Generator, *constants: float) -> np.ndarray:
+    mean, sd, flake_size, threshold, radius, blur_sd, keep = constants
     flakes = zoom(_noise_layer(x, rng, mean, sd), max(1.0, flake_size))
     flakes = np.minimum(flakes, 1) * (flakes >= threshold)
     flakes = streak(flakes, radius, blur_sd, rng.uniform(-135, -45, len(x)))
     grey = (x @ LUMA)[..., None] if x.shape[-1] == 3 else x
-    return (
-        keep * x + (1 - keep) * np.maximum(x, 1.5 * grey + 0.5) + (flakes + flakes[:, ::-1, ::-1])
-    )
+    whitened = keep * x + (1 - keep) * np.maximum(x, 1.5 * grey + 0.5)
+    return whitened + (flakes + flakes[:, ::-1, ::-1])
 
 
 def frost(x: np.ndarray, rng: Generator, keep: float, strength: float) -> np.ndarray:
@@ -50,7 +39,7 @@ def frost(x: np.ndarray, rng: Generator, keep: float, strength: float) -> np.nda
     pane = _frosted_pane(max(height, width))
     tops, lefts = (rng.integers(len(pane) - side, size=n_images) for side in (height, width))
     crops = [pane[top : top + height, left : left + width] for top, left in zip(tops, lefts)]
-    return keep * x + _tinted(np.stack(crops), strength * colour_for(x, _ICE))
+    return keep * x + _tinted(np.stack(crops), strength * _colour_for(x, _ICE))
 
 
 @lru_cache(maxsize=4)
@@ -80,9 +69,8 @@ def fog(x: np.ndarray, rng: Generator, density: float, decay: float) -> np.ndarr
     side = 2 ** math.ceil(math.log2(max(height, width)))
     clouds = _plasma(n_images, side, decay, rng)[:, :height, :width]
     brightest = x.max(axis=(1, 2, 3), keepdims=True)
-    return (x + _tinted(clouds, np.full(x.shape[-1], density, np.float32))) * (
-        brightest / (brightest + density)
-    )
+    fogged = x + _tinted(clouds, np.full(x.shape[-1], density, np.float32))
+    return fogged * (brightest / (brightest + density))
 
 
 def _plasma(count: int, side: int, decay: float, rng: Generator) -> np.ndarray:
@@ -102,25 +90,17 @@ def _plasma(count: int, side: int, decay: float, rng: Generator) -> np.ndarray:
     return grid / grid.max(axis=(1, 2), keepdims=True)
 
 
-def spatter(
-    x: np.ndarray,
-    rng: Generator,
-    mean: float,
-    sd: float,
-    blur_sd: float,
-    threshold: float,
-    amount: float,
-    is_mud: bool,
-) -> np.ndarray:
+def spatter(x: np.ndarray, rng: Generator, *constants: float) -> np.ndarray:
+    mean, sd, blur_sd, threshold, amount, is_mud = constants
     liquid = smooth(_noise_layer(x, rng, mean, sd), blur_sd)
     if is_mud:
         cover = smooth((liquid > threshold).astype(np.float32), amount)
         cover *= cover >= 0.8
-        return x + cover * (colour_for(x, _MUD) - x)
+        return x + cover * (_colour_for(x, _MUD) - x)
     liquid = to_bytes(liquid * (liquid >= threshold))
     drops = liquid * each_image(_highlights, liquid).astype(np.float32)
     drops *= amount / np.maximum(drops.max(axis=(1, 2, 3), keepdims=True), 1)
-    return x + drops * colour_for(x, _WATER)
+    return x + drops * _colour_for(x, _WATER)
 
 
 def _highlights(liquid: np.ndarray) -> np.ndarray:
@@ -133,7 +113,7 @@ def _highlights(liquid: np.ndarray) -> np.ndarray:
 def brightness(x: np.ndarray, rng: Generator, lift: float) -> np.ndarray:
     """Raise HSV value, which scales all channels alike."""
     x = x + _TINY  # so that black turns grey
-    value = over_channels(np.maximum, x)
+    value = _over_channels(np.maximum, x)
     return x * (np.minimum(value + lift, 1) / value)
 
 
@@ -150,8 +130,8 @@ def saturate(x: np.ndarray, rng: Generator, gain: float, offset: float) -> np.nd
     """Change HSV saturation, which scales each channel's distance below the largest."""
     if x.shape[-1] == 1:
         return x
-    value = over_channels(np.maximum, x)
-    chroma = value - over_channels(np.minimum, x)
+    value = _over_channels(np.maximum, x)
+    chroma = value - _over_channels(np.minimum, x)
     new_chroma = np.minimum(gain * chroma + offset * value, value)
     result = value - (value - x) * (new_chroma / np.maximum(chroma, _TINY))
     if offset:  # a grey pixel has hue 0, so it turns red
@@ -180,27 +160,16 @@ def elastic_transform(
     anchors = np.array([width // 2, height // 2]) + reach * np.array([[1, 1], [1, -1], [-1, -1]])
     moved = anchors + rng.uniform(-jitter, jitter, (n_images, 3, 2))
     warps = np.linalg.solve(np.c_[anchors, np.ones(3)], moved).transpose(0, 2, 1).copy()
-    x = each_image(
-        lambda image, warp: cv2.warpAffine(
-            image, warp, (width, height), borderMode=cv2.BORDER_REFLECT_101
-        ),
-        x,
-        warps,
-    )
+    warped = partial(cv2.warpAffine, dsize=(width, height), borderMode=cv2.BORDER_REFLECT_101)
+    x = each_image(warped, x, warps)
     if not amplitude:
         return x
     noise = 2 * rng.random((2, n_images, height, width), np.float32) - 1
     columns, rows = amplitude * (_blur_matrix(height, sd) @ noise @ _blur_matrix(width, sd).T)
     columns += np.arange(width, dtype=np.float32)
     rows += np.arange(height, dtype=np.float32)[:, None]
-    return each_image(
-        lambda image, *grid: cv2.remap(
-            image, grid[0], grid[1], cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT
-        ),
-        x,
-        columns,
-        rows,
-    )
+    bent = partial(cv2.remap, interpolation=cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
+    return each_image(bent, x, columns, rows)
 
 
 @lru_cache(maxsize=16)
@@ -210,3 +179,16 @@ def _blur_matrix(side: int, sd: float) -> np.ndarray:
 
     identity = np.eye(side, dtype=np.float32)
     return gaussian_filter1d(identity, sd, axis=0, mode="reflect", truncate=3)
+
+
+def _colour_for(images: np.ndarray, rgb: tuple[int, int, int]) -> np.ndarray:
+    """An 8-bit colour on the 0 to 1 scale, or its luminance for grey images."""
+    colour = np.array(rgb, np.float32) / 255
+    return colour if images.shape[-1] == 3 else (colour @ LUMA)[None]
+
+
+def _over_channels(combine: np.ufunc, images: np.ndarray) -> np.ndarray:
+    """``combine.reduce`` over the channels, which NumPy does slowly on so short an axis."""
+    if images.shape[-1] == 1:
+        return images
+    return combine(combine(images[..., 0], images[..., 1]), images[..., 2])[..., None]

@@ -29,9 +29,7 @@ Arrays = dict[str, np.ndarray]
 
 # MNIST's own site no longer serves its files; this is the Common Visual Data Foundation's mirror.
 _MNIST_URL = "https://storage.googleapis.com/cvdf-datasets/mnist/"
-_FASHION_URL = (
-    "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
-)
+_FASHION_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/"
 _CIFAR_URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 _SVHN_URL = "http://ufldl.stanford.edu/housenumbers/test_32x32.mat"
 _IDX_FILES = {
@@ -110,14 +108,10 @@ def load_dataset(name: str) -> tuple[Labelled, Labelled]:
     check_choice("dataset", name, DATASETS)
     files = [_digits()] if name == "digits" else _local_files(name) or [_downloaded(name)]
     parts = [_joined(files, split) for split in ("train", "test")]
-    some = next((part for part in parts if part is not None), None)
-    if some is None:
-        raise ValueError(
-            f"The files of {name} hold neither x_train and y_train, nor x_test and y_test."
-        )
-    train, test = (some.take(slice(0)) if part is None else part for part in parts)
-    n_images = len(train.y) + len(test.y)
-    if n_images < _FULL_SIZES.get(name, 0):
+    if not (some := parts[0] or parts[1]):
+        raise ValueError(f"{name}'s files hold neither x_train and y_train, nor x_test and y_test.")
+    train, test = (part or some.take(slice(0)) for part in parts)
+    if (n_images := len(train.y) + len(test.y)) < _FULL_SIZES.get(name, 0):
         warnings.warn(
             f"The local copy of {name} is only part of the set: "
             f"{n_images:,} of {_FULL_SIZES[name]:,} images.",
@@ -134,8 +128,7 @@ def _digits() -> Arrays:
 
 
 def _local_files(name: str) -> list[Arrays]:
-    setting = os.environ.get("EST_CERT_DATA")
-    if not setting:
+    if not (setting := os.environ.get("EST_CERT_DATA")):
         return []
     folder = Path(setting).expanduser()
     if not folder.is_dir():
@@ -145,7 +138,7 @@ def _local_files(name: str) -> list[Arrays]:
 
 
 def _downloaded(name: str) -> Arrays:
-    if name not in DOWNLOADS:
+    if name not in _DOWNLOADS:
         raise FileNotFoundError(
             f"{name} has no download. Put {name}.npz, with x_test and y_test, in the folder that "
             "EST_CERT_DATA names."
@@ -153,7 +146,7 @@ def _downloaded(name: str) -> Arrays:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "est_cert"
     path = cache / f"{name}.npz"
     if not path.exists():
-        arrays = DOWNLOADS[name]()
+        arrays = _DOWNLOADS[name]()
         with atomic_path(path) as draft:
             np.savez(draft, **arrays)  # type: ignore[arg-type]
     return read_npz(path)
@@ -243,9 +236,8 @@ def load_splits(
         test_size = n_test if n_train and n_test else total // 4
     if calibration_size is None:
         calibration_size = min(total // 5, _MAX_DEFAULT_CALIBRATION)
-    held_out = check_count("test_size", test_size) + check_count(
-        "calibration_size", calibration_size
-    )
+    held_out = check_count("test_size", test_size)
+    held_out += check_count("calibration_size", calibration_size)
     if train_size is None:
         train_size = max(1, total - held_out)
     if check_count("train_size", train_size) + held_out > total:
@@ -294,11 +286,7 @@ def _idx_set(base_url: str, checksums: tuple[str, ...]) -> Arrays:
 def _cifar10() -> Arrays:
     content = fetch(_CIFAR_URL, "c32a1d4ab5d03f1284b67883e8d87530")
     with tarfile.open(fileobj=io.BytesIO(content)) as archive:
-        files = {
-            member.name: stream.read()
-            for member in archive
-            if (stream := archive.extractfile(member))
-        }
+        files = {one.name: stream.read() for one in archive if (stream := archive.extractfile(one))}
     arrays = {}
     for split, marker in (("train", "data_batch"), ("test", "test_batch")):
         joined = b"".join(files[name] for name in sorted(files) if marker in name)
@@ -316,9 +304,9 @@ def _svhn() -> Arrays:
     return {"x_test": content["X"].transpose(3, 0, 1, 2).copy(), "y_test": content["y"][:, 0] % 10}
 
 
-DOWNLOADS: dict[str, Callable[[], Arrays]] = {
+_DOWNLOADS: dict[str, Callable[[], Arrays]] = {
     "mnist": partial(_idx_set, _MNIST_URL, _MNIST_MD5),
-    "fashion_mnist": partial(_idx_set, _FASHION_URL, _FASHION_MD5),
+    "fashion_mnist": partial(_idx_set, _FASHION_URL + "fashion/", _FASHION_MD5),
     "cifar10": _cifar10,
     "svhn": _svhn,
 }

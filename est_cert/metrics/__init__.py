@@ -36,8 +36,10 @@ from est_cert.metrics._scores import (
     mutual_information,
     negative_log_likelihood,
     predictive_entropy,
+    summarize,
+    summarize_confidence,
+    summarize_labels,
 )
-from est_cert.metrics._summary import summarize, summarize_confidence, summarize_labels
 
 __all__ = [
     "AbstentionThreshold",

@@ -105,9 +105,8 @@ def adaptive_expected_calibration_error(
     >>> adaptive_expected_calibration_error([1, 0], [0.75, 0.75])
     0.25
     """
-    return reliability_curve(
-        y_true, y_proba, strategy="adaptive", sample_weight=sample_weight
-    ).expected_error
+    curve = reliability_curve(y_true, y_proba, strategy="adaptive", sample_weight=sample_weight)
+    return curve.expected_error
 
 
 def adaptive_maximum_calibration_error(
@@ -132,9 +131,8 @@ def adaptive_maximum_calibration_error(
     >>> adaptive_maximum_calibration_error([1, 0], [0.75, 0.75])
     0.25
     """
-    return reliability_curve(
-        y_true, y_proba, strategy="adaptive", sample_weight=sample_weight
-    ).maximum_error
+    curve = reliability_curve(y_true, y_proba, strategy="adaptive", sample_weight=sample_weight)
+    return curve.maximum_error
 
 
 def smooth_calibration_error(
@@ -160,9 +158,8 @@ def smooth_calibration_error(
     >>> round(smooth_calibration_error([1, 0], [0.75, 0.75]), 6)
     0.25
     """
-    return reliability_curve(
-        y_true, y_proba, strategy="smooth", sample_weight=sample_weight
-    ).expected_error
+    curve = reliability_curve(y_true, y_proba, strategy="smooth", sample_weight=sample_weight)
+    return curve.expected_error
 
 
 def classwise_calibration_error(

@@ -146,10 +146,8 @@ def contact_sheet(
         Corruptions; by default all of `est_cert.corruptions.NAMES`.
     severities : sequence of float, default=(0, 1, 3, 5)
         Each from 0 to 5.
-    value_range : (black, white) or None, default=None
-        Needed unless the pixels are uint8.
-    seed : int, default=0
-        For the random corruptions.
+    value_range, seed : optional
+        As in `est_cert.corruptions.corrupt`, but the seed is 0 by default.
     figure : matplotlib.figure.Figure or None, default=None
         Where to draw. None makes a new one.
 

@@ -81,28 +81,24 @@ def test_a_stated_class_needs_an_example():
         )
 
 
-def test_the_accuracy_interval_covers_the_truth():
-    network, covered, misses = SimulatedNetwork(10, 2.8, seed=2), [], []
-    for strength in np.linspace(0, 1, 40):
-        y = network.labels(500)
-        logits = network.logits(y, strength)
-        estimate, truth = fitted(10)[0].estimate_accuracy(logits), np.mean(logits.argmax(1) == y)
-        covered.append(estimate.low <= truth <= estimate.high)
-        misses.append(abs(estimate.accuracy - truth))
-    assert np.mean(covered) >= 0.9
-    assert np.mean(misses) < 0.04
-
-
 @pytest.mark.parametrize("classes", [None, (0, 7), (0, 0, 0, 0, 0, 1, 1, 2, 3, 4)])
 def test_it_covers_a_new_mix_and_a_shift_that_the_fit_never_saw(classes):
-    network, covered = SimulatedNetwork(10, 2.8, seed=3), []
-    for strength in np.linspace(0.1, 1, 40):
+    network, covered, misses = SimulatedNetwork(10, 2.8, seed=3), [], []
+    for strength in np.linspace(0, 1, 40):
         y = network.labels(2000, classes)
         logits = network.logits(y, strength)
-        for ours in (fitted(10)[0], fitted_on_fading_alone()):
-            estimate = ours.estimate_accuracy(logits)
-            covered.append(estimate.low <= np.mean(logits.argmax(1) == y) <= estimate.high)
+        truth = np.mean(logits.argmax(axis=1) == y)
+        both = [one.estimate_accuracy(logits) for one in (fitted(10)[0], fitted_on_fading_alone())]
+        covered += [estimate.low <= truth <= estimate.high for estimate in both]
+        misses.append(abs(both[0].accuracy - truth))
     assert np.mean(covered) >= 0.95
+    assert classes or np.mean(misses) < 0.04
+
+
+def test_the_interval_of_a_clean_batch_stays_narrow():
+    network = SimulatedNetwork(10, 2.8, seed=3)
+    estimate = fitted(10)[0].estimate_accuracy(logits := network.logits(y := network.labels(2000)))
+    assert estimate.high - 0.06 < estimate.low < np.mean(logits.argmax(1) == y) < estimate.high
 
 
 @pytest.mark.parametrize("class_mix", ["same", [0.5, 0.5], [1, 1, -1], [0, 0, 0]])

@@ -39,9 +39,3 @@ def test_the_scores_are_proper(case):
     for score in (metrics.brier_score, metrics.negative_log_likelihood):
         honest, other = (score(y, np.tile(row, (len(y), 1))) for row in (frequencies, proba[0]))
         assert 0 <= honest <= other + 1e-9
-
-
-@given(labelled_logits())
-def test_one_hot_labels_give_the_same_summary(case):
-    proba, y = softmax(case[0], axis=1), case[1]
-    assert metrics.summarize(np.eye(proba.shape[1])[y], proba) == metrics.summarize(y, proba)

@@ -109,7 +109,8 @@ class ConformalSets(SavedEstimator, BaseEstimator):
         """
         check_choice("score", self.score, SCORES)
         check_count("seed", self.seed, minimum=0)
-        outputs = self._read(scores)
+        outputs = Outputs.of_user(scores, self.from_logits)
+        outputs.require_one_label()
         labels = outputs.checked_labels(y)
         self.as_in_format_2_ = False
         self.rank_penalty_ = UNTUNED_PENALTY if self.score == "raps" else NO_PENALTY
@@ -142,9 +143,7 @@ class ConformalSets(SavedEstimator, BaseEstimator):
         outputs = self._read_new(scores)
         limits = self._thresholds(check_fraction("coverage", coverage))
         blocks = row_blocks(*outputs.values.shape)
-        return np.concatenate(
-            map_blocks(lambda rows: self._scores(outputs[rows]) <= limits, blocks)
-        )
+        return np.vstack(map_blocks(lambda rows: self._scores(outputs[rows]) <= limits, blocks))
 
     def adapted_to(
         self,
@@ -241,14 +240,6 @@ class ConformalSets(SavedEstimator, BaseEstimator):
 
     def _read_new(self, scores: Scores) -> Outputs:
         check_is_fitted(self, "n_classes_")
-        outputs = self._read(scores)
-        outputs.require_classes(self.n_classes_)
-        return outputs
-
-    def _read(self, scores: Scores) -> Outputs:
         outputs = Outputs.of_user(scores, self.from_logits)
-        if outputs.multi_label:
-            raise ValueError(
-                "Prediction sets need one true class for each image, but the head is multi-label."
-            )
+        outputs.require_classes(self.n_classes_)
         return outputs

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_choice
-from est_cert._base.events import Weights
+from est_cert._base.events import Labels, Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.inputs import as_numbers
 from est_cert._base.outputs import Outputs
@@ -107,9 +107,7 @@ class ShiftAwareCalibration(Calibrator):
         """Whether the batch has shifted, or None until adapted."""
         return None if self.shift_score_ is None else shift_weight(self.shift_score_) > 0
 
-    def _fit(
-        self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
-    ) -> None:
+    def _fit(self, outputs: Outputs, labels: Labels, weights: Weights, shifted: Shifted) -> None:
         corrupted = list(shifted.values())
         frequencies = self._stated_frequencies(labels, outputs.n_classes)
         self.temperature_ = fit_temperature(outputs, labels)
@@ -129,7 +127,7 @@ class ShiftAwareCalibration(Calibrator):
         self.shift_score_: float | None = None
         self.regime_weights_: dict[str, float] | None = None
 
-    def _misfit(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> float:
+    def _misfit(self, outputs: Outputs, labels: Labels, weights: Weights) -> float:
         """That of the plain temperature, which an unshifted batch gets; `_confidence` softens."""
         return float(np.mean(outputs.doubt(self.temperature_) - (outputs.top != labels)))
 
@@ -142,9 +140,8 @@ class ShiftAwareCalibration(Calibrator):
         adapted = copy.copy(self)
         adapted.adaptation_ = self.experts_.adapt(reading, rows.top, views, self._mix_is_known)
         adapted.shift_score_ = reading.shift_score
-        adapted.regime_weights_ = dict(
-            zip(("clean", *REGIMES), adapted.adaptation_.shares.tolist())
-        )
+        shares = adapted.adaptation_.shares.tolist()
+        adapted.regime_weights_ = dict(zip(("clean", *REGIMES), shares))
         return adapted
 
     def _estimate(self, outputs: Outputs, labels: np.ndarray | None) -> AccuracyEstimate:
@@ -179,9 +176,8 @@ class ShiftAwareCalibration(Calibrator):
         return self.image_temperature_ if self.adaptation_ is None else None
 
     def _softened(self, outputs: Outputs) -> Outputs:
-        if self._softening is None or outputs.pixel_statistics is None:
-            return outputs
-        return self._softening.soften(outputs)
+        has_pixels = outputs.pixel_statistics is not None
+        return self._softening.soften(outputs) if self._softening and has_pixels else outputs
 
     @property
     def _mix_is_known(self) -> bool:

@@ -44,9 +44,8 @@ _RIDGE, _ROWS_PER_IMAGE, _NEWTON_STEPS = 3.0, 10, 30
 @dataclass(frozen=True, eq=False)
 class Trial:
     regime: int
-    reading: BatchReading
-    top: np.ndarray  # (N,)
-    views: np.ndarray  # (N, 3): each row's confidence under each of the reading's class weights
+    regime_features: np.ndarray
+    terms: np.ndarray  # (N, F): what an expert weighs, for some of the batch's rows
     correct: np.ndarray  # (N,)
 
 
@@ -62,11 +61,12 @@ def simulate(
             size = int(np.exp(rng.uniform(np.log(_SMALLEST_BATCH), np.log(largest))))
             chances = _class_chances(regime, reference.class_counts, rng)[labels]
             drawn = rng.choice(len(labels), size, p=chances / chances.sum())
-            batch = rows.take(drawn)
-            reading = read_batch(batch, reference, expected)
-            views = reweighted_confidence(batch.proba, batch.top, reading.class_weights)
-            correct = batch.top == labels[drawn]
-            trials.append(Trial(regime, reading, batch.top, views, correct))
+            reading = read_batch(rows.take(drawn), reference, expected)
+            kept = rows.take(drawn := drawn[:_ROWS_KEPT])
+            views = reweighted_confidence(kept.proba, kept.top, reading.class_weights)
+            by_view, by_class = log_odds(views) @ _view_terms(reading), _class_terms(reading)
+            terms = np.column_stack([by_view, by_class[kept.top]])
+            trials.append(Trial(regime, reading.regime_features, terms, kept.top == labels[drawn]))
     return trials
 
 
@@ -161,7 +161,7 @@ class Experts(Saved):
             _fit_expert([trial for trial in trials if trial.regime == regime], regime, n_images)
             for regime in range(len(REGIMES))
         ]
-        features = np.array([trial.reading.regime_features for trial in trials])
+        features = np.array([trial.regime_features for trial in trials])
         regimes = np.array([trial.regime for trial in trials])
         return cls(np.column_stack(coefficients), RegimeGate.fit(features, regimes))
 
@@ -190,13 +190,9 @@ class Experts(Saved):
 def _view_terms(reading: BatchReading) -> np.ndarray:
     """The combinations of a row's log-odds that an expert weighs: shape (views, terms)."""
     plain, matched, remixed = np.eye(3)[[PLAIN, MATCHED, REMIXED]]
-    return np.column_stack(
-        [
-            *(plain, matched - plain, remixed - plain),
-            *(reading.distance * plain, reading.fading * plain),
-            reading.distance * (remixed - plain),
-        ]
-    )
+    far = reading.distance
+    by_reading = [far * plain, reading.fading * plain, far * (remixed - plain)]
+    return np.column_stack([plain, matched - plain, remixed - plain, *by_reading])
 
 
 def _class_terms(reading: BatchReading) -> np.ndarray:
@@ -215,18 +211,13 @@ def _excess_odds(odds: np.ndarray, ceilings: np.ndarray) -> np.ndarray:
     return drop
 
 
-def _design(trial: Trial) -> np.ndarray:
-    by_view = log_odds(trial.views[:_ROWS_KEPT]) @ _view_terms(trial.reading)
-    return np.column_stack([by_view, _class_terms(trial.reading)[trial.top[:_ROWS_KEPT]]])
-
-
 def _fit_expert(trials: Sequence[Trial], regime: int, n_images: int) -> np.ndarray:
     """Logistic regression, shrunk towards plain matching (stable) or no change (the others).
 
     scikit-learn can shrink only towards zero, which here would mean a confidence of one half.
     """
-    design = np.vstack([_design(trial) for trial in trials])
-    correct = np.concatenate([trial.correct[:_ROWS_KEPT] for trial in trials])
+    design = np.vstack([trial.terms for trial in trials])
+    correct = np.concatenate([trial.correct for trial in trials])
     default = np.zeros(design.shape[1])
     default[:2] = 1, regime == STABLE
     # The rows repeat the same few images, so they count for no more than those can tell.

@@ -44,9 +44,7 @@ class ImageTemperature(Saved):
             softened = logits / (1 + strength * unusualness[:, None])
             return softmax(softened, temperature).max(axis=1)
 
-        step = max(
-            1, min(clean.values.size // _MAX_VALUES_PER_SET, len(labels) // _MIN_ROWS_PER_SET)
-        )
+        step = min(clean.values.size // _MAX_VALUES_PER_SET, len(labels) // _MIN_ROWS_PER_SET) or 1
         parts = []
         for index, whole in enumerate(shifted):
             outputs = whole[rows := slice(index % step, None, step)]

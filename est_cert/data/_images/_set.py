@@ -145,8 +145,6 @@ class ImageSet:
     @property
     def notes(self) -> list[str]:
         """What was skipped, and what was done to the images read so far."""
-        counts = Counter(
-            change for _, changes in sorted(self._changes.items()) for change in changes
-        )
+        counts = Counter(change for row in sorted(self._changes) for change in self._changes[row])
         done = ", ".join(f"{count:,} {change}" for change, count in counts.most_common())
         return self._notes + [f"Images: {done}."] * bool(done)

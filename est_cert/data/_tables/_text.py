@@ -96,9 +96,9 @@ class Column:
             text = pd.Series(self.texts()).str.replace("\N{MINUS SIGN}", "-").str.replace(",", ".")
             is_percent = is_percent | text.str.endswith("%").to_numpy()
             values = pd.to_numeric(text.str.rstrip("% \xa0\u202f"), "coerce").to_numpy(float)
-        return (
-            np.where(is_percent, (values / 100).round(15), values) if is_percent.any() else values
-        )
+        if not is_percent.any():
+            return values
+        return np.where(is_percent, (values / 100).round(15), values)
 
     def checked_numbers(self) -> np.ndarray:
         self.require(np.isfinite(self.numbers), "a number")
