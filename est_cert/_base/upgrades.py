@@ -29,6 +29,8 @@ _KEYS_OF_VERSION_1 = {
 _ADDED_IN_3: dict[str, Node] = {
     "conformal_sets": {"drawn_": None, "labelled_": None, "as_in_format_2_": True},
     "foreign_detector": {"adapted_": None, "moved_": None},
+    "feature_aware.reference": {"logits": None},
+    "feature_aware.opinion": {"covered": None},
     "calibrated_model": {"class_shares": None},
     "runtime_model": {"takes_bytes": True},
 }
@@ -69,6 +71,8 @@ def _from_version_2(manifest: Node) -> None:
         for name, value in _ADDED_IN_3.get(key, {}).items():
             if is_fitted or not name.endswith("_"):
                 state[name] = value
+        if key == "feature_aware.reference":
+            del state["class_spread"]
         if key == "conformal_sets" and (batch := state.pop("batch_", None)):
             *ranked, are_true = batch["tuple"]
             state["labelled_" if are_true else "drawn_"] = {"tuple": ranked}

@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge as ExactRidge
 
 from est_cert.calibration import ConformalSets, FeatureAwareCalibration, TemperatureScaling
 from est_cert.calibration._accuracy import AccuracyEstimate, labelled_estimate
-from est_cert.calibration._feature_aware._ridge import Ridge
+from est_cert.calibration._feature_aware._geometry import Ridge
 from tests.support import Clusters
 
 

@@ -1,5 +1,6 @@
 """What a batch has taught: how far to move from temperature scaling, and towards what."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,7 +9,9 @@ from scipy.optimize import brentq
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import Outputs
 from est_cert._base.saving import Saved
+from est_cert.calibration._base import Calibrator
 from est_cert.calibration._feature_aware._second_opinion import SecondOpinion
+from est_cert.calibration._known_rows import KnownRows
 
 _MAX_LOG_ODDS = 8.0
 
@@ -16,50 +19,53 @@ _MAX_LOG_ODDS = 8.0
 @dataclass(frozen=True, eq=False)
 class Adaptation(Saved):
     key = "feature_aware.adaptation"
-    saved_fields = ("opinion", "share", "network_odds", "labels_odds")
 
     opinion: SecondOpinion | None = None
-    share: float = 0.0  # of the confidence, which is the second opinion's
-    network_odds: float = 1.0
+    share: float = 0.0  # of the belief, which is the second opinion's
+    network_odds: float = 1.0  # in that opinion, for the network's answer
     labels_odds: float = 1.0  # a last correction, from the batch's labels
+    class_odds: np.ndarray | None = None  # (K,), where only the class mix has changed
+    known: KnownRows | None = None
 
-    def beliefs(
-        self, outputs: Outputs, plain: np.ndarray, expert: np.ndarray | None = None
-    ) -> np.ndarray:
+    def beliefs(self, outputs: Outputs, plain: np.ndarray, expert: Calibrator | None) -> np.ndarray:
         """(N, K): each class's chance, from temperature scaling's and any corruption expert's."""
-        if self.opinion is not None:
-            second = _favoured(self.opinion.proba(outputs), outputs.top, self.network_odds)
-            plain = (1 - self.share) * plain + self.share * second
-        plain = plain if expert is None else (plain + expert) / 2
-        return _favoured(plain, outputs.top, self.labels_odds)
+        second = self.opinion and self.opinion.proba(outputs, plain)
+        third = expert and expert._beliefs(outputs)
+        is_top = outputs.top[:, None] == np.arange(outputs.n_classes)
+        beliefs = self._mixed(plain, second, third, is_top, lambda rows: rows.sum(1, keepdims=True))
+        return self.known.beliefs(outputs, beliefs) if self.known else beliefs
 
-    def confidence_graph(
-        self, outputs: GraphOutputs, plain: Tensor, expert: Tensor = None
+    def graph(self, outputs: GraphOutputs, plain: Tensor, expert: Calibrator | None) -> Tensor:
+        second, third = self.opinion and self.opinion.graph(outputs, plain), None
+        if expert is not None:  # as in its `_beliefs`
+            top, rest = expert._confidence_graph(outputs), plain * (1 - outputs.is_top)
+            third = top * outputs.is_top + (1 - top) / (outputs.row_sum(rest) + 1e-30) * rest
+        beliefs = self._mixed(plain, second, third, outputs.is_top, outputs.row_sum)
+        return self.known.graph(outputs, beliefs) if self.known else beliefs
+
+    def _mixed(
+        self, beliefs: Tensor, second: Tensor, third: Tensor, is_top: Tensor, row_sum: Callable
     ) -> Tensor:
-        if self.opinion is not None:
-            second = _with_odds(outputs.top(self.opinion.graph(outputs)), self.network_odds)
-            plain = (1 - self.share) * plain + self.share * second
-        plain = plain if expert is None else (plain + expert) / 2
-        return _with_odds(plain, self.labels_odds)
+        def with_odds(rows: Tensor, odds: Tensor) -> Tensor:
+            rows = rows * odds
+            return 1 / row_sum(rows) * rows
+
+        if self.class_odds is not None:
+            beliefs = with_odds(beliefs, self.class_odds)
+        if second is not None:
+            second = with_odds(second, 1 + (self.network_odds - 1) * is_top)
+            beliefs = beliefs + self.share * (second - beliefs)
+        beliefs = beliefs if third is None else (beliefs + third) / 2
+        return with_odds(beliefs, 1 + (self.labels_odds - 1) * is_top)
 
     def with_mean(self, confidence: np.ndarray, wanted: float) -> "Adaptation":
         """Corrected, so that this confidence of its own would have the wanted mean."""
 
         def excess(log_odds: float) -> float:
-            return float(_with_odds(confidence, np.exp(log_odds)).mean() - wanted)
+            favoured = confidence * np.exp(log_odds)
+            return float(np.mean(favoured / (favoured + 1 - confidence)) - wanted)
 
         if excess(-_MAX_LOG_ODDS) * excess(_MAX_LOG_ODDS) > 0:
             return replace(self, labels_odds=float(np.exp(-np.sign(excess(0)) * _MAX_LOG_ODDS)))
         root = brentq(excess, -_MAX_LOG_ODDS, _MAX_LOG_ODDS)
         return replace(self, labels_odds=float(np.exp(root)))
-
-
-def _with_odds(chance: Tensor, factor: float) -> Tensor:
-    return chance * factor / (1 + chance * (factor - 1))
-
-
-def _favoured(proba: np.ndarray, top: np.ndarray, factor: float) -> np.ndarray:
-    if factor != 1:
-        proba[np.arange(len(top)), top] *= factor
-        proba /= proba.sum(axis=1, keepdims=True)
-    return proba

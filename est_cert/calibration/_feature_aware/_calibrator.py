@@ -10,19 +10,23 @@ from est_cert._base.blocks import row_blocks
 from est_cert._base.events import Weights
 from est_cert._base.features import sample_rows
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
-from est_cert._base.outputs import Outputs
+from est_cert._base.outputs import Outputs, log_of
 from est_cert._base.scored import Needs
 from est_cert.calibration._accuracy import AccuracyEstimate, labelled_estimate, sampling_estimate
-from est_cert.calibration._base import Calibrator, Shifted
+from est_cert.calibration._base import MIN_BATCH, Calibrator, Shifted
 from est_cert.calibration._feature_aware._adaptation import Adaptation
-from est_cert.calibration._feature_aware._reading import Reading
+from est_cert.calibration._feature_aware._batch import Batch
+from est_cert.calibration._feature_aware._class_mix import class_odds
+from est_cert.calibration._feature_aware._geometry import BLOCK_VALUES
 from est_cert.calibration._feature_aware._reference import Reference, sample_size
-from est_cert.calibration._feature_aware._self_training import Batch
-from est_cert.calibration._feature_aware._settings import SETTINGS
+from est_cert.calibration._known_rows import KnownRows
 from est_cert.calibration._shift_aware._calibrator import ShiftAwareCalibration
 from est_cert.calibration._temperature import fit_temperature
 
-_BLOCK_VALUES = 2**22
+_SURE_SHIFT = 1.2  # the score from which the second opinion has the whole say
+_USUAL_SCORE, _ERROR_PER_SCORE = 0.6, 0.3  # a score between this and 1 may be a slight shift
+# The 95% allowance for a second opinion's mistakes grows with its doubt, and its guesses' dissent.
+_ERROR_FLOOR, _ERROR_PER_DOUBT, _ERROR_PER_DISSENT = 0.03, 0.3, 1.5
 
 
 class FeatureAwareCalibration(Calibrator):
@@ -30,8 +34,9 @@ class FeatureAwareCalibration(Calibrator):
 
     Adapting first tests whether the images have changed, in a way that ignores the class mix. If
     they have, it learns a second classifier from the clusters in the batch's own features. The
-    confidence is then that classifier's probability for the network's answer. docs/shift.md gives
-    the method and its limits.
+    confidence is that classifier's probability for the network's answer, and ``reclassify=True``
+    gives its own answer. If only the class mix has changed, it corrects for that. docs/shift.md
+    gives the method and its limits.
 
     ``features`` is an array of shape (N, D), which holds what the network's last layer takes; or a
     list of such arrays: the network's own first, then the embeddings of any witnesses.
@@ -47,7 +52,7 @@ class FeatureAwareCalibration(Calibrator):
     trust_ : array
         In each array of features, from 0 to 1, by how well it tells the fit's classes apart.
     shift_score_ : float, or None until adapted
-        Above 1 the batch has shifted, and from 2 on the second opinion has the whole say.
+        Above 1, the batch has shifted.
     is_shifted_ : bool, or None until adapted
 
     Examples
@@ -65,7 +70,8 @@ class FeatureAwareCalibration(Calibrator):
 
     key, titles = "feature_aware", {"feature_aware": "Feature-aware"}
     saved_fields = ("temperature_", "reference_", "expert_", "adaptation_", "shift_score_")
-    adapts, detects_shift, learns_from_labels, takes_weights = True, True, True, False
+    adapts = detects_shift = learns_from_labels = reclassifies = True
+    takes_weights = False
 
     @property
     def needs(self) -> Needs:
@@ -82,12 +88,16 @@ class FeatureAwareCalibration(Calibrator):
         """See the class's attributes."""
         return None if self.shift_score_ is None else self.shift_score_ > 1
 
+    @property
+    def reads_features(self) -> bool:
+        """Whether it has a second opinion, or must know labelled images again."""
+        return bool(self.adaptation_ and (self.adaptation_.opinion or self.adaptation_.known))
+
     def _fit(
         self, outputs: Outputs, labels: np.ndarray, weights: Weights, shifted: Shifted
     ) -> None:
         self.temperature_ = fit_temperature(outputs, labels)
-        self.reference_ = Reference.fit(outputs, labels, SETTINGS)
-        self.reference_.warn_if_weak()
+        self.reference_ = Reference.fit(outputs, labels, self.temperature_)
         self.expert_: ShiftAwareCalibration | None = None
         if shifted:
             expert = ShiftAwareCalibration(from_logits=self.from_logits)
@@ -95,83 +105,110 @@ class FeatureAwareCalibration(Calibrator):
         self.adaptation_: Adaptation | None = None
         self.shift_score_: float | None = None
 
-    @property
-    def reads_features(self) -> bool:
-        """Whether it has a second opinion."""
-        return self.adaptation_ is not None and self.adaptation_.opinion is not None
-
     def _feature_widths(self) -> list[int]:
         return [view.shape[1] for view in self.reference_.views]
 
     def _adapted(
         self, outputs: Outputs, labels: np.ndarray | None = None, reclassify: bool = False
     ) -> Self:
-        return self._learn(outputs, labels)[0]
-
-    def _estimate(self, outputs: Outputs, labels: np.ndarray | None) -> AccuracyEstimate:
-        return self._learn(outputs, labels, estimate=True)[1]
-
-    def _learn(
-        self, outputs: Outputs, labels: np.ndarray | None, estimate: bool = False
-    ) -> tuple[Self, AccuracyEstimate]:
-        """Unless ``estimate`` is set, the accuracy is only that of the sample it learns from."""
         is_known = None if labels is None else labels >= 0
         rows = sample_rows(len(outputs), sample_size(outputs.n_classes), is_known)
-        reading = Reading.of(sample := outputs[rows], self.reference_)
-        adapted, opinion = copy.copy(self), None
-        if share := reading.gate * reading.ability:
-            opinion = (batch := Batch(sample, self.reference_, SETTINGS)).learn()
-        adapted.adaptation_ = Adaptation(opinion, share, SETTINGS.network_odds)
-        adapted.shift_score_ = reading.shift_score
-        adapted.shift_direction_ = None
-        if not reading.is_tiny:
-            adapted.shift_direction_ = self.reference_.shift_tests[0].direction(sample.features[0])
-        adapted.expert_ = self.expert_ and self.expert_._adapted(outputs)
-        confidence = adapted._confidence(judged := outputs if estimate else sample)
-        change = confidence.mean() - (1 - judged.doubt(self.temperature_).mean())
-        error = reading.error(opinion and opinion.opinions, change)  # type: ignore[arg-type]
-        guess = sampling_estimate(
-            confidence, self.n_rows_, self.misfit_ * (1 - reading.gate), error
-        )
+        adapted, batch, error = self._without_labels(outputs[rows], outputs)
         if labels is None:
-            return adapted, guess
-
+            return adapted
         # The labels are compared with a confidence that has not seen them.
-        labelled = outputs[labels >= 0]
-        correct = labelled.top == labels[labels >= 0]
-        measured = labelled_estimate(confidence, adapted._confidence(labelled), correct)
-        if share:
-            adapted.adaptation_ = replace(adapted.adaptation_, opinion=batch.learn(labels[rows]))
-            confidence = adapted._confidence(judged)
-        accuracy = _compromise(float(confidence.mean()), guess, measured)
-        adapted.adaptation_ = adapted.adaptation_.with_mean(confidence, accuracy)
-        return adapted, replace(measured, accuracy=accuracy)
+        sample, labels = outputs[rows], labels[rows]
+        guess, measured = (adapted._judged(sample, one, error) for one in (None, labels))
+        taught: Adaptation = adapted.adaptation_  # type: ignore[assignment]
+        if batch is not None:
+            taught = replace(taught, opinion=batch.opinion(labels)[0])
+        adapted.adaptation_ = taught
+        confidence = adapted._confidence(sample)
+        wanted = _compromise(float(confidence.mean()), guess, measured)
+        known = KnownRows.of(sample, labels) if reclassify else None
+        adapted.adaptation_ = replace(taught.with_mean(confidence, wanted), known=known)
+        return adapted
+
+    def _estimate(self, outputs: Outputs, labels: np.ndarray | None) -> AccuracyEstimate:
+        rows = sample_rows(len(outputs), sample_size(outputs.n_classes))
+        adapted, _, error = self._without_labels(outputs[rows], outputs)
+        adapted.keeps_class = self.keeps_class
+        guess = adapted._judged(outputs, None, error)
+        if labels is None:
+            return guess
+        measured = adapted._judged(outputs, labels, error)
+        return replace(measured, accuracy=_compromise(guess.accuracy, guess, measured))
+
+    def _without_labels(self, sample: Outputs, whole: Outputs) -> tuple[Self, Batch | None, float]:
+        """Adapted, with any shifted batch, and how far off the mean confidence may then be."""
+        adapted, reference, batch = copy.copy(self), self.reference_, None
+        adapted.expert_ = self.expert_ and self.expert_._adapted(whole)
+        adapted.keeps_class, adapted.adaptation_ = True, Adaptation()
+        adapted.shift_score_, adapted.shift_direction_ = 0.0, None
+        if len(sample) < MIN_BATCH:
+            return adapted, None, 1.0
+        adapted.shift_score_ = score = reference.shift_score(sample)
+        adapted.shift_direction_ = reference.shift_tests[0].direction(sample.features[0])
+        opinion, error = None, _ERROR_PER_SCORE * max(0, score - _USUAL_SCORE)
+        if share := float(np.clip((score - 1) / (_SURE_SHIFT - 1), 0, 1)):
+            batch = Batch(sample, reference.first_opinion, self.temperature_)
+            opinion, doubt, dissent = batch.opinion()
+            error = _ERROR_FLOOR + _ERROR_PER_DOUBT * doubt + _ERROR_PER_DISSENT * dissent
+        odds = None if share else class_odds(reference, sample.proba(self.temperature_))
+        adapted.adaptation_ = Adaptation(opinion, share, class_odds=odds)
+        return adapted, batch, error
+
+    def _judged(self, rows: Outputs, labels: np.ndarray | None, error: float) -> AccuracyEstimate:
+        """The accuracy of the present answers, by their confidence and by any labels."""
+        confidence = self._confidence(rows := self._remapped(rows))
+        if labels is None:
+            misfit = 0.0 if self.is_shifted_ else self.misfit_
+            return sampling_estimate(confidence, self.n_rows_, misfit, error)
+        correct = (rows.top == labels)[labels >= 0]
+        return labelled_estimate(confidence, confidence[labels >= 0], correct)
 
     def _row_temperature(self) -> float:
-        return self.temperature_
+        return self.temperature_ if self.keeps_class else 1.0
+
+    def _remapped(self, outputs: Outputs) -> Outputs:
+        if self.keeps_class:
+            return outputs
+        beliefs = np.concatenate([self._own_beliefs(one) for one in _blocks(outputs)])
+        return Outputs(log_of(beliefs), True, outputs.given_shape)
 
     def _confidence(self, outputs: Outputs) -> np.ndarray:
-        if self.adaptation_ is None:
-            return 1 - outputs.doubt(self.temperature_)
-        blocks = (
-            outputs[rows] for rows in row_blocks(len(outputs), outputs.n_classes, _BLOCK_VALUES)
-        )
-        return np.concatenate([self._beliefs(one)[np.arange(len(one)), one.top] for one in blocks])
+        if self.adaptation_ is None or not self.keeps_class:
+            return 1 - outputs.doubt(self._row_temperature())
+        tops = (self._own_beliefs(one)[np.arange(len(one)), one.top] for one in _blocks(outputs))
+        return np.concatenate(list(tops))
 
     def _beliefs(self, outputs: Outputs) -> np.ndarray:
+        return self._own_beliefs(outputs) if self.keeps_class else outputs.proba()
+
+    def _own_beliefs(self, outputs: Outputs) -> np.ndarray:
         plain = outputs.proba(self.temperature_)
         if self.adaptation_ is None:
             return plain
-        if self.expert_ is None:
-            return self.adaptation_.beliefs(outputs, plain)
-        return self.adaptation_.beliefs(outputs, plain, self.expert_._beliefs(outputs))
+        return self.adaptation_.beliefs(outputs, plain, self.expert_)
+
+    def _remapped_graph(self, outputs: GraphOutputs) -> GraphOutputs:
+        if self.keeps_class:
+            return outputs
+        beliefs = outputs.ops.maximum(self._own_graph(outputs), 1e-30)
+        return replace(outputs.with_logits(outputs.ops.log(beliefs)), prefix="reclassified_")
 
     def _confidence_graph(self, outputs: GraphOutputs) -> Tensor:
-        plain = outputs.top(outputs.proba(self.temperature_))
+        return outputs.top(self._own_graph(outputs) if self.keeps_class else outputs.proba())
+
+    def _own_graph(self, outputs: GraphOutputs) -> Tensor:
+        plain = outputs.proba(self.temperature_)
         if self.adaptation_ is None:
             return plain
-        expert = self.expert_ and self.expert_._confidence_graph(outputs)
-        return self.adaptation_.confidence_graph(outputs, plain, expert)
+        return self.adaptation_.graph(outputs, plain, self.expert_)
+
+
+def _blocks(outputs: Outputs) -> list[Outputs]:
+    return [outputs[rows] for rows in row_blocks(*outputs.values.shape, BLOCK_VALUES)]
 
 
 def _compromise(believed: float, guess: AccuracyEstimate, measured: AccuracyEstimate) -> float:

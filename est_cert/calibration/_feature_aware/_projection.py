@@ -40,8 +40,13 @@ class Standardizer(Saved):
         return rows / outputs.length(rows)
 
 
-def main_axes(rows: np.ndarray, n_axes: int, whitening: float) -> np.ndarray:
-    """Shape (D, at most n_axes)."""
+def axis_count(n_rows: int, n_classes: int) -> int:
+    """64, or more for many classes, and fewer for few images."""
+    return min(int(np.clip(2 * n_classes, 64, 256)), max(n_classes, n_rows // 5, 16))
+
+
+def main_axes(rows: np.ndarray, n_axes: int, whitening: float = 0.5) -> np.ndarray:
+    """Shape (D, at most n_axes). A ``whitening`` of 1 would give them all the same spread."""
     n_axes = min(n_axes, *rows.shape)
     _, spreads, axes = randomized_svd(rows, n_axes, n_iter=3, random_state=0)
     return axes.T * (spreads + 1e-3 * spreads[0] + TINY) ** -whitening
@@ -67,9 +72,9 @@ class Projection(Saved):
     weights: np.ndarray
 
     @classmethod
-    def fit(cls, views: Views, weights: np.ndarray, n_axes: int, whitening: float) -> "Projection":
+    def fit(cls, views: Views, weights: np.ndarray, n_axes: int) -> "Projection":
         standardizers = [Standardizer.fit(view) for view in views]
-        axes = [main_axes(own(view), n_axes, whitening) for own, view in zip(standardizers, views)]
+        axes = [main_axes(own(view), n_axes) for own, view in zip(standardizers, views)]
         return cls(standardizers, axes, weights.astype(np.float32))
 
     def __call__(self, views: Views) -> np.ndarray:

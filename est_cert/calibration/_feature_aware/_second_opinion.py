@@ -9,11 +9,11 @@ from est_cert._base.blocks import row_blocks
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs, log_softmax, softmax
 from est_cert._base.saving import Saved
-from est_cert.calibration._feature_aware._neighbours import nearest
+from est_cert.calibration._feature_aware._geometry import BLOCK_VALUES, nearest
 from est_cert.calibration._feature_aware._projection import Projection
 
-_BLOCK_VALUES = 2**22
 _TIE = 1e-6  # keeps a weight where all the neighbours are equally near
+_SAME, _SAME_POWER = 1.001, 64.0  # how sharply an image is told from its neighbours
 
 
 def bounded_logits(outputs: Outputs) -> np.ndarray:
@@ -38,10 +38,13 @@ class Head(Saved):
 
 @dataclass(frozen=True, eq=False)
 class SecondOpinion(Saved):
-    """What the heads make of an image, mixed with its neighbours' opinions."""
+    """What the heads make of an image, mixed with its neighbours' opinions.
+
+    An image of the batch gets what was concluded of it. A later one is left to temperature scaling
+    as far as the batch lacked answers of its class: the batch may have been of other classes.
+    """
 
     key = "feature_aware.opinion"
-    saved_fields = ("projection", "heads", "points", "opinions", "n_neighbours", "neighbours_share")
 
     projection: Projection
     heads: list[Head]
@@ -49,31 +52,50 @@ class SecondOpinion(Saved):
     opinions: np.ndarray  # (M, K): and what was concluded of it, in half precision
     n_neighbours: int  # the last one has no say, so that the result is continuous
     neighbours_share: float
+    covered: np.ndarray | None  # (K,), from 0 to 1. None in format 2, which treats all images alike
 
-    def proba(self, outputs: Outputs) -> np.ndarray:
+    def proba(self, outputs: Outputs, plain: np.ndarray) -> np.ndarray:
         widest = max(*self.opinions.shape, *(view.shape[1] for view in outputs.features))
-        result = np.empty(outputs.values.shape, np.float32)
-        for rows in row_blocks(len(outputs), widest, _BLOCK_VALUES):
-            result[rows] = self._of_block(outputs[rows])
-        return result
+        blocks = row_blocks(len(outputs), widest, BLOCK_VALUES)
+        return np.concatenate([self._of_block(outputs[rows], plain[rows]) for rows in blocks])
 
-    def _of_block(self, outputs: Outputs) -> np.ndarray:
+    def _of_block(self, outputs: Outputs, plain: np.ndarray) -> np.ndarray:
         points, logits = self.projection(outputs.features), bounded_logits(outputs)
         logits -= logits.mean(axis=1, keepdims=True)
         own = sum(head.say * softmax(head.logits(points, logits)) for head in self.heads)
         indices, likeness = nearest(points @ self.points.T, self.n_neighbours)
-        says = likeness - likeness.min(axis=1, keepdims=True) + _TIE
+        says = self._says(likeness - likeness.min(axis=1, keepdims=True) + _TIE, likeness)
         around = np.einsum("nm,nmk->nk", says, self.opinions[indices].astype(np.float32))
         around /= around.sum(axis=1, keepdims=True)
-        return (1 - self.neighbours_share) * own + self.neighbours_share * around
+        closest = np.clip(likeness.max(axis=1, keepdims=True), 0, 1)
+        return self._mixed(own, around, plain, closest, lambda row: row[outputs.top, None])
 
-    def graph(self, outputs: GraphOutputs) -> Tensor:
+    def graph(self, outputs: GraphOutputs, plain: Tensor) -> Tensor:
         ops, constant, points = outputs.ops, outputs.constant, self.projection.graph(outputs)
         logits = ops.maximum(outputs.log_proba(), LOWEST_GRAPH_LOGIT)
         logits = logits - outputs.row_sum(logits) / outputs.n_classes
         own = sum(h.say * ops.softmax(h.logits(points, logits, ops.matmul)) for h in self.heads)
         likeness = ops.matmul(points, constant(self.points.T))
-        last = ops.min(ops.top_k(likeness, self.n_neighbours)[0], axis=-1, keepdims=True)
-        around = ops.matmul(ops.relu(likeness - last + _TIE), constant(self.opinions))
-        around = around / outputs.row_sum(around)
-        return (1 - self.neighbours_share) * own + self.neighbours_share * around
+        best = ops.top_k(likeness, self.n_neighbours)[0]
+        says = self._says(ops.relu(likeness - ops.min(best, -1, keepdims=True) + _TIE), likeness)
+        around = ops.matmul(says, constant(self.opinions))
+        closest = ops.clip(ops.max(best, -1, keepdims=True), 0.0, 1.0)
+        return self._mixed(
+            own,
+            around / outputs.row_sum(around),
+            plain,
+            closest,
+            lambda row: outputs.row_sum(outputs.is_top * row),
+        )
+
+    def _says(self, leads: Tensor, likeness: Tensor) -> Tensor:
+        return leads if self.covered is None else leads / (_SAME - likeness)
+
+    def _mixed(
+        self, own: Tensor, around: Tensor, plain: Tensor, closest: Tensor, of_top: Callable
+    ) -> Tensor:
+        later = own + self.neighbours_share * (around - own)
+        if self.covered is None:
+            return later
+        later = of_top(self.covered) * (later - plain) + plain
+        return closest**_SAME_POWER * (around - later) + later

@@ -71,15 +71,16 @@ class ShiftTest(Saved):
         mean, is_seen = rows.mean(axis=0), self.counts > 0
         # A class that the fit never saw has no centre, so its share is read from the predictions.
         mix = np.bincount(predicted, minlength=len(self.counts)) / len(predicted) * ~is_seen
-        centres = self.centres[is_seen].astype(np.float64)
-        mix[is_seen] = nnls(
-            np.vstack([centres.T, np.full(len(centres), _SUM_TO_ONE)]),
-            np.append(mean, _SUM_TO_ONE * (1 - mix.sum())),
-            maxiter=30 * len(centres),
-        )[0]
+        mix[is_seen] = best_mix(self.centres[is_seen], mean, 1 - mix.sum())
         unexplained = mean - mix @ self.centres
         by_chance = self.variances @ (mix / len(rows) + mix**2 / np.maximum(self.counts, 1))
         return float(unexplained @ unexplained / (self.limit * by_chance + TINY))
+
+
+def best_mix(centres: np.ndarray, mean: np.ndarray, total: float = 1.0) -> np.ndarray:
+    """The classes' shares, of this total, whose mix of ``centres`` is nearest to ``mean``."""
+    system = np.vstack([centres.T, np.full(len(centres), _SUM_TO_ONE)])
+    return nnls(system, np.append(mean, _SUM_TO_ONE * total), maxiter=30 * len(centres))[0]
 
 
 def _directions(rows: np.ndarray) -> float:
