@@ -13,7 +13,7 @@ from est_cert._base.arguments import check_number, option
 from est_cert._base.outputs import Outputs, softmax
 from est_cert._base.saving import Saved
 from est_cert._keras._graph.features import FeatureView
-from est_cert._keras._graph.layers import check_model, image_shape_of
+from est_cert._keras._graph.layers import check_model, image_shape_of, linear_weights_of
 from est_cert._keras._graph.logits import LogitView
 from est_cert._keras._running.chunks import Images, read_chunks
 from est_cert._keras._running.inference import Inference
@@ -33,7 +33,6 @@ class KroneckerPosterior(Saved):
     """
 
     key = "kronecker_posterior"
-    saved_fields = ("input_axes", "input_values", "class_axes", "class_values", "prior_precision")
 
     input_axes: np.ndarray  # (D, D)
     input_values: np.ndarray  # (D,)
@@ -168,7 +167,8 @@ class LastLayerLaplace(Predictor):
                 f"The head takes {n_features:,} features, and Laplace's limit is "
                 f"{_MAX_FEATURES:,}. Pool them before the head."
             )
-        weights = _weights_of(self._view.head, n_features)
+        kernel, bias = linear_weights_of(self._view.head, n_features)
+        weights = np.vstack([kernel, bias]) if self._view.head.use_bias else kernel
         batches = self._checked_batches(x, y, weights)
         return KroneckerPosterior.fit(batches, weights, prior_precision)
 
@@ -223,10 +223,3 @@ def _is_linear_in_channels(head: keras.Layer) -> bool:
     if type(head) is keras.layers.Conv2D:
         return head.kernel_size == (1, 1) and head.data_format == "channels_last"
     return type(head) is keras.layers.Dense
-
-
-def _weights_of(head: keras.Layer, n_features: int) -> np.ndarray:
-    """The kernel over the bias, read from the head's answers, since LoRA and int8 store others."""
-    units = np.eye(n_features + 1, n_features, dtype=np.float32)[:, None, None]
-    answers = np.asarray(head(units), np.float64).reshape(len(units), -1)
-    return np.vstack([answers[:-1] - answers[-1], answers[-1:] if head.use_bias else answers[:0]])

@@ -36,7 +36,7 @@ class SWAGPosterior(Saved):
     (3,)
     """
 
-    key, saved_fields = "swag_posterior", ("mean", "variance", "deviations", "n_snapshots")
+    key = "swag_posterior"
 
     mean: np.ndarray
     variance: np.ndarray

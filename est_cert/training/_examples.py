@@ -140,8 +140,7 @@ class Stream:
         source, n_rows = self.source, 0
         if is_indexed := isinstance(source, keras.utils.PyDataset):
             source.on_epoch_begin()
-        ordered = _Reordered(source, rng) if is_indexed and rng else source
-        for images, labels, weights in read_weighted_chunks(ordered, labelled=True):
+        for images, labels, weights in read_weighted_chunks(source, labelled=True, rng=rng):
             images = conform(images, self.shape)
             self.n_classes = self.n_classes or _n_classes(self._model, images, self.class_names)
             labels = _checked(labels, (len(images), self.n_classes), "The data set's labels")
@@ -158,18 +157,6 @@ class Stream:
 
 
 Examples = Rows | Stream
-
-
-class _Reordered(keras.utils.PyDataset):
-    def __init__(self, source: keras.utils.PyDataset, rng: np.random.Generator) -> None:
-        super().__init__()
-        self.source, self.order = source, rng.permutation(source.num_batches).tolist()
-
-    def __len__(self) -> int:
-        return len(self.order)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.source[self.order[index]]
 
 
 def _checksum(chunk: Batch) -> int:

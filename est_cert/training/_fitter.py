@@ -28,7 +28,6 @@ class Progress(Saved):
     """How far one network's training has come. Saved, it is the checkpoint."""
 
     key = "training_progress"
-    saved_fields = ("epoch", "losses", "validation_losses", "latest", "best", "swag")
 
     epoch: int = 0  # the next to run
     losses: list[float] = field(default_factory=list)

@@ -15,7 +15,7 @@ from est_cert._base.pixels import pixel_statistics, statistics_with
 from est_cert.calibration import CALIBRATORS, SurrogateCalibration
 from est_cert.corruptions import corrupt
 from est_cert.methods import DeepEnsemble, MCDropout
-from est_cert.model._export._converters import convert, to_litert, to_onnx
+from est_cert.model._export._formats import convert, to_litert, to_onnx
 from tests.support import calibrated_cnn, digits, small_cnn, trained_cnn, with_pixel_strength
 
 CALIBRATION = digits().calibration

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
+from est_cert._base.blocks import row_blocks
 from est_cert._keras._graph.fast_cpu import original_of
 from est_cert._keras._graph.preprocessors import has_preprocessor, with_preprocessor
 
@@ -105,6 +107,14 @@ def copy_weights(source: keras.Layer, target: keras.Layer) -> None:
         if getattr(layer, "lora_enabled", False):
             twin.lora_alpha = layer.lora_alpha  # Keras 3.13 forgets it while it builds
     finalize_weights(target)
+
+
+def linear_weights_of(layer: keras.Layer, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """A linear layer's kernel and bias, read from its answers, since LoRA and int8 store others."""
+    blocks = row_blocks(width + 1, width)  # each unit vector, and then zeros
+    units = (np.eye(b.stop - b.start, width, b.start, np.float32)[:, None, None] for b in blocks)
+    answers = np.concatenate([layer(some) for some in units], dtype=np.float32)[:, 0, 0]
+    return answers[:-1] - answers[-1], answers[-1]
 
 
 def finalize_weights(model: keras.Layer) -> None:

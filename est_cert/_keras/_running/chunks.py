@@ -87,13 +87,13 @@ def read_chunks(x: Images, y: Any = None, *, labelled: bool = False) -> Iterator
 
 
 def read_weighted_chunks(
-    x: Images, y: Any = None, sample_weight: Any = None, *, labelled: bool = False
+    x: Images, y: Any = None, sample_weight: Any = None, *, labelled: bool = False, rng: Any = None
 ) -> Iterator[Columns]:
-    """Yield (images, labels, weights). The weights are None if the images have none."""
+    """Yield (images, labels, weights or None). ``rng`` shuffles the batches of a PyDataset."""
     if isinstance(x, _Renumbered):
-        chunks = read_weighted_chunks(x.source, y, sample_weight, labelled=labelled)
+        chunks = read_weighted_chunks(x.source, y, sample_weight, labelled=labelled, rng=rng)
         return ((one, x.labels(own) if labelled else None, w) for one, own, w in chunks)
-    if (items := _items_of_data_set(x)) is None:
+    if (items := _items_of_data_set(x, rng)) is None:
         if isinstance(x, tuple | dict | Iterator):
             raise ValueError(
                 "x must be an array, a tf.data.Dataset or a keras.utils.PyDataset; "
@@ -116,12 +116,13 @@ def is_data_set(x: Images) -> bool:
     )
 
 
-def _items_of_data_set(x: Images) -> Iterable[Any] | None:
+def _items_of_data_set(x: Images, rng: np.random.Generator | None) -> Iterable[Any] | None:
     endless = "x never ends. Pass a data set with a fixed number of batches, without repeat()."
     if isinstance(x, keras.utils.PyDataset):
         if x.num_batches is None:
             raise ValueError(endless)
-        return (x[index] for index in range(x.num_batches))
+        order = rng.permutation(x.num_batches).tolist() if rng else range(x.num_batches)
+        return (x[index] for index in order)
     if is_data_set(x):
         if x.cardinality() == sys.modules["tensorflow"].data.INFINITE_CARDINALITY:
             raise ValueError(endless)

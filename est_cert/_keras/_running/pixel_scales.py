@@ -14,10 +14,8 @@ from est_cert._keras._graph.layers import Shape, leading_layers
 from est_cert._keras.seeding import seeded
 from est_cert.data import ImageSet
 
-_IMAGENET_MEAN, _IMAGENET_DEVIATION = (
-    np.array([0.485, 0.456, 0.406]),
-    np.array([0.229, 0.224, 0.225]),
-)
+_IMAGENET_MEAN = np.array([0.485, 0.456, 0.406])
+_IMAGENET_DEVIATION = np.array([0.229, 0.224, 0.225])
 _CAFFE_MEAN_BGR = np.array([103.939, 116.779, 123.68])
 _GAINS_AND_OFFSETS = {
     "0-1": (1 / 255, 0.0),

@@ -13,6 +13,7 @@ from est_cert._keras._graph.layers import (
     copy_weights,
     has_graph,
     is_unusual_resizing,
+    linear_weights_of,
     own_objects,
 )
 
@@ -77,13 +78,10 @@ def _with_plain_steps(layer: Any) -> Any:
 
 
 def _dequantized(dense: layers.Dense) -> layers.Dense:
-    """Its kernel is read from its answers, since each mode stores it in a way of its own."""
     linear, width = copy_of(dense, activation="linear"), dense.kernel.shape[0]
-    bias = np.asarray(linear(np.zeros((1, width), np.float32)))[0]
-    units = (np.eye(r.stop - r.start, width, r.start, np.float32) for r in row_blocks(width, width))
     twin = layers.Dense(dense.units, dense.activation, name=dense.name, dtype="float32")
     twin.build((None, width))
-    twin.set_weights([np.concatenate([linear(rows) - bias for rows in units]), bias])
+    twin.set_weights(linear_weights_of(linear, width))
     return twin
 
 
