@@ -77,6 +77,28 @@ def test_the_export_deploys_the_confidence_that_predict_wrote(run, home):
         est_cert.load(home / "m.estcert").to_keras()
 
 
+def test_reclassifying_agrees_in_three_commands_and_keeps_the_users_labels(run, home):
+    own, mended = (
+        json.loads(run(f"evaluate m.estcert --data family/foggy --json {flag}"))["accuracy"]
+        for flag in ("--adapt", "--reclassify")
+    )
+    run("predict m.estcert family/foggy --reclassify --out p.csv")
+    rows = rows_of(home / "p.csv")
+    assert np.mean([row["file"][0] == row["class"] for row in rows]) == pytest.approx(mended)
+    assert mended > own
+    x = np.stack([Image.open(home / "family/foggy" / row["file"]) for row in rows])[..., None]
+    run("export m.estcert --adapt-to family/foggy --reclassify --format keras --out d.keras")
+    deployed = np.argmax(keras.saving.load_model(home / "d.keras")(x), axis=1)
+    assert [NAMES[k] for k in deployed] == [row["class"] for row in rows]
+
+    given = {row["file"]: row["file"][0] for row in rows[1::12]} | {rows[0]["file"]: "j"}
+    (home / "l.csv").write_text("\n".join(map(",".join, [("file", "label"), *given.items()])))
+    run("predict m.estcert family/foggy --reclassify --labels l.csv --coverage 0.8 --out p.csv")
+    rows = rows_of(home / "p.csv")
+    assert {row["file"]: row["class"] for row in rows}.items() >= given.items()
+    assert all(row["class"] in row["set"] for row in rows)
+
+
 def test_images_are_picked_labelled_and_read_back(run, home):
     run("predict m.estcert family/foggy --adapt --to-label todo.csv --out p.csv")
     assert list(rows_of(home / "p.csv")[0]) == ["file", "class", "confidence"]
