@@ -70,10 +70,12 @@ def read_labels(
             taken = f"{listed(marks)} as classes"
         elif len(columns) == 1:
             labels, taken = pd.Series(columns[0].texts()), f"classes from {columns[0].name!r}"
+        elif not columns:  # a table of files to label, passed back as it was
+            raise ValueError("no label is filled in. Give each file's class, under 'label'.")
         else:
             raise ValueError(
                 "expected one column of classes, named 'label', or a column for each class with "
-                f"one 1 in each row; found {listed(columns) or 'none'}."
+                f"one 1 in each row; found {listed(columns)}."
             )
         first = labels.groupby(names.texts()).transform("first")
         names.require((labels == first).to_numpy(), "a file not listed before with another class")
