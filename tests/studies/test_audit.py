@@ -115,6 +115,10 @@ def test_with_new_labelled_images_the_verdict_and_the_decisions_are_about_them()
     assert not any(words in str(report) for words in ("trusted", "o fault", "leave the model"))
     figures = report.results["figures"]
     assert [row["images"] for row in figures["per_class"]] == np.bincount(y).tolist()
+    gained = figures["new"]["reclassified"]["accuracy"]
+    assert gained > np.mean(said == y) + 0.1
+    assert f"from {np.mean(said == y):.1%} to {gained:.1%}." in str(report)
+    assert "--reclassify" in report.results["next"][1]
 
 
 @pytest.mark.parametrize(("tint", "words"), [(0, "show no shift"), (3, "have shifted")])
@@ -123,3 +127,14 @@ def test_without_labels_a_shift_is_never_given_the_all_clear(tint, words):
     assert f"The 500 new images {words}" in report.summary[0]
     is_cleared = any(words in str(report) for words in ("trusted", "o fault", "leave the model"))
     assert is_cleared == (tint == 0) == (report.results["verdict"]["recommended"] == "none")
+
+
+def test_a_calibrated_file_is_judged_by_the_confidence_that_it_gives(tmp_path):
+    est_cert.CalibratedModel(bayes_classifier(5)).fit(*colours(1200, seed=2)).save(
+        path := tmp_path / "model.estcert"
+    )
+    report = audit_of(path)
+    clean = report.results["figures"]["clean"]
+    assert clean["saved"]["ece"] < 0.04 < clean["none"]["ece"]
+    assert f"claims {clean['saved']['confidence']:.1%}" in report.summary[0]
+    assert "leave the model as it is" in str(report)

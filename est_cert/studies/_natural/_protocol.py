@@ -99,6 +99,7 @@ class _Trial:
         outputs = outputs if method == "witness" else _own(outputs)
         fitted, correct = self._fits[method].calibrator("feature_aware"), outputs.top == labels
         adapted = fitted.adapted_to(outputs, y=y)
+        classes = fitted.adapted_to(outputs, y=y, reclassify=True).predict(outputs)
         rest = np.arange(len(labels)) if y is None else np.flatnonzero(y < 0)
         name = method if y is None else f"{method}_labels"
         return (
@@ -106,6 +107,7 @@ class _Trial:
             | _of_interval(fitted.estimate_accuracy(outputs, y=y), correct)
             | _of_sets(self._sets.adapted_to(outputs, adapted, y), outputs[rest], labels[rest])
             | {"shifted": float(bool(adapted.is_shifted_))}
+            | {"reclassified": np.mean(classes[rest] == labels[rest])}
         )
 
     def _baselines(self, outputs: Outputs, labels: np.ndarray) -> Iterator[Record]:
