@@ -65,6 +65,9 @@ def test_changes_are_dated_on_one_class_days_and_many_runs_equal_one(model):
     truth = np.mean(model.predict(blue).argmax(axis=1) == np.repeat([2, 3, 0, 1], 40))
     assert whole["figures"][9]["window_batches"] == 4
     assert whole["figures"][9]["window_accuracy"] == pytest.approx(truth, abs=0.1)
+    estimates = [row["accuracy"] for row in whole["figures"][8:10]]
+    each = (model.predict(blue[80:]).argmax(axis=1) == np.repeat([0, 1], 40)).reshape(2, -1)
+    np.testing.assert_allclose(estimates, each.mean(axis=1), atol=0.05)
     shutil.copy("4.npz", "copy.npz")
     for some in (days[:5], [*days[3:7], "copy.npz"], days[7:], days[-1]):
         last = watch(model, some, state="state")

@@ -11,7 +11,7 @@ _TO_LEAVE, _TO_RETURN, _LEAST_STEP, _FAR = 0.25, 1.0, 0.5, 0.8
 # How unlike the directions of one source's batches are: a floor, and more as their classes differ.
 _FLOOR, _FLOOR_SPREAD, _SLOPE, _SLOPE_SPREAD = 0.2, 0.15, 0.5, 0.3
 _PAIR_SPREAD, _BATCH_SPREAD = 0.12, 0.06
-_STANDARD_ERRORS = 5.0
+_STANDARD_ERRORS = 6.0  # so many, since the spreads above are rough
 
 
 def first_of_new_source(

@@ -17,7 +17,10 @@ from est_cert.studies._study import Record, in_half_precision
 
 FORMAT_VERSION = 1
 MOST_BATCHES, _ROWS_KEPT = 14, 256
-_FEWEST_IMAGES = 10
+_FEWEST_IMAGES, _MIX_STEPS = 10, 30
+# A window of fewer batches may hold one class. It has an estimate only if that is within this.
+_ENOUGH_BATCHES, _NARROW = 3, 0.2
+_Z_95 = 1.96
 _SAME_NETWORK = 0.05  # one network's outputs differ between devices by less than this share
 
 
@@ -74,17 +77,37 @@ class Stream:
 
     def _estimates(self, outputs: Outputs) -> Record:
         parts = [*(one.sample for one in self._window[:-1]), outputs]
-        adapted = self.calibrator.adapted_to(Outputs.joined(parts))
-        means = [float(adapted.predict_confidence(part).mean()) for part in parts]
-        sizes = [one.record["images"] for one in self._window]
-        alone = self.calibrator.estimate_accuracy(outputs)
-        return {
-            "accuracy": means[-1],
-            "low": min(alone.low, means[-1]),
-            "high": max(alone.high, means[-1]),
-            "window_batches": len(parts),
-            "window_accuracy": float(np.average(means, weights=sizes)),
-        }
+        pool = Outputs.joined(parts)
+        pooled = self.calibrator.estimate_accuracy(pool)
+        accuracy, low, high, window = pooled.accuracy, pooled.low, pooled.high, pooled.accuracy
+        reach = max(high - accuracy, accuracy - low)
+        if len(parts) > 1:
+            confidences = self._confidences(pool, parts)
+            sizes, own = [one.record["images"] for one in self._window], confidences[-1]
+            window = float(np.average([one.mean() for one in confidences], weights=sizes))
+            # A batch is as uncertain as its window, and by chance besides.
+            by_chance = _Z_95 * np.sqrt(own @ (1 - own)) / len(own)
+            accuracy, margin = float(own.mean()), float(np.hypot(reach, by_chance)) + 0.5 / len(own)
+            low, high = max(0.0, accuracy - margin), min(1.0, accuracy + margin)
+        is_telling = len(parts) >= _ENOUGH_BATCHES or reach <= _NARROW
+        figures: Record = {"accuracy": accuracy, "low": low, "high": high}
+        figures["window_accuracy"] = window if is_telling else None
+        return figures | {"window_batches": len(parts)}
+
+    def _confidences(self, pool: Outputs, parts: list[Outputs]) -> list[np.ndarray]:
+        """The window shows what each class looks like now, and a batch which classes it holds."""
+        fitted = self.calibrator
+        if not fitted.reclassifies:
+            return list(map(fitted.adapted_to(pool).predict_confidence, parts))
+        adapted = fitted.adapted_to(pool, reclassify=True)
+        beliefs = [Outputs.read(adapted.predict_proba(part), False).proba() for part in parts]
+        shares = (np.vstack(beliefs).sum(axis=0) + 1) / (len(pool) + pool.n_classes)
+        answers = [
+            part.top if fitted.keeps_class else one.argmax(1) for part, one in zip(parts, beliefs)
+        ]
+        return [
+            _in_own_mix(one, shares)[np.arange(len(one)), top] for one, top in zip(beliefs, answers)
+        ]
 
     def save(self, path: PathLike) -> None:
         """An .npz file, whatever its name. The window's batches are the history's last."""
@@ -138,6 +161,15 @@ class Stream:
 def _bare(outputs: Outputs) -> Outputs:
     """With only what adapting reads."""
     return replace(outputs, pixel_statistics=None, foreignness=None)
+
+
+def _in_own_mix(beliefs: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """From the window's class shares to the batch's own, by expectation maximisation."""
+    likelihoods = beliefs / shares
+    for _ in range(_MIX_STEPS):
+        beliefs = likelihoods * (beliefs.sum(axis=0) + shares)  # one image's worth of the old mix
+        beliefs /= beliefs.sum(axis=1, keepdims=True)
+    return beliefs
 
 
 def _evidence(batch: _Recent) -> float:

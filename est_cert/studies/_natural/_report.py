@@ -39,7 +39,7 @@ def natural_report(records: list[Record], settings: Record, sizes: Sizes) -> Rep
     )
     safety = {"Kind": "kind", "Harmed": "harmed:.0%", "Shift found": "shifted:.0%"} | _PROMISES
     summary.append(table_of("promises", aims, select(means, method="feature_aware"), safety))
-    methods = [
+    methods: list[Record] = [
         row | {"method": title}
         for method, title in TITLES.items()
         for row in select(means, method=method, kind=WHOLE)
