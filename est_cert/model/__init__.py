@@ -2,7 +2,7 @@
 
 from est_cert._base.saving import load
 from est_cert.model._calibrated import CalibratedModel
+from est_cert.model._passes import observe_files
 from est_cert.model._user._job import UserJob
-from est_cert.model._user._model_inputs import observe_files
 
 __all__ = ["CalibratedModel", "UserJob", "load", "observe_files"]

@@ -4,7 +4,6 @@ import copy
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, Self
 
 import keras
@@ -27,17 +26,14 @@ from est_cert.calibration import (
     AccuracyEstimate,
     Calibrator,
     ConformalSets,
-    ForeignDetector,
     TemperatureScaling,
 )
 from est_cert.methods import Predictor
-from est_cert.model._companions import FeatureSample, fit_sets, required_detector, required_sets
+from est_cert.model import _companions as companions
 from est_cert.model._export import deployable_model, export_model
 from est_cert.model._fit_checks import check_fit
-from est_cert.model._fit_plan import Corruptions, as_list, calibrator_for, plan_shifts
-from est_cert.model._passes import score_for_fit, score_new
-from est_cert.model._shift_signs import class_shares, widened
-from est_cert.model._user._model_inputs import for_fit, for_use
+from est_cert.model._fit_plan import Corruptions, as_list, calibrator_for
+from est_cert.model._passes import for_fit, for_use, score_for_fit, score_new
 
 _FITTED = (
     *("calibrator", "conformal_sets", "foreign_detector", "class_shares"),
@@ -200,21 +196,16 @@ class CalibratedModel(Saved):
         self
         """
         calibrator = calibrator_for(self.method, self._scorer)
-        x, y, self.class_names, self.preprocess, self.value_range = for_fit(self, x, y)
-        if self.preprocess is not self._scorer.preprocess:  # a folder's pixels needed scaling
-            self._use(self.model, self.multi_label)
-        needs, probe = calibrator.needs, partial(score_for_fit, self, x, y)
-        shifts = plan_shifts(needs, self.corruption, self.severities, probe)
-        sample = FeatureSample(ForeignDetector(false_alarms=self.false_alarms), needs.features)
-        shown = bool(progress or verbose)
-        scored = probe(shifts, weights=sample_weight, needs=needs, sample=sample, progress=shown)
+        (x, y), needs = for_fit(self, x, y), calibrator.needs
+        sample = companions.FeatureSample(self.false_alarms, needs.features)
+        scored = score_for_fit(self, x, y, sample_weight, needs, sample, bool(progress or verbose))
         check_fit(scored, self._scorer, self.class_names)
         self.calibrator_ = calibrator.fit(
             scored.clean, scored.labels, sample_weight=scored.weights, shifted=scored.shifted
         )
-        self.conformal_sets_ = fit_sets(scored, self.sets)
+        self.conformal_sets_ = companions.fit_sets(scored, self.sets)
         self.foreign_detector_ = sample.fitted_detector(scored)
-        shares = class_shares(calibrator, scored.clean)
+        shares = companions.class_shares(calibrator, scored.clean)
         self.class_shares_ = None if calibrator.detects_shift else shares
         self.image_shape_, self.pixel_range_ = scored.image_shape, scored.pixel_range
         return self
@@ -312,7 +303,7 @@ class CalibratedModel(Saved):
         -------
         booleans of shape (N, K)
         """
-        calibrator, sets = self._fitted(), required_sets(self.conformal_sets_)
+        calibrator, sets = self._fitted(), companions.required_sets(self.conformal_sets_)
         members = sets.predict_set(outputs := score_new(self, x).clean, coverage)
         if calibrator.reclassifies and not calibrator.keeps_class:  # one more class only helps
             members[np.arange(len(members)), calibrator.predict(outputs)] = True
@@ -330,7 +321,7 @@ class CalibratedModel(Saved):
         booleans of shape (N,)
         """
         self._fitted()
-        return required_detector(self.foreign_detector_).is_foreign(self.observe(x))
+        return companions.required_detector(self.foreign_detector_).is_foreign(self.observe(x))
 
     def predict_top_k_confidence(self, x: Images) -> np.ndarray:
         """The chance that the top k hold the true class. See `SurrogateCalibration`.
@@ -422,11 +413,11 @@ class CalibratedModel(Saved):
         AccuracyEstimate
             Under a shift, a method that can't allow for one gives a very wide 95% interval.
         """
-        outputs, y = self._batch(x, y)
-        estimate = self.calibrator_.estimate_accuracy(outputs, y=y)
+        calibrator, (outputs, y) = self._fitted(), self._batch(x, y)
+        estimate = calibrator.estimate_accuracy(outputs, y=y)
         if (shares := self.class_shares_) is None or outputs.partial_labels(y) is not None:
             return estimate
-        return widened(estimate, outputs, self.calibrator_, shares, self.foreign_detector_)
+        return companions.widened(estimate, outputs, calibrator, shares, self.foreign_detector_)
 
     def save(self, path: PathLike) -> None:
         """Write one file, which `est_cert.load` opens.

@@ -1,4 +1,4 @@
-"""What a fit makes beside the calibrator: prediction sets, and the detector of foreign images."""
+"""What a fit makes beside the calibrator: prediction sets, a foreign detector, signs of a shift."""
 
 from dataclasses import replace
 
@@ -6,12 +6,16 @@ import numpy as np
 from sklearn.base import clone
 
 from est_cert._base.arguments import option
+from est_cert._base.features import TINY
 from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Scored
-from est_cert.calibration import ConformalSets, ForeignDetector
+from est_cert.calibration import AccuracyEstimate, Calibrator, ConformalSets, ForeignDetector
 
 _FEWEST_IMAGES = 5
 _CAUSES = "the head is multi-label, the images had weights, or est_cert 0.1 saved the model"
+_BY_CHANCE = 2.5  # standard errors; at one more, the signs count in full
+_PER_FOREIGNNESS = 0.1  # the accuracy that may be lost for each standard deviation of it
+_WITHOUT_FEATURES = 1.5  # the other sign then counts for more
 
 
 class FeatureSample:
@@ -20,8 +24,9 @@ class FeatureSample:
     The detector's threshold is cross-validated, so its summary can't be added up row by row.
     """
 
-    def __init__(self, detector: ForeignDetector, keeps_features: bool) -> None:
-        self.detector, self.keeps_features = detector, keeps_features
+    def __init__(self, false_alarms: float, keeps_features: bool) -> None:
+        self.detector = ForeignDetector(false_alarms=false_alarms)
+        self.keeps_features = keeps_features
         self.outputs: Outputs | None = None
         self.rows, self._lots, self._n_seen = np.empty(0, int), np.empty(0), 0
         self._rng = np.random.default_rng(0)
@@ -68,3 +73,40 @@ def required_detector(detector: ForeignDetector | None) -> ForeignDetector:
             f"{option('witness')}."
         )
     return detector
+
+
+def class_shares(calibrator: Calibrator, outputs: Outputs) -> np.ndarray:
+    """(K,), of each predicted class; or (L,), of each label of a multi-label head."""
+    predicted = calibrator.predict(outputs)
+    if outputs.multi_label:
+        return predicted.mean(axis=0)
+    return np.bincount(predicted, minlength=outputs.n_classes) / len(predicted)
+
+
+def widened(
+    estimate: AccuracyEstimate,
+    outputs: Outputs,
+    calibrator: Calibrator,
+    shares: np.ndarray,
+    detector: ForeignDetector | None,
+) -> AccuracyEstimate:
+    """For a shift that spares the confidence. Each sign is a change of accuracy, and its noise."""
+    new, sizes = class_shares(calibrator, outputs), np.array([calibrator.n_rows_, len(outputs)])
+    pooled = np.average([shares, new], axis=0, weights=sizes)
+    spreads = np.sqrt(pooled * (1 - pooled) * np.sum(1 / sizes))
+    # Every answer that went to another class may be a mistake. By chance, a class's share moves by
+    # a half-normal amount; and the variance doubles, since what one class gains another loses.
+    moved = max(0.0, np.sum(np.abs(new - shares) - np.sqrt(2 / np.pi) * spreads))
+    noise = np.sqrt(2 * (1 - 2 / np.pi) * spreads @ spreads)
+    signs = [np.array([moved, noise]) / (len(shares) if outputs.multi_label else 2)]
+    if detector is None or outputs.foreignness is None:
+        signs[0] *= _WITHOUT_FEATURES
+    else:
+        usual = detector.ordinary_
+        move = abs(outputs.foreignness.mean() - usual.mean()) / (usual.std() + TINY)
+        signs += [_PER_FOREIGNNESS * np.array([move, np.sqrt(1 / len(usual) + 1 / len(outputs))])]
+    changes, noises = np.transpose(signs)
+    reach = float(np.clip(np.max(changes / (noises + TINY)) - _BY_CHANCE, 0, 1) * changes.sum())
+    return replace(
+        estimate, low=max(0.0, estimate.low - reach), high=min(1.0, estimate.high + reach)
+    )

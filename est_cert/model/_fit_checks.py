@@ -25,8 +25,18 @@ _IMAGES_THAT_SHOW_A_RANGE = 10
 def check_fit(scored: Scored, scorer: Scorer, class_names: list[str] | None) -> None:
     check_class_count(class_names, scored.clean.n_classes, "The list of names, or the data,")
     check_answers(scored, scorer, class_names)
-    if problem := _harmlessness(scored):
-        warnings.warn(problem, stacklevel=3)
+    if not scored.shifted:
+        return
+    sets = (scored.clean, *scored.shifted.values())
+    clean, *shifted = (np.mean(outputs.top == scored.labels) for outputs in sets)
+    if clean - min(shifted) < _MIN_USEFUL_DROP * (clean - 1 / scored.clean.n_classes):
+        names = ", ".join(dict.fromkeys(name for name, _ in scored.shifted))
+        warnings.warn(
+            f"The corruption ({names}) barely lowers accuracy, from {clean:.1%} to "
+            f"{min(shifted):.1%}, so it teaches little about shift. Choose another, such as "
+            "rotation for digits.",
+            stacklevel=3,
+        )
 
 
 def check_answers(scored: Scored, scorer: Scorer, class_names: list[str] | None) -> str | None:
@@ -119,17 +129,3 @@ def _scaled_twice(scorer: Scorer, extremes: ValueRange) -> ValueRange | None:
             return extremes
         extremes = np.min(extremes[0] * scale + offset), np.max(extremes[1] * scale + offset)
     return None
-
-
-def _harmlessness(scored: Scored) -> str | None:
-    if not scored.shifted:
-        return None
-    sets = (scored.clean, *scored.shifted.values())
-    clean, *shifted = (np.mean(outputs.top == scored.labels) for outputs in sets)
-    if clean - min(shifted) >= _MIN_USEFUL_DROP * (clean - 1 / sets[0].n_classes):
-        return None
-    names = ", ".join(dict.fromkeys(name for name, _ in scored.shifted))
-    return (
-        f"The corruption ({names}) barely lowers accuracy, from {clean:.1%} to {min(shifted):.1%}, "
-        "so it teaches little about shift. Choose another, such as rotation for digits."
-    )

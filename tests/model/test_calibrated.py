@@ -16,7 +16,6 @@ from est_cert._base.outputs import Outputs
 from est_cert._keras._running import chunks
 from est_cert.calibration import (
     CALIBRATORS,
-    ForeignDetector,
     HistogramBinning,
     SurrogateCalibration,
     TemperatureScaling,
@@ -121,7 +120,7 @@ def test_a_default_fit_neither_piles_up_features_nor_saves_any(tmp_path):
 
 
 def test_the_sample_of_features_is_spread_over_the_pass_and_keeps_its_rows_numbers():
-    sample, rows = FeatureSample(ForeignDetector(), False), np.arange(9000.0)[:, None]
+    sample, rows = FeatureSample(0.05, False), np.arange(9000.0)[:, None]
     for part in np.array_split(rows, 7):
         assert not sample(Outputs.read(part, True).with_features(part)).features
     assert sample.outputs.features[0][:, 0].tolist() == sample.rows.tolist()

@@ -25,10 +25,9 @@ class ImageStream(keras.utils.PyDataset):
         shape: ImageShape,
         rows: np.ndarray,
         prepare: Callable[[np.ndarray], np.ndarray] = np.asarray,
-        advance: Callable[[int], None] | None = None,
     ) -> None:
         super().__init__()
-        self.images, self.rows, self.prepare, self.advance = images, rows, prepare, advance
+        self.images, self.rows, self.prepare = images, rows, prepare
         self.shape = (len(rows), *shape)  # as an array has, which gives progress bars their total
 
     def __len__(self) -> int:
@@ -38,8 +37,6 @@ class ImageStream(keras.utils.PyDataset):
         rows = self.rows[index * _BATCH_SIZE : (index + 1) * _BATCH_SIZE]
         raw = self.images.read(self.shape[1:], rows, rounded=False, decoder=_decode_as_keras_does)
         pixels = self.prepare(raw)
-        if self.advance:
-            self.advance(len(rows))
         return (pixels,) if self.images.labels is None else (pixels, self.images.labels[rows])
 
     def as_bytes(self, places: np.ndarray | slice = slice(None)) -> np.ndarray:
