@@ -6,6 +6,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import Any
 
 from est_cert._base.arguments import FLAGS
@@ -35,14 +36,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     2
     """
     options = vars(build_parser().parse_args(arguments))
-    run, imports = options.pop("run"), options.pop("imports", ())
+    run, imports = options.pop("run"), options.pop("import_modules", ())
     configure_process()
     spelling = FLAGS.set(options.pop("parser").flags())
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
             with own_layers(imports):
-                return run(**options) or 0
+                return resolve_name(run)(**options) or 0
         except BrokenPipeError:  # as with `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1

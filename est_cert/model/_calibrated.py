@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from sklearn.exceptions import NotFittedError
 
-from est_cert._base.arguments import check_choice, check_count, check_fraction
+from est_cert._base.arguments import check_choice, check_count, check_fraction, option
 from est_cert._base.choices import RESIZINGS
 from est_cert._base.class_names import class_indices
 from est_cert._base.files import PathLike
@@ -39,6 +39,7 @@ _FITTED = (
     *("calibrator", "conformal_sets", "foreign_detector", "class_shares"),
     *("image_shape", "pixel_range"),
 )
+_WHY_NONE = "the head is multi-label, the images had weights, or est_cert 0.1 saved the model"
 
 
 class CalibratedModel(Saved):
@@ -303,7 +304,9 @@ class CalibratedModel(Saved):
         -------
         booleans of shape (N, K)
         """
-        calibrator, sets = self._fitted(), companions.required_sets(self.conformal_sets_)
+        calibrator, sets = self._fitted(), self.conformal_sets_
+        if sets is None:
+            raise ValueError(f"This model has no prediction sets: {_WHY_NONE}.")
         members = sets.predict_set(outputs := score_new(self, x).clean, coverage)
         if calibrator.reclassifies and not calibrator.keeps_class:  # one more class only helps
             members[np.arange(len(members)), calibrator.predict(outputs)] = True
@@ -321,7 +324,13 @@ class CalibratedModel(Saved):
         booleans of shape (N,)
         """
         self._fitted()
-        return companions.required_detector(self.foreign_detector_).is_foreign(self.observe(x))
+        if self.foreign_detector_ is None:
+            raise ValueError(
+                f"This model can't tell foreign images: {_WHY_NONE}; or the fit had under "
+                f"{companions.FEWEST_IMAGES} images; or the network's features can't be read, and "
+                f"it needs a {option('witness')}."
+            )
+        return self.foreign_detector_.is_foreign(self.observe(x))
 
     def predict_top_k_confidence(self, x: Images) -> np.ndarray:
         """The chance that the top k hold the true class. See `SurrogateCalibration`.
@@ -448,9 +457,7 @@ class CalibratedModel(Saved):
                 f"{loss} For new images, use adapted_to, or --adapt-to.",
                 stacklevel=2,
             )
-        return deployable_model(
-            self._scorer, self._fitted(), self.image_shape_, self.value_range, with_confidence
-        )
+        return deployable_model(self, with_confidence)
 
     def export(self, path: PathLike, format: str = "keras", with_confidence: bool = False) -> None:
         """Write `to_keras` for another runtime, with the class names.

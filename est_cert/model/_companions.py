@@ -5,14 +5,12 @@ from dataclasses import replace
 import numpy as np
 from sklearn.base import clone
 
-from est_cert._base.arguments import option
 from est_cert._base.features import TINY
 from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Scored
 from est_cert.calibration import AccuracyEstimate, Calibrator, ConformalSets, ForeignDetector
 
-_FEWEST_IMAGES = 5
-_CAUSES = "the head is multi-label, the images had weights, or est_cert 0.1 saved the model"
+FEWEST_IMAGES = 5
 _BY_CHANCE = 2.5  # standard errors; at one more, the signs count in full
 _PER_FOREIGNNESS = 0.1  # the accuracy that may be lost for each standard deviation of it
 _WITHOUT_FEATURES = 1.5  # the other sign then counts for more
@@ -43,7 +41,7 @@ class FeatureSample:
         return outputs if self.keeps_features else replace(outputs, features=())
 
     def fitted_detector(self, scored: Scored) -> ForeignDetector | None:
-        if self.outputs is None or len(self.rows) < _FEWEST_IMAGES or not _is_plain(scored):
+        if self.outputs is None or len(self.rows) < FEWEST_IMAGES or not _is_plain(scored):
             return None
         return self.detector.fit(self.outputs, scored.labels[self.rows])
 
@@ -57,22 +55,6 @@ def fit_sets(scored: Scored, settings: ConformalSets | None) -> ConformalSets | 
 
 def _is_plain(scored: Scored) -> bool:
     return not scored.clean.multi_label and (scored.weights is None or not np.ptp(scored.weights))
-
-
-def required_sets(sets: ConformalSets | None) -> ConformalSets:
-    if sets is None:
-        raise ValueError(f"This model has no prediction sets: {_CAUSES}.")
-    return sets
-
-
-def required_detector(detector: ForeignDetector | None) -> ForeignDetector:
-    if detector is None:
-        raise ValueError(
-            f"This model can't tell foreign images: {_CAUSES}; or the fit had under "
-            f"{_FEWEST_IMAGES} images; or the network's features can't be read, and it needs a "
-            f"{option('witness')}."
-        )
-    return detector
 
 
 def class_shares(calibrator: Calibrator, outputs: Outputs) -> np.ndarray:

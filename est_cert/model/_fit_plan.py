@@ -10,7 +10,6 @@ from est_cert._base.arguments import check_choice, check_number, option
 from est_cert._base.scored import NameOrFunction, Needs, Scored, Shifts, name_of, shifts_of
 from est_cert._keras._running.scorer import Scorer
 from est_cert.calibration import CALIBRATORS, Calibrator, PerLabel
-from est_cert.corruptions import NAMES
 
 _PROBE_SEVERITIES = tuple(np.arange(1, 11) / 2)
 
@@ -49,7 +48,9 @@ def plan_shifts(
         raise ValueError(
             f"{option('corruption')} and severities apply only to the methods {', '.join(others)}."
         )
-    corruptions = _checked(as_list(needs.corruptions if corruption is None else corruption))
+    corruptions = as_list(needs.corruptions if corruption is None else corruption)
+    if not (names := [*map(name_of, corruptions)]) or len(set(names)) < len(names):
+        raise ValueError(f"corruption needs at least one entry, and distinct names; got {names}.")
     if isinstance(severities, str):
         check_choice("severities", severities, ["even"])
         return _evenly_harmful(corruptions, probe(shifts_of(corruptions, _PROBE_SEVERITIES)))
@@ -59,18 +60,6 @@ def plan_shifts(
     for level in levels:
         check_number("Each severity", level, 0.01, 5)
     return shifts_of(corruptions, list(levels))
-
-
-def _checked(corruptions: list[NameOrFunction]) -> list[NameOrFunction]:
-    for entry in corruptions:
-        if not callable(entry):
-            check_choice("corruption", entry, NAMES)
-    names = [name_of(entry) for entry in corruptions]
-    if not names or len(set(names)) < len(names):
-        raise ValueError(
-            f"corruption must have at least one entry, and distinct names; got {names}."
-        )
-    return corruptions
 
 
 def _evenly_harmful(corruptions: Sequence[NameOrFunction], probe: Scored) -> Shifts:

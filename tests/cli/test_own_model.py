@@ -2,6 +2,7 @@
 
 import csv
 import json
+import runpy
 from pathlib import Path
 
 import keras
@@ -92,6 +93,7 @@ def test_calibrate_predict_and_export(run):
     alone = est_cert.load("m.estcert").predict_confidence(x[:3])
     np.testing.assert_allclose(np.array(columns_of("few.csv")["confidence"], float), alone)
 
+    assert "'feature_aware' can" in run("predict m.estcert images --reclassify --out x", 2).err
     assert "already holds" in run("predict m.estcert images --pixel-scale 0-1 --out x", 2).err
     run("export m.estcert --format keras --with-confidence --adapt-to images --out deployed.keras")
     deployed = keras.saving.load_model("deployed.keras")
@@ -115,6 +117,16 @@ def test_pixel_scales_are_those_of_keras_applications(scale, module):
     x = np.random.default_rng(0).uniform(0, 255, (2, 5, 5, 3)).astype(np.float32)
     expected = getattr(keras.applications, module).preprocess_input(x.copy())
     np.testing.assert_allclose(preprocessing_for(None, scale, x.shape[1:])(x), expected, atol=1e-4)
+
+
+def test_a_layer_of_ones_own_is_asked_for_by_flag_and_then_found(run, files):
+    code = "import keras\nclass Halving(keras.Layer):\n    def call(self, x): return x / 2"
+    (files / "halving.py").write_text(code)
+    half = runpy.run_path("halving.py")["Halving"]()
+    keras.Sequential([keras.Input((8, 8, 1)), half, trained_cnn()]).save("halved.keras")
+    line = "calibrate halved.keras --data data.npz --pixel-scale 0-255 --out halved.estcert"
+    assert "(Halving). Name the module that defines it with --import." in run(line, 2).err
+    assert "Fitted temperature on 449 images" in run(f"{line} --import halving.py").out
 
 
 def test_a_wrong_class_order_is_refused_with_the_right_one(run, files):

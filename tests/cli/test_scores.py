@@ -115,6 +115,10 @@ def test_one_score_keeps_its_class(run):
     [
         ("predict c.estcert probs.csv --out x", "fitted on logits"),
         ("predict c.estcert new.csv --adapt --out x", "can't adapt"),
+        ("evaluate c.estcert --data held.csv --reclassify", "can't adapt"),
+        ("evaluate probs.csv --reclassify", "--reclassify applies only to a calibrated model"),
+        ("export c.estcert --format keras --out x", "and no network"),
+        ("predict c.estcert new.csv --foreign --out x", "can't work on scores"),
         ("predict c.estcert new.csv --resize crop --out x", "--resize applies to images"),
         ("predict c.estcert new.csv --score-columns fox dög --out x", "2 classes, not for 3"),
         ("calibrate probs.csv --logits --out x", "leave out --logits"),
@@ -141,6 +145,6 @@ def test_running_out_of_memory_gives_one_line(run, monkeypatch, error):
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr("est_cert.data.read_predictions", fail)
+    monkeypatch.setattr("est_cert.cli._commands.evaluate.read_predictions", fail)
     (line,) = run("evaluate held.csv", 2).err.splitlines()
     assert "Out of memory" in line and ("GPU" in line or isinstance(error, MemoryError))

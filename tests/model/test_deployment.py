@@ -21,7 +21,11 @@ from tests.support import calibrated_cnn, digits, small_cnn, trained_cnn, with_p
 CALIBRATION = digits().calibration
 SHIFTED = corrupt(digits().test.x, "rotation", 2)
 X = np.concatenate([digits().test.x[:20], SHIFTED[:20]]).astype("float32")
-CASES = [*CALIBRATORS, "adapted shift_aware", "ensemble"]
+# The labels of X's last four images are false, so that only looking them up can give them.
+FEW_LABELS = np.full(len(SHIFTED), -1)
+FEW_LABELS[16:46] = (digits().test.y[16:46] + 5 * (np.arange(30) < 4)) % 10
+RECLASSIFYING = ["reclassifying", "reclassifying with labels"]
+CASES = [*CALIBRATORS, "adapted shift_aware", *RECLASSIFYING, "ensemble"]
 MORE_CASES = ["adapted surrogate", "set temperatures", "sigmoid", "saturated", "preprocess"]
 
 
@@ -41,6 +45,9 @@ def fitted(case):
         network = keras.Sequential([keras.Input((8, 8, 1)), *steps])
         steps[0].set_weights(trained_cnn().get_weights())
         return CalibratedModel(network).fit(*CALIBRATION)
+    if case.startswith("reclassifying"):
+        labels = FEW_LABELS if "labels" in case else None
+        return fitted("feature_aware").adapted_to(SHIFTED, labels, reclassify=True)
     if case.startswith("adapted"):
         return fitted(case.split()[1]).adapted_to(SHIFTED)
     if case == "set temperatures":
@@ -85,13 +92,21 @@ RUNTIMES = {
 
 # A SavedModel runs TensorFlow's own ops, so no calibrator can fail there alone.
 @pytest.mark.parametrize(
-    ("case", "format"), [*product(CASES, ["litert", "onnx"]), ("feature_aware", "saved_model")]
+    ("case", "format"),
+    [*product(CASES, ["litert", "onnx"]), *product(RECLASSIFYING, ["saved_model"])],
 )
 def test_export(case, format, tmp_path):
     name, run = RUNTIMES[format]
     fitted(case).export(tmp_path / name, format=format, with_confidence=True)
     assert [path.name for path in tmp_path.iterdir()] == [name]
     assert_matches(fitted(case), *run(tmp_path / name))
+
+
+def test_the_reclassifying_cases_change_classes_and_keep_the_given_labels():
+    own = np.argmax(trained_cnn()(X), axis=1)
+    alone, helped = (fitted(case).predict(X).argmax(axis=1) for case in RECLASSIFYING)
+    assert (alone != own).any() and (helped != own)[:-4].any()
+    assert helped[-4:].tolist() == FEW_LABELS[16:20].tolist()
 
 
 class Dimming(layers.Layer):

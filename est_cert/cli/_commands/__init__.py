@@ -1,5 +1,1 @@
-"""One file for each command: ``add_to`` declares its flags, and ``run`` gets those that are given.
-
-A flag that is left out takes the Python function's default. These files import what is heavy only
-inside their functions, so that ``est-cert --help`` stays quick.
-"""
+"""What each command does with its given flags. One that is left out takes Python's default."""

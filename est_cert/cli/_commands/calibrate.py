@@ -3,62 +3,48 @@
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from est_cert.cli import _flags as flags
+import numpy as np
+
+import est_cert
+from est_cert.calibration import CALIBRATORS, Calibrator, ConformalSets, TemperatureScaling
+from est_cert.cli._commands._saved import resizing_of
+from est_cert.cli._commands._shared import (
+    COLUMN_FLAGS,
+    IMAGE_FLAGS,
+    check_output,
+    refuse,
+    say_notes,
+)
 from est_cert.cli._keras_start import start_keras
-from est_cert.cli._output import say_notes
-
-if TYPE_CHECKING:
-    from est_cert.calibration import Calibrator
+from est_cert.data import read_scores
 
 _MODEL_SUFFIXES = (".keras", ".h5", ".hdf5", ".estcert", ".onnx", ".tflite")
-
-
-def add_to(commands: Any) -> None:
-    purpose = "fit a calibrator to a model, or to a file of its scores, and save it"
-    parser = flags.add_command(commands, "calibrate", run, purpose)
-    add = parser.add_argument
-    add("model", metavar="MODEL", help=f"{flags.MODEL_HELP}; or {flags.SCORES_HELP}")
-    add("--data", help=f"a model's held-out images: {flags.DATA_HELP}")
-    add("--out", required=True, metavar="FILE", help="such as model.estcert")
-    flags.add_calibration(parser)
-    add("--corruption", nargs="+", metavar="NAME", help="what a method for shift learns from")
-    add(
-        "--class-mix",
-        choices=("unknown", "stable"),
-        help="for shift_aware: stable promises that new batches have the class mix of DATA",
-    )
-    flags.add_model_flags(parser)
-    flags.add_witness_and_multi_label(parser)
-    flags.add_seed(parser)
-    flags.add_column_flags(parser)
 
 
 def run(
     model: str, out: str, data: str | None = None, calibration: str = "temperature", **options: Any
 ) -> None:
-    from est_cert.calibration import CALIBRATORS
-
-    flags.check_output(out, model, data, options.get("labels"))
+    check_output(out, model, data, options.get("labels"))
     method = CALIBRATORS[calibration]()
     if "class_mix" in options:
         if calibration != "shift_aware":
             raise ValueError("--class-mix applies only to --calibration shift_aware.")
         method.set_params(class_mix=options.pop("class_mix"))
     if data is not None:
-        flags.refuse(options.keys() & flags.COLUMN_FLAGS, "applies only to a file of scores")
+        refuse(options.keys() & COLUMN_FLAGS, "applies only to a file of scores")
         _fit_to_model(method, model, data, out, **options)
     elif Path(model).suffix.lower() in _MODEL_SUFFIXES or Path(model).is_dir():
         raise ValueError("A model is calibrated on held-out images. Give them with --data.")
     else:
-        for_models = {*flags.IMAGE_FLAGS, "corruption", "seed", "witness", "multi_label"}
-        flags.refuse(options.keys() & for_models, "applies only to a model, with --data")
+        for_models = {*IMAGE_FLAGS, "corruption", "seed", "witness", "multi_label"}
+        refuse(options.keys() & for_models, "applies only to a model, with --data")
         _fit_to_scores(method, model, out, **options)
 
 
 def _fit_to_model(
-    method: "Calibrator",
+    method: Calibrator,
     model: str,
     data: str,
     out: str,
@@ -67,17 +53,12 @@ def _fit_to_model(
     **reading: Any,
 ) -> None:
     start_keras()
-    import numpy as np
-
-    from est_cert.cli._saved_models import resizing_of
-    from est_cert.model import CalibratedModel, UserJob
-
-    job = UserJob.open(model, data, **reading)
+    job = est_cert.model.UserJob.open(model, data, **reading)
     rows = np.random.default_rng(seed).permutation(len(job.images))
     if job.check_pixels(rows):
         warnings.filterwarnings("ignore", "Accuracy is")  # or the fit would say it again
     say_notes(job.images.notes)
-    calibrated = CalibratedModel(
+    calibrated = est_cert.CalibratedModel(
         job.model,
         method=method,
         witness=job.scorer.witnesses or None,
@@ -95,10 +76,7 @@ def _fit_to_model(
     print(f"{done} It takes raw pixels, from 0 to 255. {resizing_of(calibrated)}")
 
 
-def _fit_to_scores(method: "Calibrator", path: str, out: str, **reading: Any) -> None:
-    from est_cert.calibration import ConformalSets
-    from est_cert.data import read_scores
-
+def _fit_to_scores(method: Calibrator, path: str, out: str, **reading: Any) -> None:
     if method.needs.corruptions or method.needs.features:
         lesson = "the network's features" if method.needs.features else "corrupted images"
         raise ValueError(f"{method.key} learns from {lesson}, so it needs a model and --data.")
@@ -113,9 +91,7 @@ def _fit_to_scores(method: "Calibrator", path: str, out: str, **reading: Any) ->
     print(f"{_summary(method, 'rows', out)} It takes {kind}, for {method.n_classes_} classes.")
 
 
-def _summary(calibrator: "Calibrator", unit: str, out: str) -> str:
-    from est_cert.calibration import TemperatureScaling
-
+def _summary(calibrator: Calibrator, unit: str, out: str) -> str:
     done = f"Fitted {calibrator.key} on {calibrator.n_rows_:,} {unit}"
     if isinstance(calibrator, TemperatureScaling):
         done += f" (temperature {calibrator.temperature_:.3f})"

@@ -2,50 +2,21 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from est_cert._base.files import in_one_cell, write_csv
 from est_cert._base.progress import say
-from est_cert.cli import _flags as flags
-from est_cert.cli._output import say_notes
+from est_cert.calibration import Calibrator
+from est_cert.cli._commands._saved import FEWEST_TO_ADAPT, Batch, open_batch
+from est_cert.cli._commands._shared import check_output, refuse, say_notes
+
+if TYPE_CHECKING:
+    from est_cert.model import CalibratedModel
 
 _SOME_UNREADABLE = 1
 _N_TO_LABEL = 50
-
-
-def add_to(commands: Any) -> None:
-    purpose = "write each image's class and calibrated confidence"
-    parser = flags.add_command(commands, "predict", run, purpose)
-    add = parser.add_argument
-    add("file", metavar="FILE", help=flags.FILE_HELP)
-    add(
-        "source",
-        metavar="IMAGES",
-        help=f"a folder, one image, or an .npz file; for a calibrator alone, {flags.SCORES_HELP}",
-    )
-    add("--out", required=True, metavar="CSV", help="the table to write")
-    add("--adapt", action="store_true", help="adapt to these images, and estimate their accuracy")
-    flags.add_reclassify(parser, "it implies --adapt")
-    add(
-        "--abstain-below",
-        type=flags.fraction,
-        metavar="P",
-        help="add a column that marks the images with less confidence",
-    )
-    add(
-        "--coverage",
-        type=flags.fraction,
-        metavar="P",
-        help="add a column with a set of classes that holds the true one with this chance",
-    )
-    add("--foreign", action="store_true", help="add a column that marks images of no known class")
-    add = parser.add_argument_group("with a few labels, for feature_aware").add_argument
-    add("--to-label", metavar="CSV", help="pick images at random, for you to fill in their classes")
-    add("--n-to-label", type=flags.count, metavar="N", help="how many to pick (default 50)")
-    add("--labels", metavar="CSV", help="that file, filled in; it implies --adapt")
-    add("--save-adapted", metavar="FILE", help="keep the adapted model, to export or to use again")
-    flags.add_saved_model_flags(parser)
-    flags.add_logits(parser)
-    flags.add_column_flags(parser, labelled=False)
 
 
 def run(
@@ -62,34 +33,29 @@ def run(
     save_adapted: str | None = None,
     **reading: Any,
 ) -> int:
-    from est_cert._base.files import write_csv
-    from est_cert.cli import _prediction_table as table
-    from est_cert.cli._inputs import open_batch
-    from est_cert.cli._saved_models import FEWEST_TO_ADAPT
-
     adapt = adapt or reclassify or "labels" in reading or save_adapted is not None
     written = [path for path in (out, to_label, save_adapted) if path]
     for index, path in enumerate(written):
-        flags.check_output(path, file, source, reading.get("labels"), *written[:index])
+        check_output(path, file, source, reading.get("labels"), *written[:index])
     if to_label is None:
-        flags.refuse(["n_to_label"] * (n_to_label is not None), "goes with --to-label")
+        refuse(["n_to_label"] * (n_to_label is not None), "goes with --to-label")
     elif Path(to_label).exists():
         raise FileExistsError(f"{to_label} exists, and may hold your labels. Choose another name.")
-    check = partial(table.check_columns, coverage=coverage, foreign=foreign)
+    check = partial(_try_columns, coverage=coverage, foreign=foreign)
     batch = open_batch(file, source, adapt, reclassify, labelled=False, check=check, **reading)
-    columns, remarks = table.columns_of(batch, abstain_below, coverage, foreign)
+    columns, remarks = _table(batch, abstain_below, coverage, foreign)
     write_csv(out, [name for name, _ in columns], zip(*(cells for _, cells in columns)))
     print(f"Wrote {len(batch.names):,} predictions to {out}.", *remarks, sep="\n")
-    judge = batch.model or batch.calibrator
     if adapt and len(batch.names) >= FEWEST_TO_ADAPT:
-        print(f"Estimated accuracy: {judge.estimate_accuracy(batch.outputs, y=batch.labels)}")
+        print(f"Estimated accuracy: {batch.judge.estimate_accuracy(batch.outputs, y=batch.labels)}")
     if save_adapted is not None:
-        judge.save(save_adapted)
-    elif batch.model and adapt and batch.calibrator.is_shifted_:
+        batch.judge.save(save_adapted)
+    elif adapt and batch.judge is not batch.calibrator and batch.calibrator.is_shifted_:
         say(f"{file} itself is not adapted. To deploy this confidence, export with --adapt-to.")
     if to_label is not None:
-        picked = table.to_label(batch.names, n_to_label or _N_TO_LABEL)
-        write_csv(to_label, ["file", "label"], [(name, None) for name in picked])
+        # At random: any cleverer choice would spoil the interval and the sets' guarantee.
+        picked = np.random.default_rng(0).permutation(len(batch.names))[: n_to_label or _N_TO_LABEL]
+        write_csv(to_label, ["file", "label"], [(batch.names[row], None) for row in picked])
         print(
             f"Fill in the classes of the {len(picked):,} images in {to_label}, from the top and "
             f"without skipping hard ones. Then run this again with --labels {to_label}."
@@ -99,3 +65,57 @@ def run(
     say_notes(batch.unreadable)
     say(f"est-cert: error: {len(batch.unreadable):,} image(s) can't be read, and have no row.")
     return _SOME_UNREADABLE
+
+
+def _try_columns(model: "CalibratedModel", coverage: float | None, foreign: bool) -> None:
+    """On a made-up image, so that a refusal comes before the long work."""
+    if foreign or coverage is not None:
+        outputs = model.observe(np.resize(model.pixel_range_, (1, *model.image_shape_)))
+        _table(Batch(model, outputs, [""], None, None), None, coverage, foreign)
+
+
+def _table(
+    batch: Batch, abstain_below: float | None, coverage: float | None, foreign: bool
+) -> tuple[list[tuple[str, list[Any]]], list[str]]:
+    """The columns, and a sentence on each extra one."""
+    judge, calibrator, outputs = batch.judge, batch.calibrator, batch.outputs
+    names: list[Any] = batch.class_names or list(range(outputs.n_classes))
+    predicted, confidence = calibrator.predict(outputs), calibrator.predict_confidence(outputs)
+    columns: list[tuple[str, list[Any]]] = [("file", batch.names)]
+    if outputs.multi_label:
+        proba = calibrator.predict_proba(outputs).T.tolist()
+        columns += [("labels", _joined(predicted, names))]
+        columns += [(f"p_{name}", cells) for name, cells in zip(names, proba)]
+        confidence = confidence.min(axis=1)  # abstain if any label is in doubt
+    else:
+        columns += [("class", [names[k] for k in predicted]), ("confidence", confidence.tolist())]
+    remarks = []
+    if calibrator.reclassifies and not calibrator.keeps_class:
+        remarks += [f"{np.sum(predicted != outputs.top):,} have another class than the network's."]
+    if abstain_below is not None:
+        columns += [("abstain", (abstains := confidence < abstain_below).astype(int).tolist())]
+        remarks += [f"Abstained on {abstains.sum():,} of them."]
+    if coverage is not None:
+        source = judge.conformal_sets_ if isinstance(judge, Calibrator) else judge
+        if source is None:
+            raise ValueError("The file holds no prediction sets. Make it with est-cert calibrate.")
+        members, sets = source.predict_set(outputs, coverage), judge.conformal_sets_
+        columns += [("set", _joined(members, names))]
+        promise = "is guaranteed for images from the source that the model has labels from"
+        if sets and not sets._is_guaranteed(coverage):
+            promise = "is an estimate: a guarantee takes more labels from this source"
+        size = members.sum(axis=1).mean()
+        remarks += [f"The sets hold {size:.2f} classes on average. Their coverage {promise}."]
+    if foreign:
+        if isinstance(judge, Calibrator):
+            raise ValueError("--foreign needs a model's features, so it can't work on scores.")
+        columns += [("foreign", (flagged := judge.is_foreign(outputs)).astype(int).tolist())]
+        remarks += [
+            f"{flagged.mean():.1%} look foreign; of ordinary images, about "
+            f"{100 * judge.false_alarms:g}% do."
+        ]
+    return columns, remarks
+
+
+def _joined(members: np.ndarray, names: list[Any]) -> list[str]:
+    return [in_one_cell(names[k] for k in np.flatnonzero(row)) for row in members]

@@ -1,29 +1,27 @@
 """The calibrated model as stock Keras."""
 
 import math
+from typing import TYPE_CHECKING
 
 import keras
 from keras import KerasTensor, layers, ops
 
 from est_cert._base.graph_outputs import GraphOutputs
 from est_cert._base.outputs import PROBABILITY_FLOOR
-from est_cert._base.pixels import BYTE_RANGE, ValueRange, statistics_with
+from est_cert._base.pixels import BYTE_RANGE, statistics_with
 from est_cert._keras._graph.layers import all_layers, with_xla_of
 from est_cert._keras._running.inference import call_for_inference
 from est_cert._keras._running.scorer import Scorer, networks_of
 from est_cert._keras.seeding import seeded
-from est_cert.calibration import Calibrator
+
+if TYPE_CHECKING:
+    from est_cert.model._calibrated import CalibratedModel
 
 _SMALLEST_NORMAL = 1.2e-38  # runtimes flush smaller float32 values to 0
 
 
-def deployable_model(
-    scorer: Scorer,
-    calibrator: Calibrator,
-    fitted_shape: tuple[int, ...],
-    value_range: ValueRange | None,
-    with_confidence: bool,
-) -> keras.Model:
+def deployable_model(fitted: "CalibratedModel", with_confidence: bool) -> keras.Model:
+    scorer, calibrator, fitted_shape = fitted._scorer, fitted.calibrator_, fitted.image_shape_
     preprocess = [] if scorer.preprocess is None else [scorer.preprocess]
     witnesses = scorer.witnesses if calibrator.reads_features else []
     parts = [*preprocess, *networks_of(scorer.model), *witnesses]
@@ -37,21 +35,18 @@ def deployable_model(
     own_shape = scorer.image_shape if scorer.preprocess is None else None
     reads_pixels = calibrator.needs.pixel_statistics
     if own_shape and reads_pixels:  # their statistics hold only at the size of the fit
-        own_shape = tuple(own or fitted for own, fitted in zip(own_shape, (*fitted_shape, 1)))
+        own_shape = tuple(own or side for own, side in zip(own_shape, (*fitted_shape, 1)))
     with seeded(0):
         images = keras.Input(own_shape or fitted_shape, name="images")
-        x = images
-        if scorer.preprocess is not None:
-            x = _run(scorer.preprocess, x, "preprocess")
+        x = images if scorer.preprocess is None else _run(scorer.preprocess, images, "preprocess")
         views: list[KerasTensor] = []
         if calibrator.reads_features:
             scores, views = _scores_and_features(scorer, images, x)
         else:
             scores = _network_scores(scorer, x)
         is_sigmoid = scores.shape[-1] == 1 and not scorer.multi_label
-        statistics = (
-            statistics_with(ops, images, value_range or BYTE_RANGE) if reads_pixels else None
-        )
+        value_range = fitted.value_range or BYTE_RANGE
+        statistics = statistics_with(ops, images, value_range) if reads_pixels else None
         outputs = GraphOutputs(keras, _logits(scorer, scores), statistics, features=tuple(views))
         proba, confidence = calibrator.to_graph(outputs)
         proba = layers.Identity(name="probabilities", dtype="float32")(

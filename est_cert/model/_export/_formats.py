@@ -17,6 +17,7 @@ from est_cert._base.choices import EXPORT_SUFFIXES
 from est_cert._base.files import PathLike, atomic_path, scratch_folder
 from est_cert._keras._graph.layers import Shape, own_objects
 from est_cert._keras._loading import litert_files, onnx_files
+from est_cert._keras._loading.formats import FORMATS
 from est_cert._keras._loading.model_entries import save_and_reopen
 from est_cert._keras._loading.saved_models import GRAPH_FILE
 from est_cert._keras._running.inference import conform
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 _OUTPUT_NAMES = ("probabilities", "confidence")
 _CLASS_NAMES_FILE = "class_names.json"
 
-# It takes the model, the shape of the fit's images, the path, and the class names as JSON.
-Writer = Callable[[keras.Model, Shape, Path, str | None], Run]
 Converter = Callable[[keras.Model, Shape, Path], None]
 
 
@@ -45,7 +44,7 @@ def export_model(
     expected = named([calibrated.predict(outputs), *confidence])
     images = conform(images, model.input.shape[1:])
     names = calibrated.class_names and json.dumps(calibrated.class_names, ensure_ascii=False)
-    title, write = _FORMATS[format]
+    title, write = FORMATS[format].title, _WRITERS[format]
     with atomic_path(path, folder=format == "saved_model") as draft:
         try:
             with contextlib.redirect_stdout(io.StringIO()):  # the converters print despite verbose
@@ -76,10 +75,6 @@ def _append_names(path: Path, names: str | None) -> None:
             archive.writestr(_CLASS_NAMES_FILE, names)
 
 
-def _portable_shape(model: keras.Model, fitted: Shape) -> Shape:
-    return fitted if needs_fixed_size(model) else model.input.shape[1:]
-
-
 def _write_keras(model: keras.Model, fitted: Shape, path: Path, names: str | None) -> Run:
     reopened = save_and_reopen(model, path)
     _append_names(path, names)
@@ -104,7 +99,7 @@ def _write_saved_model(model: keras.Model, fitted: Shape, folder: Path, names: s
 
 
 def _write_litert(model: keras.Model, fitted: Shape, path: Path, names: str | None) -> Run:
-    convert(to_litert, model, _portable_shape(model, fitted), path)
+    convert(to_litert, model, fitted, path)
     _append_names(path, names)
     return litert_files.start(path.read_bytes()).run
 
@@ -112,18 +107,19 @@ def _write_litert(model: keras.Model, fitted: Shape, path: Path, names: str | No
 def _write_onnx(model: keras.Model, fitted: Shape, path: Path, names: str | None) -> Run:
     import onnx
 
-    convert(to_onnx, model, _portable_shape(model, fitted), path)
+    convert(to_onnx, model, fitted, path)
     if names is not None:
         (whole := onnx.load(path)).metadata_props.add(key="class_names", value=names)
         onnx.save(whole, path)
     return onnx_files.start(path.read_bytes()).run  # the converter only logs an op that it lacks
 
 
-_FORMATS: dict[str, tuple[str, Writer]] = {
-    "keras": ("Keras", _write_keras),
-    "saved_model": ("SavedModel", _write_saved_model),
-    "litert": ("LiteRT", _write_litert),
-    "onnx": ("ONNX", _write_onnx),
+# Each takes the model, the shape of the fit's images, the path, and the class names as JSON.
+_WRITERS = {
+    "keras": _write_keras,
+    "saved_model": _write_saved_model,
+    "litert": _write_litert,
+    "onnx": _write_onnx,
 }
 
 
@@ -131,8 +127,9 @@ def named(outputs: Any) -> dict[str, Any]:
     return dict(zip(_OUTPUT_NAMES, keras.tree.flatten(outputs)))
 
 
-def convert(converter: Converter, model: keras.Model, shape: Shape, path: Path) -> None:
+def convert(converter: Converter, model: keras.Model, fitted: Shape, path: Path) -> None:
     """On JAX, a process with the TensorFlow backend does it, so that the file is the same."""
+    shape = fitted if needs_fixed_size(model) else model.input.shape[1:]
     if keras.backend.backend() == "tensorflow":
         return converter(portable(model), shape, path)
     settings = {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "-1"}

@@ -24,11 +24,10 @@ def find_pixel_scale(scorer: Scorer, images: ImageSet, shape: ImageShape, given:
     """The scale that was given, or else the images' own, unless the model plainly takes another."""
     steps = [scorer.preprocess] if scorer.preprocess else networks_of(scorer.model)[:1]
     gains = [np.abs(layer.scale).max() for layer in rescalings_of(steps)]
+    note = images._notes.append
     if gains and _BYTE_GAIN < gains[0] < RAW_PIXEL_GAIN:
         if images.is_unit_scale and not given:
-            images._notes.append(
-                "The model rescales raw pixels itself, so it gets them from 0 to 255."
-            )
+            note("The model rescales raw pixels itself, so it gets them from 0 to 255.")
         return given or "0-255"
     rows = np.random.default_rng(0).permutation(len(images))[:N_TRIED]
     pixels, truths = images.read(shape, rows, rounded=False), [y[rows] for y in _numberings(images)]
@@ -53,9 +52,7 @@ def find_pixel_scale(scorer: Scorer, images: ImageSet, shape: ImageShape, given:
     fitting = [scale for scale in fitting if not tried[scale][1]] or fitting
     if first in fitting or near_chance(best.mean(), n_classes):
         if not given:
-            images._notes.append(
-                f"Took the pixel scale {first}, since no other does clearly better."
-            )
+            note(f"Took the pixel scale {first}, since no other does clearly better.")
         return first
     figures = ", ".join(f"{right.mean():.0%} on {scale}" for scale, (right, _) in tried.items())
     if given or len(fitting) > 1:
@@ -63,7 +60,7 @@ def find_pixel_scale(scorer: Scorer, images: ImageSet, shape: ImageShape, given:
             f"The model doesn't take the pixel scale {first}, but {' or '.join(fitting)}: its "
             f"accuracy is {figures}. Give the one of its training with {option('pixel_scale')}."
         )
-    images._notes.append(f"Took the pixel scale {fitting[0]}: the accuracy is {figures}.")
+    note(f"Took the pixel scale {fitting[0]}: the accuracy is {figures}.")
     return fitting[0]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+import est_cert
 from est_cert._base.arguments import check_count
 from est_cert._base.class_names import check_class_count
 from est_cert._base.files import PathLike
@@ -129,24 +130,18 @@ class UserJob:
             raise FileNotFoundError(f"{data} does not exist.")  # before the model's slow loading
         if isinstance(model, str | os.PathLike):
             model = load_user_model(model, from_logits, pixel_scale)
-        own_preprocess = expected = calibrator = None
-        if getattr(model, "key", None) == "calibrated_model":  # whose module imports this one
-            fitted_range = getattr(model, "pixel_range_", None)
-            pixel_scale = scale_of_fit(model.value_range, fitted_range, pixel_scale)
-            class_names, resize = class_names or model.class_names, resize or model.resize
-            from_logits, multi_label = model.from_logits, model.multi_label
-            own_preprocess, expected = model.preprocess, getattr(model, "image_shape_", None)
-            calibrator = getattr(model, "calibrator_", None)
-            witness, model = witness or model.witness, model.model
-        bare = Scorer(model, from_logits, own_preprocess, multi_label=multi_label)
-        network, multi_label, resize = bare.model, bare.multi_label, resize or "bilinear"
+        if not isinstance(model, calibrated := est_cert.CalibratedModel):  # it imports this file
+            model = calibrated(model, from_logits=from_logits, multi_label=multi_label)
+        bare, multi_label, fit = model._scorer, model.multi_label, vars(model)  # it may be unfitted
+        pixel_scale = scale_of_fit(model.value_range, fit.get("pixel_range_"), pixel_scale)
+        class_names, resize = class_names or model.class_names, resize or model.resize
         images = open_images(
             data, class_names=class_names, resize=resize, labels=labels, multi_label=multi_label
         )
-        expected = expected or input_shape_of(network)
+        expected = fit.get("image_shape_") or bare.image_shape
         # Arrays go in as they are.
         if not image_size and is_path and Path(data).is_dir() and None in (expected or ())[:2]:
-            image_size = next(map(size_it_resizes_to, networks_of(network)), None)
+            image_size = next(map(size_it_resizes_to, networks_of(bare.model)), None)
         shape = shape_to_read(expected, images, image_size)
         first = images.read(shape, np.arange(min(len(images), N_PROBED)))
         n_classes = max(2, bare.scores(scaling_for(expected, "0-1", shape)(first)).shape[1])
@@ -154,16 +149,16 @@ class UserJob:
         scale = find_pixel_scale(bare, images, shape, pixel_scale)
         if isinstance(witness, str | os.PathLike):
             witness = open_backbone(witness, shape)
-        steps = [one for one in (preprocessing_for(expected, scale, shape), own_preprocess) if one]
+        preprocess = preprocessing_for(expected, scale, shape)
+        if preprocess and model.preprocess:
+            preprocess = keras.Sequential([keras.Input(shape), preprocess, model.preprocess])
         scorer = Scorer(
-            network,
-            from_logits,
-            keras.Sequential([keras.Input(shape), *steps])
-            if steps[1:]
-            else next(iter(steps), None),
+            bare.model,
+            model.from_logits,
+            preprocess or model.preprocess,
             multi_label=multi_label,
             reads_features=True,
-            witnesses=[] if witness is None else keras.tree.flatten(witness),
+            witnesses=keras.tree.flatten(witness or model.witness or []),
         )
         scorer.verify(first)
         if not multi_label:
@@ -171,8 +166,8 @@ class UserJob:
                 images, lambda rows: scorer.score(ImageStream(images, shape, rows)).clean.top
             )
         assert images.labels is not None
-        found = images.labels, images.class_names, n_classes, shape, scale
-        return cls(network, images, *found, scorer, resize, from_logits, calibrator)
+        found = images.labels, images.class_names, n_classes, shape, scale, scorer
+        return cls(bare.model, images, *found, resize, model.from_logits, fit.get("calibrator_"))
 
     @staticmethod
     def scorer_for(
@@ -222,10 +217,8 @@ class UserJob:
             calibration_size = total // 2 if test_size is None else max(1, total - test_size)
         if test_size is None:
             test_size = max(1, total - calibration_size)
-        needed = check_count("The calibration size", calibration_size) + check_count(
-            "The test size", test_size
-        )
-        if needed > total:
+        check_count("The calibration size", calibration_size)
+        if calibration_size + check_count("The test size", test_size) > total:
             raise ValueError(
                 f"There are {total:,} images, too few for {calibration_size:,} calibration and "
                 f"{test_size:,} test."
