@@ -88,7 +88,7 @@ def test_new_classes_from_one_source_are_no_change():
     ("low", "high", "window", "verdict", "alarm"),
     [
         (0.8, 0.9, 0.85, "fine", False),
-        (0.5, 0.9, None, "can't tell", False),
+        (0.5, 0.9, 0.8, "can't tell", False),
         (0.5, 0.9, 0.79, "can't tell", True),
         (0.85, 0.95, 0.7, "fine", True),
         (0.5, 0.79, 0.9, "breach", True),

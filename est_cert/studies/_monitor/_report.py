@@ -51,7 +51,7 @@ def _judged(row: Record, least: float | None) -> Record:
     if least is None or not row["images"]:
         return row | {"verdict": UNKNOWN, "window_breach": False, "breach": False}
     verdict = BREACH if row["high"] < least else FINE if row["low"] >= least else UNKNOWN
-    is_low = row["window_accuracy"] is not None and row["window_accuracy"] < least
+    is_low = row["window_accuracy"] < least
     return row | {
         "verdict": verdict,
         "window_breach": is_low,

@@ -1,6 +1,7 @@
 """A stream's history, and the window of recent batches from its present source."""
 
 import json
+import math
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -18,8 +19,6 @@ from est_cert.studies._study import Record, in_half_precision
 FORMAT_VERSION = 1
 MOST_BATCHES, _ROWS_KEPT = 14, 256
 _FEWEST_IMAGES, _MIX_STEPS = 10, 30
-# A window of fewer batches may hold one class. It has an estimate only if that is within this.
-_ENOUGH_BATCHES, _NARROW = 3, 0.2
 _Z_95 = 1.96
 _SAME_NETWORK = 0.05  # one network's outputs differ between devices by less than this share
 
@@ -78,21 +77,22 @@ class Stream:
     def _estimates(self, outputs: Outputs) -> Record:
         parts = [*(one.sample for one in self._window[:-1]), outputs]
         pool = Outputs.joined(parts)
-        pooled = self.calibrator.estimate_accuracy(pool)
-        accuracy, low, high, window = pooled.accuracy, pooled.low, pooled.high, pooled.accuracy
-        reach = max(high - accuracy, accuracy - low)
-        if len(parts) > 1:
-            confidences = self._confidences(pool, parts)
-            sizes, own = [one.record["images"] for one in self._window], confidences[-1]
-            window = float(np.average([one.mean() for one in confidences], weights=sizes))
-            # A batch is as uncertain as its window, and by chance besides.
-            by_chance = _Z_95 * np.sqrt(own @ (1 - own)) / len(own)
-            accuracy, margin = float(own.mean()), float(np.hypot(reach, by_chance)) + 0.5 / len(own)
-            low, high = max(0.0, accuracy - margin), min(1.0, accuracy + margin)
-        is_telling = len(parts) >= _ENOUGH_BATCHES or reach <= _NARROW
-        figures: Record = {"accuracy": accuracy, "low": low, "high": high}
-        figures["window_accuracy"] = window if is_telling else None
-        return figures | {"window_batches": len(parts)}
+        pooled, confidences = (
+            self.calibrator.estimate_accuracy(pool),
+            self._confidences(pool, parts),
+        )
+        means, own = [float(one.mean()) for one in confidences], confidences[-1]
+        # A batch is as uncertain as its window, and by chance besides.
+        reach = max(pooled.high - pooled.accuracy, pooled.accuracy - pooled.low)
+        reach = math.hypot(reach, _Z_95 * math.sqrt(own @ (1 - own)) / len(own)) + 0.5 / len(own)
+        sizes = [one.record["images"] for one in self._window]
+        return {
+            "accuracy": means[-1],
+            "low": max(0.0, means[-1] - reach),
+            "high": min(1.0, means[-1] + reach),
+            "window_batches": len(parts),
+            "window_accuracy": float(np.average(means, weights=sizes)),
+        }
 
     def _confidences(self, pool: Outputs, parts: list[Outputs]) -> list[np.ndarray]:
         """The window shows what each class looks like now, and a batch which classes it holds."""
