@@ -75,6 +75,6 @@ def _inputs(
             )
         if is_stress:
             label = f"describe {case.name}: {part}, {corruption}"
-            task = Task(label, describe_images, shift, images, ["_base/pixel_statistics.py"])
+            task = Task(label, describe_images, shift, images, ["_base/pixels.py"])
             inputs[f"{part}/{corruption}/{PIXELS}"] = task
     return inputs
