@@ -31,10 +31,22 @@ _LABEL_WEIGHT = 5.0  # of a labelled image of the batch, in unlabelled ones
 _REFERENCE_ROWS = 200  # the calibration images together count as at most this many
 _START_ROWS = 3.0  # for each class, the starting opinion counts as this many images
 _LEAST_ODDS = 0.01  # no one opinion rules a class out
+_LEAST_DISTORTION, _SLIGHT_HARM = 0.01, 1.0
+_TAUGHT = 0.6  # how much more self-training counts, once it has several labels of each class
 _HEAD_GAIN = 2.0  # which quarters the ridge's penalty
 _COVERED = 0.3  # of a class's usual share: enough answers of it to speak for later ones
-# Each sign's usual value and spread. It is cut off at three spreads, so that none can run away.
+_ERRORS = {
+    "constant": 0.015,
+    "doubt": 0.1,
+    "correction": 0.2,
+    "few classes": 0.5,
+    "weak features": 0.1,
+}
+# Each sign's usual value and spread. It is cut off at 2.5 spreads, so that none can run away.
 _SIGN_SCALES = {
+    "distortion": (-2.2, 1.1),
+    "recentring_harms": (0.0, 0.8),
+    "recentring_helps": (0.0, 1.3),
     "variety": (-0.3, 0.4),
     "sureness": (0.65, 0.2),
     "unexplained": (0.35, 0.15),
@@ -70,7 +82,15 @@ class Batch:
         self._middle = unmoved.mean(axis=0)
         rest = self._middle - best_mix(first.centres, self._middle) @ first.centres
         plain, chance = softmax(self._scores, axis=1), self.shares @ self.shares
+        tempered = self._logits / temperature
+        as_seen, recentred = (
+            math.log(first.distortion(logits) + _LEAST_DISTORTION)
+            for logits in (tempered, centred(tempered) + first.mean_logits)
+        )
         signs = {
+            "distortion": as_seen,
+            "recentring_harms": max(recentred - as_seen - _SLIGHT_HARM, 0),
+            "recentring_helps": max(as_seen - recentred, 0),
             "variety": min(entr(plain.mean(axis=0)).sum() - entr(self.shares).sum(), 0.1),
             "sureness": (plain.max(axis=1).mean() - chance) / (1 - chance),
             "unexplained": np.linalg.norm(rest),  # the move that no class mix explains
@@ -82,13 +102,13 @@ class Batch:
             "alignment": math.log(self._probe.var(axis=0).sum() + TINY) / 2,
             "move": math.log((shape.mean - usual.mean).std() / shape.spread + TINY),
         }
-        self.signs = {
-            name: float(np.clip((signs[name] - centre) / spread, -3, 3))
+        self.signs = {"constant": 1.0} | {
+            name: float(np.clip((signs[name] - centre) / spread, -2.5, 2.5))
             for name, (centre, spread) in _SIGN_SCALES.items()
         }
 
-    def opinion(self, labels: np.ndarray | None = None) -> tuple[SecondOpinion, float, float]:
-        """With its mean doubt, and the spread of the accuracies that its guesses expect."""
+    def opinion(self, labels: np.ndarray | None = None) -> tuple[SecondOpinion, float]:
+        """And how far off its mean confidence may be, beyond chance, in 95% of batches."""
         says, rows = says_of(self.signs), np.arange(len(self._top))
         beliefs, own = combined(
             self.evidence(np.full(len(rows), -1)), self.signs, self.shares, says
@@ -96,9 +116,15 @@ class Batch:
         if labels is not None:
             says = says_after(says, own, labels)
             beliefs, own = combined(self.evidence(labels), self.signs, self.shares, says)
-        accuracies = np.array([one[rows, self._top].mean() for one in own])
-        dissent = math.sqrt(says @ (accuracies - says @ accuracies) ** 2)
-        return self._lasting(beliefs), 1 - float(beliefs.max(axis=1).mean()), dissent
+        plain = softmax(self._logits / self._temperature, axis=1).max(axis=1)
+        worries = {
+            "constant": 1,
+            "doubt": 1 - beliefs.max(axis=1).mean(),
+            "correction": abs(np.mean(beliefs[rows, self._top] - plain)),
+            "few classes": 1 - says[0],
+            "weak features": 1 - self._first.skill,
+        }
+        return self._lasting(beliefs), float(sum(_ERRORS[k] * one for k, one in worries.items()))
 
     def _lasting(self, beliefs: np.ndarray) -> SecondOpinion:
         """These beliefs, with a linear head that carries them over to later images."""
@@ -108,6 +134,7 @@ class Batch:
         offsets = rest.mean(axis=0) - self._points.mean(axis=0) @ weights
         head = Head(1.0, weights, np.full_like(offsets, gain), offsets)
         found = np.bincount(self._top, minlength=len(self.shares)) / len(self._top)
+        found = np.minimum(found, beliefs.mean(axis=0))
         covered = np.minimum(found / (_COVERED * self.shares), 1).astype(np.float32)
         opinions, count = beliefs.astype(np.float16), self._n_neighbours + 2
         return SecondOpinion(self._projection, [head], self._points, opinions, count, 0.3, covered)
@@ -120,13 +147,18 @@ class Batch:
         variances = shape.shared_variances / usual.shared_variances
         presence = np.log(variances / variances.mean() + 0.1)
 
+        n_labels = np.count_nonzero(labels >= 0)
+        taught = 1 + _TAUGHT * n_labels / (n_labels + len(self.shares))
+
         def odds(opinions: np.ndarray) -> np.ndarray:
             return np.log(opinions / self.shares + _LEAST_ODDS)
 
         evidence = {
-            "self_trained": first.skill * odds(self._self_trained(labels)),
+            "self_trained": taught * first.skill * odds(self._self_trained(labels)),
             "recentred": odds(shared(softmax(restored, axis=1), self._graph, 0.6, labels)),
             "as_seen": odds(shared(softmax(self._scores, axis=1), self._graph, 0.7, labels)),
+            "own": self._scores - np.log(self.shares),
+            "own_recentred": restored - np.log(self.shares),
             "presence": first.skill * presence,
             "mean_score": shape.mean - usual.mean,
             "likeness": 10 * unit(first.centres) @ self._middle,

@@ -25,8 +25,6 @@ from est_cert.calibration._temperature import fit_temperature
 
 _SURE_SHIFT = 1.2  # the score from which the second opinion has the whole say
 _USUAL_SCORE, _ERROR_PER_SCORE = 0.6, 0.3  # a score between this and 1 may be a slight shift
-# The 95% allowance for a second opinion's mistakes grows with its doubt, and its guesses' dissent.
-_ERROR_FLOOR, _ERROR_PER_DOUBT, _ERROR_PER_DISSENT = 0.03, 0.3, 1.5
 
 
 class FeatureAwareCalibration(Calibrator):
@@ -152,8 +150,8 @@ class FeatureAwareCalibration(Calibrator):
         opinion, error = None, _ERROR_PER_SCORE * max(0, score - _USUAL_SCORE)
         if share := float(np.clip((score - 1) / (_SURE_SHIFT - 1), 0, 1)):
             batch = Batch(sample, reference.first_opinion, self.temperature_)
-            opinion, doubt, dissent = batch.opinion()
-            error = _ERROR_FLOOR + _ERROR_PER_DOUBT * doubt + _ERROR_PER_DISSENT * dissent
+            opinion, own_error = batch.opinion()
+            error = share * own_error + (1 - share) * error
         odds = None if share else class_odds(reference, sample.proba(self.temperature_))
         adapted.adaptation_ = Adaptation(opinion, share, class_odds=odds)
         return adapted, batch, error
@@ -195,7 +193,9 @@ class FeatureAwareCalibration(Calibrator):
         if self.keeps_class:
             return outputs
         beliefs = outputs.ops.maximum(self._own_graph(outputs), 1e-30)
-        return replace(outputs.with_logits(outputs.ops.log(beliefs)), prefix="reclassified_")
+        return replace(
+            outputs.with_logits(outputs.ops.log(beliefs)), prefix=f"{outputs.prefix}reclassified_"
+        )
 
     def _confidence_graph(self, outputs: GraphOutputs) -> Tensor:
         return outputs.top(self._own_graph(outputs) if self.keeps_class else outputs.proba())
@@ -208,7 +208,7 @@ class FeatureAwareCalibration(Calibrator):
 
 
 def _blocks(outputs: Outputs) -> list[Outputs]:
-    return [outputs[rows] for rows in row_blocks(*outputs.values.shape, BLOCK_VALUES)]
+    return [outputs[rows] for rows in row_blocks(len(outputs), outputs.n_classes, BLOCK_VALUES)]
 
 
 def _compromise(believed: float, guess: AccuracyEstimate, measured: AccuracyEstimate) -> float:

@@ -54,8 +54,7 @@ class FirstOpinion:
     def __init__(self, reference: "Reference") -> None:
         self.reference, labels, shares = reference, reference.labels, reference.class_shares
         self._points = points = self._joined(reference.views)
-        self.centres = class_sums(points, labels, len(shares))
-        self.centres /= np.maximum(np.bincount(labels, minlength=len(shares)), 1)[:, None]
+        self.centres = _class_means(points, labels, len(shares))[0]
 
         axes = _PROBE_GAIN * main_axes(points, max(_PROBE_AXES, len(shares)), whitening=0)
         ridge, targets = Ridge(points @ axes), one_hot(labels, len(shares)) - shares
@@ -67,7 +66,10 @@ class FirstOpinion:
         # The network and each array of features get one vote, and a weak probe less.
         self._network_share = 1 / (1 + reference.reliance**2 * float(reference.trust.sum()))
         probe = gain * left_out
-        scores = self._mixed(probe if reference.logits is None else reference.logits, probe)
+        logits = level(probe if reference.logits is None else np.float32(reference.logits))
+        scores, (self._profiles, self._counts) = self._mixed(logits, probe), _profiles(logits)
+        self.mean_logits, self._variance = logits.mean(axis=0), logits.var(axis=0).sum() + TINY
+        self._noise = (logits - self._profiles[logits.argmax(axis=1)]).var(axis=0).sum()
         compact = unit(points @ main_axes(points, axis_count(*scores.shape)))
         self.usual = Shape.of(scores, neighbour_graph(compact, _N_NEIGHBOURS))
         self._usual_nearness = max(self._nearness(points, skipped=1), 0.01)
@@ -84,6 +86,13 @@ class FirstOpinion:
         """How near these are to calibration images, as a share of how near those are to others."""
         return self._nearness(points) / self._usual_nearness
 
+    def distortion(self, logits: np.ndarray) -> float:
+        """How far the mean logits of each predicted class are from usual, beyond chance."""
+        profiles, counts = _profiles(logits)
+        by_chance = self._noise * (1 / np.maximum(counts, 1) + 1 / np.maximum(self._counts, 1))
+        squares = np.square(profiles - self._profiles).sum(axis=1) - by_chance
+        return max(float(squares @ counts / len(logits) / self._variance), 0)
+
     def _joined(self, views: Views) -> np.ndarray:
         trust = self.reference.trust.astype(np.float32)
         return unit(np.hstack([weight * view for weight, view in zip(trust, views) if weight]))
@@ -95,6 +104,16 @@ class FirstOpinion:
         likeness = points[sample_rows(len(points), _ROWS_FOR_MEANS)] @ self._points.T
         found = np.sort(nearest(likeness, min(_N_NEAREST + skipped, len(self._points)))[1])
         return float(found[:, :_N_NEAREST].mean())
+
+
+def _class_means(rows: np.ndarray, labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """And how many rows each class has."""
+    counts = np.bincount(labels, minlength=count)
+    return class_sums(rows, labels, count) / np.float32(np.maximum(counts, 1))[:, None], counts
+
+
+def _profiles(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return _class_means(logits, logits.argmax(axis=1), logits.shape[1])
 
 
 def _best_gain(scores: np.ndarray, labels: np.ndarray) -> tuple[float, float]:

@@ -4,6 +4,7 @@ A mean that has moved may be the shift, or the batch's one class. No single read
 belief is a mix of all three. scripts/fit_feature_aware.py gives the numbers.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -17,59 +18,50 @@ _LABELS_WORTH = 0.3  # of a label's log likelihood, since one guess's mistakes g
 class Guess:
     evidence: Mapping[str, float]  # the weight of each kind of evidence
     sharpness: Mapping[str, float]  # from the signs, the logarithm of a factor on that sum
-    plausibility: Mapping[str, float]  # from the signs, the guess's own log odds
-    bias: float = 0.0
 
     def beliefs(
         self, evidence: Mapping[str, np.ndarray], signs: Mapping[str, float], shares: np.ndarray
     ) -> np.ndarray:
         total = sum(weight * evidence[name] for name, weight in self.evidence.items())
-        factor = float(np.exp(_weighed(self.sharpness, signs)))
+        factor = math.exp(sum(weight * signs[name] for name, weight in self.sharpness.items()))
         return softmax(factor * total + np.log(shares), axis=-1)
 
 
 GUESSES = {
     "mixed": Guess(
-        evidence={"self_trained": 0.43, "recentred": 0.96},
-        sharpness={"smoothness": 0.11, "familiarity": 0.08},
-        plausibility={},
+        evidence={"own_recentred": 0.1, "recentred": 0.78, "self_trained": 0.46},
+        sharpness={"familiarity": 0.21, "smoothness": -0.04},
     ),
     "few classes": Guess(
-        evidence={"as_seen": 1.04, "presence": 1.3, "self_trained": 0.12},
-        sharpness={"spread": 0.11, "familiarity": 0.1},
-        plausibility={
-            "variety": -0.14,
-            "sureness": -0.27,
-            "unexplained": -1.13,
-            "familiarity": 0.15,
-            "directions": -1.40,
-            "smoothness": 1.01,
-            "alignment": -0.28,
-            "move": 1.16,
-        },
-        bias=-1.51,
+        evidence={"as_seen": 1.13, "own": 0.18, "presence": 1.6, "self_trained": 0.04},
+        sharpness={"familiarity": 0.19, "spread": 0.05},
     ),
     "one class": Guess(
-        evidence={"mean_score": 0.56, "likeness": 0.73, "presence": 1.83},
-        sharpness={"familiarity": 0.07, "alignment": -0.15},
-        plausibility={
-            "variety": -1.11,
-            "sureness": -1.14,
-            "unexplained": -1.20,
-            "familiarity": 0.72,
-            "directions": 0.11,
-            "smoothness": -1.64,
-            "alignment": -0.70,
-            "move": 0.96,
-        },
-        bias=-1.93,
+        evidence={"likeness": 0.68, "mean_score": 0.67, "presence": 1.28},
+        sharpness={"alignment": -0.25, "familiarity": 0.4},
     ),
+}
+# What each sign adds to the log odds of "few classes" and of "one class", against "mixed".
+PLAUSIBILITY = {
+    "constant": (-1.37, -1.63),
+    "variety": (-0.63, -0.65),
+    "sureness": (-0.71, -0.88),
+    "unexplained": (-1.01, -1.14),
+    "familiarity": (0.06, 0.55),
+    "directions": (-1.21, -0.17),
+    "smoothness": (0.4, -1.21),
+    "alignment": (-0.12, -0.86),
+    "move": (0.8, 1.23),
+    "distortion": (-0.23, 0.27),
+    "recentring_harms": (2.84, 2.96),
+    "recentring_helps": (-0.91, -0.77),
 }
 
 
 def says_of(signs: Mapping[str, float]) -> np.ndarray:
     """Each guess's chance."""
-    return softmax([one.bias + _weighed(one.plausibility, signs) for one in GUESSES.values()])
+    log_odds = np.array([signs[name] for name in PLAUSIBILITY]) @ list(PLAUSIBILITY.values())
+    return softmax([0, *log_odds])
 
 
 def combined(
@@ -89,7 +81,3 @@ def says_after(says: np.ndarray, own: list[np.ndarray], labels: np.ndarray) -> n
     rows = np.flatnonzero(labels >= 0)
     fits = np.array([np.log(one[rows, labels[rows]] + 1e-3).sum() for one in own])
     return softmax(np.log(says) + _LABELS_WORTH * fits)
-
-
-def _weighed(weights: Mapping[str, float], signs: Mapping[str, float]) -> float:
-    return sum(weight * signs[name] for name, weight in weights.items())
