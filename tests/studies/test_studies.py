@@ -74,7 +74,7 @@ def test_a_network_that_failed_to_learn_is_pointed_out():
 
 @pytest.mark.usefixtures("few_simulated_batches")
 def test_the_quick_shift_study(tmp_path):
-    assert main(["study", "shift", "--test-size", "200", "--out", str(tmp_path)]) == 0
+    assert main(["study", "shift", "--preset", "quick", "--out", str(tmp_path)]) == 0
     figures = results_of(tmp_path)["cases"][0]["figures"]
     assert len(figures) == 8
     sets = figures["vanilla"]["sets"]
