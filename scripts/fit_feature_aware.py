@@ -16,9 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from est_cert.studies._research._natural._domains import Embedder, open_family
-from est_cert.studies._research._natural._pairs import WHOLE, Domain, Sizes, Source
-from est_cert.studies._research._natural._protocol import field_test, means_by_kind
 from jax.flatten_util import ravel_pytree
 from scipy.optimize import minimize
 
@@ -26,6 +23,9 @@ from est_cert._base.features import unit
 from est_cert.calibration import FeatureAwareCalibration
 from est_cert.calibration._feature_aware._batch import Batch
 from est_cert.calibration._feature_aware._guesses import GUESSES, PLAUSIBILITY, Guess
+from est_cert.studies._research._natural._domains import Embedder, open_family
+from est_cert.studies._research._natural._pairs import WHOLE, Domain, Sizes, Source
+from est_cert.studies._research._natural._protocol import field_test, means_by_kind
 
 BACKBONES = ("hf://timm/mobilenetv3_large_100.ra_in1k", "hf://timm/resnet18.a1_in1k")
 N_ROWS = 48  # of each batch, on which the loss is taken

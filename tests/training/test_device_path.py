@@ -28,7 +28,7 @@ from est_cert.methods import (
     _swag_model,
 )
 from est_cert.networks import FlipoutDense
-from est_cert.studies import _methods
+from est_cert.studies._train import _methods
 from est_cert.training import Recipe, train, train_ensemble, train_swag
 from est_cert.training._fitter import Fitter
 from est_cert.training._trainer import _Step

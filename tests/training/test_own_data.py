@@ -15,7 +15,7 @@ from est_cert._keras.seeding import seeded
 from est_cert.cli import main
 from est_cert.data import open_images
 from est_cert.studies import train_and_calibrate
-from est_cert.studies._methods import MethodSettings, new_network
+from est_cert.studies._train._methods import MethodSettings, new_network
 from est_cert.training import Recipe, train, train_ensemble
 from est_cert.training._examples import open_examples
 from tests.support import digits, trained_cnn

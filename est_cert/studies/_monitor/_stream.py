@@ -12,8 +12,8 @@ from est_cert._base.features import TINY, sample_rows, unit
 from est_cert._base.files import PathLike, atomic_path, to_json
 from est_cert._base.outputs import Outputs
 from est_cert.calibration import Calibrator
-from est_cert.studies._engine._tasks import as_array
 from est_cert.studies._monitor._changes import first_of_new_source
+from est_cert.studies._research._engine._tasks import as_array
 from est_cert.studies._study import Record, in_half_precision
 
 FORMAT_VERSION = 1

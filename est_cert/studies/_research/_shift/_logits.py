@@ -10,9 +10,9 @@ from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Scored, ShiftKey
 from est_cert.calibration import ShiftAwareCalibration, TemperatureScaling
 from est_cert.metrics import brier_score, expected_calibration_error
-from est_cert.studies._engine._tasks import Arrays
-from est_cert.studies._network_tasks import CLEAN, pooled_logits
 from est_cert.studies._recalibrations import Recalibrations
+from est_cert.studies._research._engine._tasks import Arrays
+from est_cert.studies._research._network_tasks import CLEAN, pooled_logits
 
 SEVERITIES = (1, 2, 3, 4, 5)
 SHIFT_AWARE = ShiftAwareCalibration().needs

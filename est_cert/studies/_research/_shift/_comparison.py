@@ -4,9 +4,9 @@ import numpy as np
 
 from est_cert._base.scored import Scored
 from est_cert.metrics import foreign_auroc, foreign_false_positive_rate
-from est_cert.studies._engine._tasks import Arrays, pack
 from est_cert.studies._recalibrations import Recalibrations
-from est_cert.studies._shift._logits import CaseLogits, judge
+from est_cert.studies._research._engine._tasks import Arrays, pack
+from est_cert.studies._research._shift._logits import CaseLogits, judge
 from est_cert.studies._study import Record, select
 
 N_BINS = 30

@@ -15,7 +15,7 @@ from est_cert._base.files import PathLike, atomic_path, writable_folder
 from est_cert._base.process import configure_process
 from est_cert._base.progress import say
 from est_cert._keras.device import device_name
-from est_cert.studies._engine._tasks import Arrays, Data, Task, execute
+from est_cert.studies._research._engine._tasks import Arrays, Data, Task, execute
 
 Finished = tuple[Task, Callable[[], Arrays]]  # calling the second gives the result, or raises
 

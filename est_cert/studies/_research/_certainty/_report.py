@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from est_cert.report import Number, Report, Section, Table
-from est_cert.studies._certainty._lines import N_BINS, Line, Outcome
 from est_cert.studies._diagrams import reliability_picture
+from est_cert.studies._research._certainty._lines import N_BINS, Line, Outcome
 from est_cert.studies._study import METHOD_NAMES, Record, distinct, mean_of, select
 
 _COLUMNS = {

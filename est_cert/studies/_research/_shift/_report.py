@@ -5,10 +5,10 @@ from typing import Any
 
 from est_cert.report import Number, Report, Section, Table
 from est_cert.studies._recalibrations import RECALIBRATION_NAMES
-from est_cert.studies._shift import _comparison, _stress
-from est_cert.studies._shift._paper_pictures import FIGURE_NAMES, LEVELS, paper_pictures
-from est_cert.studies._shift._plan import STRESS
-from est_cert.studies._shift._published import PUBLISHED, RECALIBRATIONS
+from est_cert.studies._research._shift import _comparison, _stress
+from est_cert.studies._research._shift._paper_pictures import FIGURE_NAMES, LEVELS, paper_pictures
+from est_cert.studies._research._shift._plan import STRESS
+from est_cert.studies._research._shift._published import PUBLISHED, RECALIBRATIONS
 from est_cert.studies._study import METHOD_NAMES, Record, distinct, mean_cell, mean_of, means_table
 
 _LEVEL_NAMES = ["Clean", *(f"Severity {level}" for level in LEVELS[1:])]

@@ -13,15 +13,15 @@ from est_cert._base.outputs import softmax
 from est_cert.corruptions import FAMILIES
 from est_cert.data import Labelled, load_dataset, load_splits, read_published_corruption
 from est_cert.model import UserJob
-from est_cert.studies._engine._tasks import Data, Task
-from est_cert.studies._network_tasks import (
+from est_cert.studies._research._engine._tasks import Data, Task
+from est_cert.studies._research._network_tasks import (
     labelled_data,
     model_arrays,
     predict_images,
     training_tasks,
 )
-from est_cert.studies._shift._cases import Case
-from est_cert.studies._shift._logits import SEVERITIES
+from est_cert.studies._research._shift._cases import Case
+from est_cert.studies._research._shift._logits import SEVERITIES
 
 _SCREENING_ROWS = 1000
 _PHOTO_PATCHES = 300

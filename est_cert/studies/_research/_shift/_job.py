@@ -10,12 +10,12 @@ from est_cert._base.files import PathLike, writable_folder
 from est_cert._keras._running.scorer import Classifier
 from est_cert.model import UserJob
 from est_cert.report import Report
-from est_cert.studies._engine._runner import Runner
-from est_cert.studies._engine._tasks import unpack
-from est_cert.studies._shift._cases import OWN_MODEL, PRESETS, Case
-from est_cert.studies._shift._plan import plan_case
-from est_cert.studies._shift._report import shift_report
-from est_cert.studies._shift._sources import named_sources, own_sources
+from est_cert.studies._research._engine._runner import Runner
+from est_cert.studies._research._engine._tasks import unpack
+from est_cert.studies._research._shift._cases import OWN_MODEL, PRESETS, Case
+from est_cert.studies._research._shift._plan import plan_case
+from est_cert.studies._research._shift._report import shift_report
+from est_cert.studies._research._shift._sources import named_sources, own_sources
 from est_cert.studies._study import failure_notes, overridden
 
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from est_cert._base.plot_style import finish
 from est_cert.report import Picture
 from est_cert.studies._recalibrations import RECALIBRATION_NAMES, style_of
-from est_cert.studies._shift._comparison import HISTOGRAM_EDGES
+from est_cert.studies._research._shift._comparison import HISTOGRAM_EDGES
 from est_cert.studies._study import METHOD_NAMES, Record, distinct, mean_of, select
 
 LEVELS = range(6)

@@ -69,7 +69,7 @@ class Task:
 
 @cache
 def _digest_of(pattern: str) -> str:
-    files = sorted(Path(__file__).parents[2].glob(pattern))
+    files = sorted(Path(__file__).parents[3].glob(pattern))
     assert files, f"{pattern} matches no source file, so its edits would go unnoticed"
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 

@@ -11,16 +11,16 @@ from est_cert._base.outputs import softmax
 from est_cert.calibration import TemperatureScaling
 from est_cert.data import load_splits
 from est_cert.metrics import ece_noise_floor, summarize
-from est_cert.studies._engine._runner import Runner
-from est_cert.studies._engine._tasks import Data, Task
-from est_cert.studies._methods import MethodSettings
-from est_cert.studies._network_tasks import (
+from est_cert.studies._research._engine._runner import Runner
+from est_cert.studies._research._engine._tasks import Data, Task
+from est_cert.studies._research._network_tasks import (
     labelled_data,
     pooled_logits,
     predict_images,
     training_tasks,
 )
 from est_cert.studies._study import Record
+from est_cert.studies._train._methods import MethodSettings
 from est_cert.training import Recipe
 
 _SWAG_RATE = 0.005  # the report says only that the rate falls; this halves it

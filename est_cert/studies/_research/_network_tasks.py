@@ -18,8 +18,8 @@ from est_cert._keras._running.scorer import Scorer, measure_shifted, networks_of
 from est_cert.data import Labelled, open_images, read_published_corruption
 from est_cert.methods import Predictor
 from est_cert.model import UserJob
-from est_cert.studies._engine._tasks import Arrays, Data, Task, as_array
-from est_cert.studies._methods import MethodSettings, train_method
+from est_cert.studies._research._engine._tasks import Arrays, Data, Task, as_array
+from est_cert.studies._train._methods import MethodSettings, train_method
 from est_cert.training import Recipe
 
 CLEAN = "clean"

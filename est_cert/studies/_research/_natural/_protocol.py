@@ -11,9 +11,16 @@ from est_cert._base.outputs import Outputs
 from est_cert._base.progress import say
 from est_cert._base.scored import Scored
 from est_cert.calibration import AccuracyEstimate, ConformalSets, TemperatureScaling
-from est_cert.studies._natural._baselines import Thresholds, blended, pseudocal
-from est_cert.studies._natural._pairs import KINDS, UNSHIFTED, WHOLE, Domain, Sizes, Source
 from est_cert.studies._recalibrations import RECALIBRATION_NAMES, REGISTERED_WAYS, Recalibrations
+from est_cert.studies._research._natural._baselines import Thresholds, blended, pseudocal
+from est_cert.studies._research._natural._pairs import (
+    KINDS,
+    UNSHIFTED,
+    WHOLE,
+    Domain,
+    Sizes,
+    Source,
+)
 from est_cert.studies._study import Record, auroc
 
 N_LABELS, COVERAGE = 50, 0.9

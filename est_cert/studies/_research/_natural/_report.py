@@ -6,8 +6,14 @@ from matplotlib.figure import Figure
 
 from est_cert._base.plot_style import add_legend, finish, series_style
 from est_cert.report import Picture, Report, Section, Table
-from est_cert.studies._natural._pairs import WHOLE, Sizes
-from est_cert.studies._natural._protocol import COVERAGE, HARM, MAIN, TITLES, means_by_kind
+from est_cert.studies._research._natural._pairs import WHOLE, Sizes
+from est_cert.studies._research._natural._protocol import (
+    COVERAGE,
+    HARM,
+    MAIN,
+    TITLES,
+    means_by_kind,
+)
 from est_cert.studies._study import Record, mean_cell, mean_of, means_table, select, table_of
 
 _ERRORS = {"ECE": "ece:.3f", "Top-label Brier": "top_label_brier:.3f"}

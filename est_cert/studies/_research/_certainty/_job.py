@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from est_cert._base.arguments import check_choice
 from est_cert._base.files import PathLike, writable_folder
 from est_cert.report import Report
-from est_cert.studies._certainty._lines import PRESETS, Trial
-from est_cert.studies._certainty._report import certainty_report
-from est_cert.studies._engine._runner import Runner
+from est_cert.studies._research._certainty._lines import PRESETS, Trial
+from est_cert.studies._research._certainty._report import certainty_report
+from est_cert.studies._research._engine._runner import Runner
 from est_cert.studies._study import failure_notes, overridden
 
 

@@ -5,20 +5,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from est_cert.studies._engine._tasks import Data, Task
-from est_cert.studies._network_tasks import CLEAN, describe_images, predict_images
-from est_cert.studies._shift._cases import Case
-from est_cert.studies._shift._comparison import compare_recalibrations
-from est_cert.studies._shift._logits import PIXELS, SEVERITIES, SHIFT_AWARE
-from est_cert.studies._shift._sources import Sources, describe_published
-from est_cert.studies._shift._stress import stress_test
+from est_cert.studies._research._engine._tasks import Data, Task
+from est_cert.studies._research._network_tasks import CLEAN, describe_images, predict_images
+from est_cert.studies._research._shift._cases import Case
+from est_cert.studies._research._shift._comparison import compare_recalibrations
+from est_cert.studies._research._shift._logits import PIXELS, SEVERITIES, SHIFT_AWARE
+from est_cert.studies._research._shift._sources import Sources, describe_published
+from est_cert.studies._research._shift._stress import stress_test
 
 STRESS = "stress"
 # So that a researcher who changes a calibrator gets new figures from the cached predictions.
 _ANALYSIS_CODE = (
     *(f"{package}/**/*.py" for package in ("_base", "calibration", "metrics")),
     "studies/_recalibrations.py",
-    *(f"studies/_shift/_{name}.py" for name in ("logits", "comparison", "stress")),
+    *(f"studies/_research/_shift/_{name}.py" for name in ("logits", "comparison", "stress")),
 )
 
 _Set = tuple[str, str, Sequence[int]]  # which images, their corruption, and its severities

@@ -7,9 +7,9 @@ from scipy.special import entr
 
 from est_cert._base.outputs import Outputs
 from est_cert.metrics import abstention_threshold, risk_coverage_curve
-from est_cert.studies._engine._tasks import Arrays, pack
-from est_cert.studies._network_tasks import CLEAN
-from est_cert.studies._shift._logits import CaseLogits, judge
+from est_cert.studies._research._engine._tasks import Arrays, pack
+from est_cert.studies._research._network_tasks import CLEAN
+from est_cert.studies._research._shift._logits import CaseLogits, judge
 from est_cert.studies._study import Record
 
 N_BINS = 15

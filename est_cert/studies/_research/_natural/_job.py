@@ -9,10 +9,10 @@ from pathlib import Path
 from est_cert._base.arguments import check_count
 from est_cert._base.files import PathLike, writable_folder
 from est_cert.report import Report
-from est_cert.studies._natural._domains import Embedder, Folder, open_family
-from est_cert.studies._natural._pairs import Domain, Sizes
-from est_cert.studies._natural._protocol import field_test
-from est_cert.studies._natural._report import natural_report
+from est_cert.studies._research._natural._domains import Embedder, Folder, open_family
+from est_cert.studies._research._natural._pairs import Domain, Sizes
+from est_cert.studies._research._natural._protocol import field_test
+from est_cert.studies._research._natural._report import natural_report
 from est_cert.studies._study import Record
 
 _FEWEST_TO_CALIBRATE = 20

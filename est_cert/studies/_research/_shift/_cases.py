@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from est_cert._base.arguments import check_choice
 from est_cert._base.choices import SHIFT_METHODS
 from est_cert.corruptions import NAMES
-from est_cert.studies._methods import MethodSettings
+from est_cert.studies._train._methods import MethodSettings
 from est_cert.training import Recipe
 
 PAPER_CORRUPTIONS = (

@@ -1,0 +1,1 @@
+"""The papers' reruns, the field test, and the engine that runs their tasks."""

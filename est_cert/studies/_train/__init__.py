@@ -1,0 +1,1 @@
+"""Training or fine-tuning a network, and calibrating it, as one job."""
