@@ -60,6 +60,8 @@ class Calibrator(Hooks, ClassifierMixin, BaseEstimator):
         Whether adapting sets `is_shifted_`, and `estimate_accuracy` allows for a shift.
     takes_weights, gives_top_k : bool
         Whether it supports ``sample_weight`` in `fit`; and `predict_top_k_confidence`.
+    multi_label : bool
+        Whether it is for several sigmoids, rather than for a softmax or one sigmoid.
     keeps_class : bool
         Whether the predicted class is always the network's own. Reclassifying turns it off.
     n_rows_, n_classes_ : int

@@ -49,7 +49,7 @@ class Hooks(SavedEstimator):
     takes_weights: ClassVar[bool] = True
     gives_top_k: ClassVar[bool] = False
     keeps_class: bool = True
-    _multi_label: ClassVar[bool] = False
+    multi_label: ClassVar[bool] = False
     _most_classes: ClassVar[float] = np.inf
     n_classes_: int
     profile_: DoubtProfile | None = None
@@ -77,6 +77,11 @@ class Hooks(SavedEstimator):
         """Whether each row's confidence, as it stands, depends on that row's features."""
         return False
 
+    @property
+    def finding(self) -> str:
+        """What the fit found, if a few words can say it."""
+        return ""
+
     @classmethod
     def suits(cls, outputs: Outputs) -> bool:
         """Whether it can be fitted on this kind of head. The audit skips it otherwise.
@@ -89,7 +94,7 @@ class Hooks(SavedEstimator):
         -------
         bool
         """
-        return outputs.multi_label == cls._multi_label and outputs.n_classes <= cls._most_classes
+        return outputs.multi_label == cls.multi_label and outputs.n_classes <= cls._most_classes
 
     def require(self, *abilities: str) -> None:
         """Raise a ValueError, which names the methods that could, unless it has these abilities.
@@ -113,8 +118,8 @@ class Hooks(SavedEstimator):
         return None
 
     def _read(self, scores: Scores, features: Features | None = None) -> Outputs:
-        outputs = Outputs.of_user(scores, self.from_logits, multi_label=self._multi_label)
-        if outputs.multi_label != self._multi_label:
+        outputs = Outputs.of_user(scores, self.from_logits, multi_label=self.multi_label)
+        if outputs.multi_label != self.multi_label:
             raise ValueError(
                 f"{type(self).__name__} doesn't suit this head: PerLabel is for several sigmoids "
                 "(multi-label), and every other calibrator for a softmax or one sigmoid."

@@ -45,7 +45,7 @@ class PerLabel(Calibrator):
     key, titles = "per_label", {"per_label": "Per label"}
     saved_fields = ("method", "calibrators_")
     keeps_class = False
-    _multi_label = True
+    multi_label = True
 
     def __init__(self, method: str | Calibrator = "platt", *, from_logits: bool = False) -> None:
         self.method = method

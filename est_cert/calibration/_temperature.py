@@ -61,6 +61,11 @@ class TemperatureScaling(SoftmaxCalibrator):
     key, titles = "temperature", {"temperature": "Temperature"}
     saved_fields = ("temperature_",)
 
+    @property
+    def finding(self) -> str:
+        """The temperature, in words."""
+        return f"temperature {self.temperature_:.3f}"
+
     def _fit(self, outputs: Outputs, labels: Labels, weights: Weights, shifted: Shifted) -> None:
         self.temperature_ = fit_temperature(outputs, labels, weights)
 

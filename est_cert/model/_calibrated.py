@@ -21,13 +21,7 @@ from est_cert._base.scored import name_of
 from est_cert._keras._running.chunks import Images, is_data_set
 from est_cert._keras._running.image_stream import ImageStream
 from est_cert._keras._running.scorer import Scorer
-from est_cert.calibration import (
-    CALIBRATORS,
-    AccuracyEstimate,
-    Calibrator,
-    ConformalSets,
-    TemperatureScaling,
-)
+from est_cert.calibration import CALIBRATORS, AccuracyEstimate, Calibrator, ConformalSets
 from est_cert.methods import Predictor
 from est_cert.model import _companions as companions
 from est_cert.model._export import deployable_model, export_model
@@ -163,8 +157,7 @@ class CalibratedModel(Saved):
             return f"<CalibratedModel of {network}, method={self.method!r}, not fitted>"
         fit = self.calibrator_
         facts = [f"method={fit.key!r}", f"{fit.n_classes_} classes", f"{fit.n_rows_:,} images"]
-        if isinstance(fit, TemperatureScaling):
-            facts.append(f"temperature {fit.temperature_:.3f}")
+        facts += [fit.finding] * bool(fit.finding)
         if fit.is_shifted_ is not None:
             facts.append("adapted to a shift" if fit.is_shifted_ else "adapted, to no shift")
         facts += ["may change the class"] * (not fit.keeps_class)

@@ -19,7 +19,7 @@ Corruptions = NameOrFunction | Sequence[NameOrFunction]
 def calibrator_for(method: str | Calibrator, scorer: Scorer) -> Calibrator:
     """A new calibrator that suits the model's outputs."""
     calibrator = CALIBRATORS[method]() if isinstance(method, str) else clone(method)
-    if scorer.multi_label and not isinstance(calibrator, PerLabel):
+    if scorer.multi_label and not calibrator.multi_label:
         calibrator = PerLabel(calibrator)
     if calibrator.takes_features and not scorer.has_features:
         raise ValueError(

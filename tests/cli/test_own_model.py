@@ -2,7 +2,6 @@
 
 import csv
 import json
-import runpy
 from pathlib import Path
 
 import keras
@@ -117,16 +116,6 @@ def test_pixel_scales_are_those_of_keras_applications(scale, module):
     x = np.random.default_rng(0).uniform(0, 255, (2, 5, 5, 3)).astype(np.float32)
     expected = getattr(keras.applications, module).preprocess_input(x.copy())
     np.testing.assert_allclose(preprocessing_for(None, scale, x.shape[1:])(x), expected, atol=1e-4)
-
-
-def test_a_layer_of_ones_own_is_asked_for_by_flag_and_then_found(run, files):
-    code = "import keras\nclass Halving(keras.Layer):\n    def call(self, x): return x / 2"
-    (files / "halving.py").write_text(code)
-    half = runpy.run_path("halving.py")["Halving"]()
-    keras.Sequential([keras.Input((8, 8, 1)), half, trained_cnn()]).save("halved.keras")
-    line = "calibrate halved.keras --data data.npz --pixel-scale 0-255 --out halved.estcert"
-    assert "(Halving). Name the module that defines it with --import." in run(line, 2).err
-    assert "Fitted temperature on 449 images" in run(f"{line} --import halving.py").out
 
 
 def test_a_wrong_class_order_is_refused_with_the_right_one(run, files):

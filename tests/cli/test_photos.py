@@ -112,7 +112,8 @@ def test_a_flat_folder_with_labels_and_a_broken_file(run, folder):
     np.testing.assert_allclose(confidence, folder[1].predict_confidence(folder[2]), atol=1e-3)
 
 
-def test_a_failed_import_takes_one_line(run):
+def test_a_missing_or_failed_import_takes_one_line(run):
+    assert "defines it with --import." in run("predict m.estcert photos --out x", 2, None).err
     Path("broken_code.py").write_text("1 / 0")
     for module, words in (("broken_code.py", "ZeroDivisionError"), ("absent.py", "not exist")):
         (line,) = run("predict m.estcert photos --out x", 2, module).err.splitlines()

@@ -125,8 +125,10 @@ def test_either_backend_exports_a_look_up_and_a_layer_of_ones_own(format, tmp_pa
 
 
 def test_keras_files_load_where_est_cert_cannot_be_imported(tmp_path):
-    for case in CASES + MORE_CASES:
+    for case in RECLASSIFYING + MORE_CASES:
         fitted(case).export(tmp_path / f"{case}.keras", with_confidence=True)
+    for case in {*CASES} - {*RECLASSIFYING}:  # test_export puts these through the export's checks
+        fitted(case).to_keras(with_confidence=True).save(tmp_path / f"{case}.keras")
     np.save(tmp_path / "x.npy", X)
     script = """
 import pathlib, sys

@@ -94,7 +94,7 @@ def test_probabilities_passed_as_logits():
         CalibratedModel(hidden_softmax, from_logits=True).fit(X, Y)
     with pytest.raises(ValueError, match="so they are probabilities"):
         DeepEnsemble([trained_cnn()], from_logits=True).predict(X)
-    with pytest.warns(UserWarning, match="look like probabilities: separate sigmoids"):
+    with pytest.raises(ValueError, match="so they are a sigmoid's probabilities"):
         CalibratedModel(ending_in(SIGMOIDS["hidden"]), from_logits=True).fit(X, Y)
 
 

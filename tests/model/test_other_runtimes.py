@@ -108,7 +108,7 @@ def test_an_export_that_disagrees_on_a_few_images_is_not_kept(
         spoil.surest = np.max(model(_formats.trial_images(shape, (0, 255))))
         return lambda images: {"probabilities": spoil(np.asarray(model(images)))}
 
-    monkeypatch.setitem(_formats._FORMATS, "litert", ("LiteRT", write_wrongly))
+    monkeypatch.setitem(_formats._WRITERS, "litert", write_wrongly)
     model = CalibratedModel(inner := network()).fit(X, labels_for(inner))
     with pytest.raises(ValueError, match=f"to LiteRT: in batches of 16.*{message}"):
         model.export(tmp_path / "m.tflite", "litert")
@@ -272,7 +272,8 @@ def test_either_backends_saved_model_is_run_with_its_batch_norm(tmp_path):
     model = CalibratedModel(inner := network(), method="isotonic").fit(X, y := labels_for(inner))
     model.export(tmp_path / "m", "saved_model", with_confidence=True)
     job = UserJob.open(tmp_path / "m", (PIXELS, y), pixel_scale="0-255")
-    np.testing.assert_allclose(job.scorer.scores(X), model.predict(X), atol=1e-5)
+    new = 255 - X  # the fit's own images lie on the ends of its steep steps, where rounding tells
+    np.testing.assert_allclose(job.scorer.scores(new), model.predict(new), atol=1e-5)
 
 
 @pytest.mark.parametrize("op", ["threefry", "mine"])

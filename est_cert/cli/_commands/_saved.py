@@ -34,6 +34,7 @@ class Batch:
     labels: np.ndarray | None  # unless the batch was opened as labelled, -1 where there is none
     class_names: list[str] | None
     unreadable: Sequence[str] = ()  # why each image that has no row was left out
+    is_adapted: bool = False
 
     @property
     def calibrator(self) -> Calibrator:
@@ -74,7 +75,8 @@ def open_batch(
         batch = of_images(model, source, labelled, skip_unreadable=not labelled, **reading)
         if not adapt and (loss := model._loss_without_adapting()):
             say(f"Without --adapt, {loss}")
-    if adapt and len(batch.names) >= FEWEST_TO_ADAPT:
+    batch.is_adapted = adapt and len(batch.names) >= FEWEST_TO_ADAPT
+    if batch.is_adapted:
         y = None if labelled else batch.labels
         batch.judge = batch.judge.adapted_to(batch.outputs, y=y, reclassify=reclassify)
     elif adapt:
@@ -122,9 +124,9 @@ def of_images(
 def _of_scores(file: str, path: str, from_logits: bool = False, **reading: Any) -> Batch:
     """The scores are brought into the class order and the form of the fit."""
     calibrator: Calibrator = load(file)
-    if calibrator.takes_features or isinstance(calibrator, PerLabel):
+    if calibrator.takes_features or calibrator.multi_label:
         raise ValueError(
-            f"{file} holds a {type(calibrator).__name__} without its network, which only Python "
+            f"{file} holds the method {calibrator.key!r} without its network, which only Python "
             "can feed. Open it with est_cert.load."
         )
     reading.setdefault("class_names", calibrator.class_names_)

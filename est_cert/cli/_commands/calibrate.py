@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import est_cert
-from est_cert.calibration import CALIBRATORS, Calibrator, ConformalSets, TemperatureScaling
+from est_cert.calibration import CALIBRATORS, Calibrator, ConformalSets
 from est_cert.cli._commands._saved import resizing_of
 from est_cert.cli._commands._shared import (
     COLUMN_FLAGS,
@@ -29,7 +29,7 @@ def run(
     check_output(out, model, data, options.get("labels"))
     method = CALIBRATORS[calibration]()
     if "class_mix" in options:
-        if calibration != "shift_aware":
+        if "class_mix" not in method.get_params():
             raise ValueError("--class-mix applies only to --calibration shift_aware.")
         method.set_params(class_mix=options.pop("class_mix"))
     if data is not None:
@@ -92,8 +92,7 @@ def _fit_to_scores(method: Calibrator, path: str, out: str, **reading: Any) -> N
 
 
 def _summary(calibrator: Calibrator, unit: str, out: str) -> str:
-    done = f"Fitted {calibrator.key} on {calibrator.n_rows_:,} {unit}"
-    if isinstance(calibrator, TemperatureScaling):
-        done += f" (temperature {calibrator.temperature_:.3f})"
+    found = calibrator.finding and f" ({calibrator.finding})"
     caveat = "" if calibrator.keeps_class else " It may change the predicted class."
-    return f"{done}, and wrote {out}.{caveat}"
+    size = f"{calibrator.n_rows_:,} {unit}"
+    return f"Fitted {calibrator.key} on {size}{found}, and wrote {out}.{caveat}"

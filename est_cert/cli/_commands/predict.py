@@ -9,7 +9,7 @@ import numpy as np
 from est_cert._base.files import in_one_cell, write_csv
 from est_cert._base.progress import say
 from est_cert.calibration import Calibrator
-from est_cert.cli._commands._saved import FEWEST_TO_ADAPT, Batch, open_batch
+from est_cert.cli._commands._saved import Batch, open_batch
 from est_cert.cli._commands._shared import check_output, refuse, say_notes
 
 if TYPE_CHECKING:
@@ -23,8 +23,6 @@ def run(
     file: str,
     source: str,
     out: str,
-    adapt: bool = False,
-    reclassify: bool = False,
     abstain_below: float | None = None,
     coverage: float | None = None,
     foreign: bool = False,
@@ -33,7 +31,8 @@ def run(
     save_adapted: str | None = None,
     **reading: Any,
 ) -> int:
-    adapt = adapt or reclassify or "labels" in reading or save_adapted is not None
+    if "labels" in reading or save_adapted is not None:
+        reading["adapt"] = True
     written = [path for path in (out, to_label, save_adapted) if path]
     for index, path in enumerate(written):
         check_output(path, file, source, reading.get("labels"), *written[:index])
@@ -42,15 +41,15 @@ def run(
     elif Path(to_label).exists():
         raise FileExistsError(f"{to_label} exists, and may hold your labels. Choose another name.")
     check = partial(_try_columns, coverage=coverage, foreign=foreign)
-    batch = open_batch(file, source, adapt, reclassify, labelled=False, check=check, **reading)
+    batch = open_batch(file, source, labelled=False, check=check, **reading)
     columns, remarks = _table(batch, abstain_below, coverage, foreign)
     write_csv(out, [name for name, _ in columns], zip(*(cells for _, cells in columns)))
     print(f"Wrote {len(batch.names):,} predictions to {out}.", *remarks, sep="\n")
-    if adapt and len(batch.names) >= FEWEST_TO_ADAPT:
+    if batch.is_adapted:
         print(f"Estimated accuracy: {batch.judge.estimate_accuracy(batch.outputs, y=batch.labels)}")
     if save_adapted is not None:
         batch.judge.save(save_adapted)
-    elif adapt and batch.judge is not batch.calibrator and batch.calibrator.is_shifted_:
+    elif batch.is_adapted and batch.judge is not batch.calibrator and batch.calibrator.is_shifted_:
         say(f"{file} itself is not adapted. To deploy this confidence, export with --adapt-to.")
     if to_label is not None:
         # At random: any cleverer choice would spoil the interval and the sets' guarantee.

@@ -24,7 +24,7 @@ from est_cert._keras._running.pixel_scales import (
     shape_to_read,
     size_it_resizes_to,
 )
-from est_cert._keras._running.scorer import Classifier, Scorer, input_shape_of, networks_of
+from est_cert._keras._running.scorer import Classifier, Scorer, networks_of
 from est_cert._keras.backbones import open_backbone
 from est_cert.calibration import Calibrator
 from est_cert.data import ImageSet, open_images
@@ -168,32 +168,6 @@ class UserJob:
         assert images.labels is not None
         found = images.labels, images.class_names, n_classes, shape, scale, scorer
         return cls(bare.model, images, *found, resize, model.from_logits, fit.get("calibrator_"))
-
-    @staticmethod
-    def scorer_for(
-        path: PathLike, shape: Sequence[int], pixel_scale: str, from_logits: bool
-    ) -> Scorer:
-        """What `open` makes of a model's file, for a worker that has its images already.
-
-        Parameters
-        ----------
-        path : path
-            The model's file.
-        shape : (height, width, channels)
-            The size at which the images are read.
-        pixel_scale : str
-            What the model expects, as in `open`.
-        from_logits : bool
-            Whether the model gives logits.
-
-        Returns
-        -------
-        Scorer
-            As the attribute ``scorer``.
-        """
-        model = load_user_model(path, from_logits, pixel_scale)
-        preprocess = preprocessing_for(input_shape_of(model), pixel_scale, shape)
-        return Scorer(model, from_logits, preprocess, reads_features=True)
 
     def split(
         self, calibration_size: int | None, test_size: int | None, seed: int

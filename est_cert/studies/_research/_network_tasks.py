@@ -14,10 +14,11 @@ from est_cert._base.files import scratch_folder
 from est_cert._base.outputs import log_of, softmax
 from est_cert._base.pixels import pixel_statistics
 from est_cert._base.scored import shifts_of
-from est_cert._keras._running.scorer import Scorer, measure_shifted, networks_of
+from est_cert._keras._loading.formats import open_model
+from est_cert._keras._running.pixel_scales import preprocessing_for
+from est_cert._keras._running.scorer import Scorer, input_shape_of, measure_shifted, networks_of
 from est_cert.data import Labelled, open_images, read_published_corruption
 from est_cert.methods import Predictor
-from est_cert.model import UserJob
 from est_cert.studies._research._engine._tasks import Arrays, Data, Task, as_array
 from est_cert.studies._train._methods import MethodSettings, train_method
 from est_cert.training import Recipe
@@ -73,7 +74,9 @@ def _scorer(
 ) -> Scorer:
     with scratch_folder() as folder:
         (path := Path(folder, "model.keras")).write_bytes(file)
-        return UserJob.scorer_for(path, image_shape, pixel_scale, from_logits)
+        model = open_model(path)
+    preprocess = preprocessing_for(input_shape_of(model), pixel_scale, image_shape)
+    return Scorer(model, from_logits, preprocess, reads_features=True)
 
 
 def predict_images(
