@@ -126,8 +126,9 @@ class Fitter:
             (dict.fromkeys(one.evidence, 0.5), dict.fromkeys(one.sharpness, 0.0))
             for one in GUESSES.values()
         ]
-        # Taking out a mixed batch's mean can't plainly harm, which few real batches get to show.
-        odds = dict.fromkeys(PLAUSIBILITY, jnp.zeros(2)) | {"recentring_harms": jnp.full(2, 3.0)}
+        # Recentring mends only a mixed batch, and never plainly harms one. Few real ones show it.
+        known = {"recentring_harms": 3.0, "recentring_mends": -1.5}
+        odds = {name: jnp.full(2, known.get(name, 0.0)) for name in PLAUSIBILITY}
         start = {"guesses": guesses, "plausibility": odds}
         self._start, self._unravel = ravel_pytree(start)
         self._groups = [

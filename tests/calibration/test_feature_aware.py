@@ -1,7 +1,10 @@
 """On simulated clusters, whose true accuracy is known, and against dense mathematics."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+from scipy.special import softmax
 from scipy.stats import binomtest
 from sklearn.linear_model import Ridge as ExactRidge
 
@@ -25,7 +28,9 @@ def brier(confidence, logits, y):
     return np.mean((confidence - (logits.argmax(axis=1) == y)) ** 2)
 
 
-@pytest.mark.filterwarnings("ignore:These images have shifted")
+pytestmark = pytest.mark.filterwarnings("ignore:These data cannot determine")
+
+
 @pytest.mark.parametrize(
     ("n_classes", "n_fitted", "fit_options", "mix"),
     [
@@ -47,17 +52,69 @@ def test_it_corrects_a_shift_that_keeps_the_clusters(n_classes, n_fitted, fit_op
     assert adapted.mean() == pytest.approx(np.mean(logits.argmax(axis=1) == y), abs=0.065)
 
 
-def test_without_a_shift_it_is_temperature_scaling_whatever_the_class_mix():
-    world, alarms, gaps = Clusters(6), [], []
+@pytest.mark.parametrize(("n_classes", "width"), [(3, 24), (8, 40), (25, 100)])
+@pytest.mark.parametrize("n_present", [1, 2])
+def test_a_harmless_camera_costs_a_batch_of_few_classes_nothing(n_classes, width, n_present):
+    world = Clusters(n_classes, width, gap=5)
+    fitted, span = fitted_on(world, 800), np.linalg.qr(world.centres.T)[0]
+    logits, features, y = world.draw(200, mix=np.arange(n_classes) < n_present)
+    features += 1.5 * (world.move - span @ span.T @ world.move)  # which moves no logit
+    adapted = fitted.adapted_to(logits, features=features, reclassify=True)
+    assert adapted.is_shifted_ and np.mean(adapted.predict(logits, features=features) == y) > 0.97
+    assert confidences(fitted, logits, features)[1].mean() > 0.85
+
+
+def test_without_a_shift_it_is_temperature_scaling_and_no_class_mix_passes_for_one():
+    world, alarms = Clusters(6), []
     logits, features, y = world.draw(200)
     fitted = FeatureAwareCalibration(from_logits=True).fit(logits, y, features=features)
     assert fitted.temperature_ == TemperatureScaling(from_logits=True).fit(logits, y).temperature_
     for size in (10, 100, 2000):
-        for mix in [None, *np.eye(6), *world.rng.dirichlet(np.ones(6), 10)]:
+        np.testing.assert_allclose(*confidences(fitted, *world.draw(size)[:2]))
+        for mix in [*np.eye(6), *world.rng.dirichlet(np.ones(6), 10)]:
             logits, features, _ = world.draw(size, mix=mix)
             alarms.append(fitted.adapted_to(logits, features=features).is_shifted_)
-            gaps.append(np.abs(np.subtract(*confidences(fitted, logits, features))).mean())
-    assert np.mean(alarms) <= 0.05 and max(gaps) < 0.005
+    assert np.mean(alarms) <= 0.05
+
+
+@pytest.mark.parametrize("bias", [0, 1])
+def test_a_change_of_class_mix_alone_gives_the_bayes_posterior(bias):
+    world = Clusters(2, gap=1.5)
+    logits, features, y = world.draw(3000)
+    fitted = FeatureAwareCalibration(from_logits=True)
+    fitted.fit(logits + [0, bias], y, features=features)
+    logits, features, y = world.draw(4000, mix=[95, 5])
+    exact = softmax(logits + np.log([0.95, 0.05]), axis=1)
+    logits += [0, bias]
+    plain, adapted = confidences(fitted, logits, features)
+    flagged = logits.argmax(axis=1) == 1
+    assert plain[flagged].mean() > 0.7 and y[flagged].mean() < 0.3
+    assert adapted[flagged].mean() == pytest.approx(exact[flagged, 1].mean(), abs=0.05)
+
+
+def test_reclassifying_mends_the_class_and_keeps_the_users_labels():
+    fitted = fitted_on(world := Clusters(6))
+    logits, features, y = world.draw(600, shift=1)
+    given = {"scores": logits, "features": features}
+    assert (fitted.adapted_to(**given).predict(**given) == logits.argmax(axis=1)).all()
+    mended = fitted.adapted_to(**given, reclassify=True)
+    answers, proba = mended.predict(**given), mended.predict_proba(**given)
+    assert np.mean(answers == y) > np.mean(logits.argmax(axis=1) == y) + 0.1
+    assert (answers == proba.argmax(axis=1)).all()
+    np.testing.assert_allclose(mended.predict_confidence(**given), proba.max(axis=1), atol=1e-5)
+    estimate = mended.estimate_accuracy(**given)
+    assert estimate.low < np.mean(answers == y) < estimate.high
+    some = np.where(np.arange(600) < 20, (y + 1) % 6, -1)  # against all that the features say
+    told = fitted.adapted_to(**given, y=some, reclassify=True)
+    assert (told.predict(**given)[:20] == some[:20]).all()
+
+
+def test_a_batch_of_one_class_says_nothing_of_later_images_of_others():
+    fitted = fitted_on(world := Clusters(6, gap=5))
+    logits, features, _ = world.draw(200, shift=0.4, mix=np.eye(6)[2])
+    adapted = fitted.adapted_to(logits, features=features, reclassify=True)
+    logits, features, y = world.draw(200, shift=0.4, mix=np.eye(6)[4])
+    assert adapted.is_shifted_ and np.mean(adapted.predict(logits, features=features) == y) > 0.95
 
 
 def test_it_judges_later_images_too_and_keeps_a_bounded_sample():
@@ -126,15 +183,16 @@ def test_adapted_sets_regain_their_coverage():
     fitted = FeatureAwareCalibration(from_logits=True).fit(logits, y, features=features)
     sets = ConformalSets(from_logits=True).fit(logits, y)
     logits, features, y = world.draw(3000, shift=1)
-    seen = fitted._read_featured(logits, features)
-    adapted, some = fitted.adapted_to(seen), np.where(np.arange(3000) < 1000, y, -1)
+    adapted = fitted.adapted_to(logits, features=features)
+    widened = partial(sets.adapted_to, logits, adapted, features=features)
+    some = np.where(np.arange(3000) < 1000, y, -1)
 
     def coverage(one):
         return one.predict_set(logits)[np.arange(3000), y][1000:].mean()
 
     assert coverage(sets) < 0.8
-    assert 0.87 < coverage(sets.adapted_to(seen, adapted)) < 0.97  # no guarantee, so it errs wide
-    assert coverage(sets.adapted_to(seen, adapted, some)) == pytest.approx(0.9, abs=0.025)
+    assert 0.87 < coverage(widened()) < 0.97  # no guarantee, so it errs wide
+    assert coverage(widened(y=some)) == pytest.approx(0.9, abs=0.025)
 
 
 def test_left_out_scores_equal_refits_without_the_row():
@@ -146,21 +204,23 @@ def test_left_out_scores_equal_refits_without_the_row():
         np.testing.assert_allclose(fast[row], exact.predict(rows[[row]])[0], atol=1e-5)
 
 
-def test_what_it_cannot_correct_is_said():
+@pytest.mark.filterwarnings("ignore:Adapting needs at least")
+@pytest.mark.parametrize(("size", "mix"), [(5, None), (12, None), (200, np.eye(6)[1])])
+def test_where_little_can_be_told_the_interval_is_wide_and_holds(size, mix):
     fitted = fitted_on(world := Clusters(6))
-    for size, mix, words in [
-        (5, None, "at least 10"),
-        (12, None, "too few"),
-        (200, np.eye(6)[0], "few classes"),
-    ]:
-        logits, features, _ = world.draw(size, shift=1.5, mix=mix)
-        with pytest.warns(UserWarning, match=words):
-            assert fitted.estimate_accuracy(logits, features=features).labels_needed
-    world = Clusters(1000, width=64, gap=6)
-    with pytest.warns(UserWarning, match="too few, for so many classes"):
-        fitted = fitted_on(world, 100)
+    logits, features, y = world.draw(size, shift=1, mix=mix)
+    estimate = fitted.estimate_accuracy(logits, features=features)
+    assert estimate.low <= np.mean(logits.argmax(axis=1) == y) <= estimate.high
+    assert estimate.labels_needed
+
+
+def test_more_classes_than_rows_do_no_harm():
+    fitted = fitted_on(world := Clusters(1000, width=64, gap=6), 100)
     logits, features, _ = world.draw(500)
     np.testing.assert_allclose(*confidences(fitted, logits, features))
+    logits, features, y = world.draw(500, shift=1.5)
+    plain, adapted = confidences(fitted, logits, features)
+    assert brier(adapted, logits, y) < brier(plain, logits, y) + 0.01
 
 
 def test_identical_and_exploding_features_give_finite_results():

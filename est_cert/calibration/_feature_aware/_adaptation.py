@@ -24,7 +24,7 @@ class Adaptation(Saved):
     share: float = 0.0  # of the belief, which is the second opinion's
     network_odds: float = 1.0  # in that opinion, for the network's answer
     labels_odds: float = 1.0  # a last correction, from the batch's labels
-    class_odds: np.ndarray | None = None  # (K,), where only the class mix has changed
+    class_mix: tuple[float, np.ndarray] | None = None  # see `new_class_mix`
     known: KnownRows | None = None
 
     def beliefs(self, outputs: Outputs, plain: np.ndarray, expert: Calibrator | None) -> np.ndarray:
@@ -50,8 +50,8 @@ class Adaptation(Saved):
             rows = rows * odds
             return 1 / row_sum(rows) * rows
 
-        if self.class_odds is not None:
-            beliefs = with_odds(beliefs, self.class_odds)
+        if self.class_mix is not None:
+            beliefs = with_odds(beliefs ** self.class_mix[0], self.class_mix[1])
         if second is not None:
             second = with_odds(second, 1 + (self.network_odds - 1) * is_top)
             beliefs = beliefs + self.share * (second - beliefs)

@@ -47,6 +47,7 @@ _SIGN_SCALES = {
     "distortion": (-2.2, 1.1),
     "recentring_harms": (0.0, 0.8),
     "recentring_helps": (0.0, 1.3),
+    "recentring_mends": (0.0, 0.5),
     "variety": (-0.3, 0.4),
     "sureness": (0.65, 0.2),
     "unexplained": (0.35, 0.15),
@@ -54,7 +55,7 @@ _SIGN_SCALES = {
     "directions": (-0.2, 0.4),
     "smoothness": (-0.15, 0.18),
     "spread": (-1.0, 0.8),
-    "alignment": (-0.65, 0.3),
+    "alignment": (-0.55, 0.3),
     "move": (-0.55, 0.7),
 }
 
@@ -91,6 +92,7 @@ class Batch:
             "distortion": as_seen,
             "recentring_harms": max(recentred - as_seen - _SLIGHT_HARM, 0),
             "recentring_helps": max(as_seen - recentred, 0),
+            "recentring_mends": max(as_seen - recentred - 2 * _SLIGHT_HARM, 0),
             "variety": min(entr(plain.mean(axis=0)).sum() - entr(self.shares).sum(), 0.1),
             "sureness": (plain.max(axis=1).mean() - chance) / (1 - chance),
             "unexplained": np.linalg.norm(rest),  # the move that no class mix explains
@@ -99,7 +101,7 @@ class Batch:
             "smoothness": shape.smoothness - usual.smoothness,
             "spread": math.log(shape.shared_variances.sum() / usual.shared_variances.sum()),
             # How far the batch's own main axes are those that tell the classes apart.
-            "alignment": math.log(self._probe.var(axis=0).sum() + TINY) / 2,
+            "alignment": math.log(self._probe.var(axis=0).sum() / (1 - chance) + TINY) / 2,
             "move": math.log((shape.mean - usual.mean).std() / shape.spread + TINY),
         }
         self.signs = {"constant": 1.0} | {

@@ -16,7 +16,7 @@ from est_cert.calibration._accuracy import AccuracyEstimate, labelled_estimate, 
 from est_cert.calibration._base import MIN_BATCH, Calibrator, Shifted
 from est_cert.calibration._feature_aware._adaptation import Adaptation
 from est_cert.calibration._feature_aware._batch import Batch
-from est_cert.calibration._feature_aware._class_mix import class_odds
+from est_cert.calibration._feature_aware._class_mix import new_class_mix
 from est_cert.calibration._feature_aware._geometry import BLOCK_VALUES
 from est_cert.calibration._feature_aware._reference import Reference, sample_size
 from est_cert.calibration._known_rows import KnownRows
@@ -152,8 +152,8 @@ class FeatureAwareCalibration(Calibrator):
             batch = Batch(sample, reference.first_opinion, self.temperature_)
             opinion, own_error = batch.opinion()
             error = share * own_error + (1 - share) * error
-        odds = None if share else class_odds(reference, sample.proba(self.temperature_))
-        adapted.adaptation_ = Adaptation(opinion, share, class_odds=odds)
+        mix = None if share else new_class_mix(reference, sample.proba(self.temperature_))
+        adapted.adaptation_ = Adaptation(opinion, share, class_mix=mix)
         return adapted, batch, error
 
     def _judged(self, rows: Outputs, labels: np.ndarray | None, error: float) -> AccuracyEstimate:

@@ -54,6 +54,7 @@ PLAUSIBILITY = {
     "move": (0.8, 1.23),
     "distortion": (-0.23, 0.27),
     "recentring_harms": (2.84, 2.96),
+    "recentring_mends": (-1.5, -1.5),
     "recentring_helps": (-0.91, -0.77),
 }
 
