@@ -61,7 +61,7 @@ def simulated() -> Pair:
     centres, noise = rng.uniform(3, 5.5) * unit(rng.normal(size=(2 * n_classes, width))).reshape(
         2, n_classes, width
     )
-    move, span = rng.uniform(3, 8) * unit(rng.normal(size=(1, width))), np.linalg.qr(centres.T)[0]
+    move, span = rng.uniform(3, 14) * unit(rng.normal(size=(1, width))), np.linalg.qr(centres.T)[0]
     move -= (rng.random() < 0.7) * move @ span @ span.T
     move += rng.choice([0, 0, 0.7, 1.3]) * (centres[0] - centres.mean(axis=0))
     moved = centres + rng.choice([0, 0.15, 0.3]) * (noise - centres) + move

@@ -33,6 +33,7 @@ _START_ROWS = 3.0  # for each class, the starting opinion counts as this many im
 _LEAST_ODDS = 0.01  # no one opinion rules a class out
 _LEAST_DISTORTION, _SLIGHT_HARM = 0.01, 1.0
 _TAUGHT = 0.6  # how much more self-training counts, once it has several labels of each class
+_LARGE_MOVE, _STRANGE = 0.6, 0.55  # past these, a move that all images share tells no more
 _HEAD_GAIN = 2.0  # which quarters the ridge's penalty
 _COVERED = 0.3  # of a class's usual share: enough answers of it to speak for later ones
 _ERRORS = {
@@ -95,8 +96,8 @@ class Batch:
             "recentring_mends": max(as_seen - recentred - 2 * _SLIGHT_HARM, 0),
             "variety": min(entr(plain.mean(axis=0)).sum() - entr(self.shares).sum(), 0.1),
             "sureness": (plain.max(axis=1).mean() - chance) / (1 - chance),
-            "unexplained": np.linalg.norm(rest),  # the move that no class mix explains
-            "familiarity": first.familiarity(unmoved),
+            "unexplained": min(np.linalg.norm(rest), _LARGE_MOVE),  # by any class mix
+            "familiarity": max(first.familiarity(unmoved), _STRANGE),
             "directions": math.log(shape.n_directions / usual.n_directions),
             "smoothness": shape.smoothness - usual.smoothness,
             "spread": math.log(shape.shared_variances.sum() / usual.shared_variances.sum()),

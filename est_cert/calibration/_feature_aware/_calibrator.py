@@ -23,6 +23,7 @@ from est_cert.calibration._known_rows import KnownRows
 from est_cert.calibration._shift_aware._calibrator import ShiftAwareCalibration
 from est_cert.calibration._temperature import fit_temperature
 
+_RELIABLE = 0.5
 _SURE_SHIFT = 1.2  # the score from which the second opinion has the whole say
 _USUAL_SCORE, _ERROR_PER_SCORE = 0.6, 0.3  # a score between this and 1 may be a slight shift
 
@@ -148,6 +149,7 @@ class FeatureAwareCalibration(Calibrator):
         adapted.shift_score_ = score = reference.shift_score(sample)
         adapted.shift_direction_ = reference.shift_tests[0].direction(sample.features[0])
         opinion, error = None, _ERROR_PER_SCORE * max(0, score - _USUAL_SCORE)
+        error += max(0, _RELIABLE - reference.reliance)  # or the features may hide a shift
         if share := float(np.clip((score - 1) / (_SURE_SHIFT - 1), 0, 1)):
             batch = Batch(sample, reference.first_opinion, self.temperature_)
             opinion, own_error = batch.opinion()
