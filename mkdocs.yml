@@ -39,6 +39,7 @@ nav:
       - studies.md
       - performance.md
       - files.md
+  - changelog.md
   - Contributing:
       - architecture.md
       - contributing.md

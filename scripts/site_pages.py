@@ -1,4 +1,4 @@
-"""MkDocs hooks: add the README, CONTRIBUTING.md and the API reference to the manual's site."""
+"""MkDocs hooks: add the root's pages and the API reference to the manual's site."""
 
 import re
 from pathlib import Path
@@ -11,6 +11,11 @@ PACKAGES = [
     *("model", "calibration", "metrics", "plots", "corruptions", "data"),
     *("networks", "methods", "training", "studies", "report", "cli"),
 ]
+ROOT_PAGES = {
+    "index.md": "README.md",
+    "contributing.md": "CONTRIBUTING.md",
+    "changelog.md": "CHANGELOG.md",
+}
 # A decorator gives the factories their signature, which reading the source would miss.
 INSPECTED = "\n    options: {force_inspection: true, inherited_members: false}"
 
@@ -22,7 +27,7 @@ def on_config(config: Any) -> None:
 def on_files(files: Files, config: Any) -> Files:
     pages = {
         page: (ROOT / source).read_text(encoding="utf-8").replace("](docs/", "](")
-        for page, source in (("index.md", "README.md"), ("contributing.md", "CONTRIBUTING.md"))
+        for page, source in ROOT_PAGES.items()
     }
     for name in PACKAGES:
         options = INSPECTED if name == "networks" else ""
@@ -34,5 +39,7 @@ def on_files(files: Files, config: Any) -> Files:
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
     """Links that leave the manual work in the repository alone."""
-    markdown = re.sub(r"\((\.\./)?CONTRIBUTING\.md", "(contributing.md", markdown)
+    markdown = re.sub(
+        r"\((?:\.\./)?(CONTRIBUTING|CHANGELOG)\.md", lambda m: f"({m[1].lower()}.md", markdown
+    )
     return re.sub(r"\[([^]]*)\]\((?:\.\./)?(notebooks[^)]*)\)", r"\1 (`\2`)", markdown)

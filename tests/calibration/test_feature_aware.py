@@ -82,7 +82,7 @@ def test_a_change_of_class_mix_alone_gives_the_bayes_posterior(bias):
     world = Clusters(2, gap=1.5)
     logits, features, y = world.draw(3000)
     fitted = FeatureAwareCalibration(from_logits=True)
-    fitted.fit(logits + [0, bias], y, features=features)
+    fitted.fit(logits + np.array([0, bias]), y, features=features)
     logits, features, y = world.draw(4000, mix=[95, 5])
     exact = softmax(logits + np.log([0.95, 0.05]), axis=1)
     logits += [0, bias]
