@@ -29,33 +29,33 @@ class Guess:
 
 GUESSES = {
     "mixed": Guess(
-        evidence={"own_recentred": 0.1, "recentred": 0.78, "self_trained": 0.46},
-        sharpness={"familiarity": 0.21, "smoothness": -0.04},
+        evidence={"own_recentred": 0.09, "recentred": 0.81, "self_trained": 0.44},
+        sharpness={"familiarity": 0.24, "smoothness": 0.04},
     ),
     "few classes": Guess(
-        evidence={"as_seen": 1.13, "own": 0.18, "presence": 1.6, "self_trained": 0.04},
-        sharpness={"familiarity": 0.19, "spread": 0.05},
+        evidence={"as_seen": 1.22, "own": 0.2, "presence": 1.09, "self_trained": -0.15},
+        sharpness={"familiarity": 0.23, "spread": 0.06},
     ),
     "one class": Guess(
-        evidence={"likeness": 0.68, "mean_score": 0.67, "presence": 1.28},
-        sharpness={"alignment": -0.25, "familiarity": 0.4},
+        evidence={"likeness": 0.75, "mean_score": 0.74, "presence": 1.49},
+        sharpness={"alignment": -0.35, "familiarity": 0.22},
     ),
 }
 # What each sign adds to the log odds of "few classes" and of "one class", against "mixed".
 PLAUSIBILITY = {
-    "constant": (-1.37, -1.63),
-    "variety": (-0.63, -0.65),
-    "sureness": (-0.71, -0.88),
-    "unexplained": (-1.01, -1.14),
-    "familiarity": (0.06, 0.55),
-    "directions": (-1.21, -0.17),
-    "smoothness": (0.4, -1.21),
-    "alignment": (-0.12, -0.86),
-    "move": (0.8, 1.23),
-    "distortion": (-0.23, 0.27),
-    "recentring_harms": (2.84, 2.96),
-    "recentring_mends": (-1.5, -1.5),
-    "recentring_helps": (-0.91, -0.77),
+    "constant": (-1.56, -1.67),
+    "variety": (-0.51, -0.31),
+    "sureness": (-0.43, -0.63),
+    "unexplained": (-1.08, -1.27),
+    "familiarity": (0.26, 0.66),
+    "directions": (-1.3, 0.26),
+    "smoothness": (0.76, -1.13),
+    "alignment": (-0.04, -0.6),
+    "move": (0.95, 1.68),
+    "distortion": (-0.12, -0.09),
+    "recentring_harms": (2.98, 3.18),
+    "recentring_mends": (-1.46, -0.05),
+    "recentring_helps": (-0.79, -0.1),
 }
 
 
