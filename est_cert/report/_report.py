@@ -1,19 +1,244 @@
-"""A job's results, and how they are written."""
+"""A job's results, and how they are written. Every string is plain text, escaped where written."""
 
 import base64
+import io
+import math
 import platform
+import re
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Any
+from numbers import Integral, Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from est_cert._base.files import PathLike, atomic_path, to_json, writable_folder, write_text
+from est_cert._base.files import (
+    PathLike,
+    atomic_path,
+    to_json,
+    writable_folder,
+    write_csv,
+    write_text,
+)
 from est_cert._base.version import VERSION
-from est_cert.report._parts import Picture, Section, Table, format_cell
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_WIDE_PIXELS = 800
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 RESULTS_VERSION = 1
 _LIBRARIES = ("keras", "tensorflow", "jax", "numpy", "scipy", "scikit-learn")
+
+
+@dataclass(frozen=True)
+class Number:
+    """A cell that a page shows in a format of its own, and a CSV file holds in full.
+
+    Parameters
+    ----------
+    value : float or None
+        None and NaN are shown as a dash.
+    style : str, default=".4f"
+        As for Python's ``format``.
+    interval : (low, high) or None, default=None
+        Shown in brackets. A CSV file gets two more columns.
+    spread : float or None, default=None
+        Shown after "±". A CSV file gets one more column.
+
+    Examples
+    --------
+    >>> print(Number(0.8471, ".1%"), Number(0.05, ".2f", interval=(0.04, 0.07)), sep="; ")
+    84.7%; 0.05 (0.04 to 0.07)
+    """
+
+    value: float | None
+    style: str = ".4f"
+    interval: Sequence[float] | None = None
+    spread: float | None = None
+
+    def __str__(self) -> str:
+        if _is_missing(self.value):
+            return "-"
+        shown = format(self.value, self.style)
+        if self.spread is not None:
+            shown += f" ± {self.spread:{self.style}}"
+        if self.interval is not None:
+            shown += f" ({self.interval[0]:{self.style}} to {self.interval[1]:{self.style}})"
+        return shown
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, Real) and math.isnan(value))
+
+
+def _format_cell(value: Any) -> str:
+    if _is_missing(value):
+        return "-"
+    if isinstance(value, Integral):
+        return f"{int(value):,}"
+    return f"{float(value):.4f}" if isinstance(value, Real) else str(value)
+
+
+def _csv_fields(cell: Any) -> dict[str, Any]:
+    """By what each adds to its column's title."""
+    if not isinstance(cell, Number):
+        return {"": cell}
+    fields = {"": cell.value} | ({} if cell.spread is None else {" spread": cell.spread})
+    return fields | dict(zip((" low", " high"), () if cell.interval is None else cell.interval))
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table, written to the page and as a CSV file. ``str`` gives aligned text.
+
+    Parameters
+    ----------
+    name : str
+        Its file's name, without the ending.
+    caption : str
+        Plain text, shown with it.
+    header : sequence of str
+        The columns' titles.
+    rows : sequence of sequences
+        Floats are shown with four decimals, and None and NaN as a dash. For another format,
+        give a `Number`.
+    n_label_columns : int, default=1
+        How many of the first columns are labels. These are aligned left.
+
+    Examples
+    --------
+    >>> print(Table("ece", "Errors", ["Method", "ECE"], [["none", 0.05]]))
+    Errors
+    Method     ECE
+    none    0.0500
+    """
+
+    name: str
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    n_label_columns: int = 1
+
+    def __str__(self) -> str:
+        lines = [
+            [_CONTROL_CHARACTERS.sub("?", _format_cell(cell)) for cell in row]
+            for row in (self.header, *self.rows)
+        ]
+        widths = [max(map(len, column)) for column in zip(*lines)]
+        body = [
+            "  ".join(
+                cell.ljust(width) if index < self.n_label_columns else cell.rjust(width)
+                for index, (cell, width) in enumerate(zip(line, widths))
+            ).rstrip()
+            for line in lines
+        ]
+        return "\n".join([self.caption, *body])
+
+    def _write(self, folder: Path) -> None:
+        """With one plain number in each cell that shows any."""
+        columns = []
+        for index, title in enumerate(self.header):
+            cells = [_csv_fields(row[index]) for row in self.rows]
+            for part in dict.fromkeys(["", *(part for cell in cells for part in cell)]):
+                values = [None if _is_missing(cell.get(part)) else cell[part] for cell in cells]
+                columns.append([f"{title}{part}", *values])
+        header, *rows = zip(*columns)
+        write_csv(folder / "tables" / f"{self.name}.csv", header, rows)
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A picture, embedded in the page and written as a PNG file.
+
+    Parameters
+    ----------
+    name : str
+        Its file's name, without the ending.
+    caption : str
+        Plain text, shown with it.
+    png : bytes
+        The file's content.
+
+    Examples
+    --------
+    >>> Picture.draw("line", "A line", (3, 2), lambda f: f.subplots().plot([0, 1])).is_wide
+    False
+    """
+
+    name: str
+    caption: str
+    png: bytes = field(repr=False)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it has too many panels to be shrunk to a phone's screen."""
+        return int.from_bytes(self.png[16:20]) > _WIDE_PIXELS
+
+    @classmethod
+    def draw(
+        cls, name: str, caption: str, size: tuple[float, float], paint: Callable[["Figure"], Any]
+    ) -> "Picture":
+        """Paint on a figure that pyplot never sees, so that no backend is involved.
+
+        Parameters
+        ----------
+        name : str
+            Its file's name, without the ending.
+        caption : str
+            Plain text, shown with it.
+        size : (width, height)
+            In inches, at 120 dots each.
+        paint : callable
+            Gets an empty Matplotlib figure to draw on.
+
+        Returns
+        -------
+        Picture
+        """
+        from matplotlib.figure import Figure
+
+        figure, png = Figure(figsize=size, layout="constrained"), io.BytesIO()
+        paint(figure)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from font")
+            figure.savefig(png, format="png", dpi=120)
+        return cls(name, caption, png.getvalue())
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    """A small image in a gallery.
+
+    Attributes
+    ----------
+    png : bytes
+        A PNG file's content.
+    lines : sequence of str
+        The text shown with it.
+    """
+
+    png: bytes = field(repr=False)
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Section:
+    """A titled part of the page.
+
+    Attributes
+    ----------
+    title : str
+        Its heading.
+    parts : sequence
+        In order: paragraphs (str), `Table`, `Picture`, and galleries (sequences of `Thumbnail`).
+    """
+
+    title: str
+    parts: Sequence[str | Table | Picture | Sequence[Thumbnail]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,7 +297,7 @@ class Report:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        pages.filters.update(cell=format_cell, base64=lambda png: base64.b64encode(png).decode())
+        pages.filters.update(cell=_format_cell, base64=lambda png: base64.b64encode(png).decode())
         pages.tests.update(
             table=lambda part: isinstance(part, Table),
             picture=lambda part: isinstance(part, Picture),
@@ -102,10 +327,8 @@ class Report:
 def _versions() -> dict[str, str]:
     versions = {"est_cert": VERSION, "python": platform.python_version()}
     for name in _LIBRARIES:
-        try:
+        with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
     if keras := sys.modules.get("keras"):
         versions["backend"] = keras.backend.backend()
     return versions

@@ -1,22 +1,24 @@
 """The whole idea in under a minute, on images that need no download."""
 
-from matplotlib.figure import Figure
-
 from est_cert._base.files import PathLike, writable_folder
 from est_cert.corruptions import corrupt
 from est_cert.data import load_splits
 from est_cert.metrics import ece_noise_floor, summarize_confidence
 from est_cert.model import CalibratedModel
 from est_cert.networks import lenet5
-from est_cert.plots import confidence_under_shift
-from est_cert.report import Picture, Report, Section
-from est_cert.studies._diagrams import reliability_picture
+from est_cert.report import Report, Section
 from est_cert.studies._recalibrations import RECALIBRATION_NAMES
-from est_cert.studies._study import Record, distinct, mean_cell, mean_of, means_table
+from est_cert.studies._study import (
+    Record,
+    distinct,
+    mean_cell,
+    means_table,
+    reliability_picture,
+    shift_picture,
+)
 from est_cert.training import Recipe, train
 
 _UNSEEN = "fog"
-_LEVELS = range(6)
 
 
 def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
@@ -47,8 +49,8 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
     model = CalibratedModel(network, method="feature_aware").fit(*splits.calibration)
     model.save(folder / "model.estcert")
 
-    records, clean_events = [], {}
-    for severity in _LEVELS:
+    records, events = [], {}
+    for severity in range(6):
         outputs = model.observe(corrupt(splits.test.x, _UNSEEN, severity, seed=seed))
         correct = outputs.top == splits.test.y
         confidences = {
@@ -61,27 +63,18 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
             floor = {"ece_noise_floor": ece_noise_floor(confidence)}
             records.append(about | summarize_confidence(correct, confidence) | floor)
             if not severity and name in ("none", "temperature"):
-                clean_events[RECALIBRATION_NAMES[name]] = (correct, confidence)
+                events[RECALIBRATION_NAMES[name]] = (correct, confidence)
 
     settings = {"dataset": "digits", "network": "lenet5", "corruption": _UNSEEN, "seed": seed}
     results = {"job": "demo", "settings": settings, "sizes": splits.sizes, "figures": records}
-    report = _report(results, clean_events)
+    report = _report(results, events)
     report.write(folder)
     return report
 
 
-def _report(results: Record, clean_events: Record) -> Report:
+def _report(results: Record, events: Record) -> Report:
     records = results["figures"]
-
-    def series(figure: str, name: str) -> list[float]:
-        return [mean_of(records, figure, recalibration=name, severity=level) for level in _LEVELS]
-
     names = {name: RECALIBRATION_NAMES[name] for name in distinct(records, "recalibration")}
-
-    def paint(figure: Figure) -> None:
-        confidence = {label: series("confidence", name) for name, label in names.items()}
-        confidence_under_shift(series("accuracy", "none"), confidence, ax=figure.subplots())
-
     columns = {"Accuracy": mean_cell("accuracy", ".1%")}
     columns |= {label: mean_cell("ece", recalibration=name) for name, label in names.items()}
     columns |= {"Noise floor": mean_cell("ece_noise_floor", recalibration="feature_aware")}
@@ -96,11 +89,6 @@ def _report(results: Record, clean_events: Record) -> Report:
         "nothing. Feature-aware calibration equals it until it finds a shift, and then corrects "
         "the confidence from the new images alone, without labels."
     )
-    caption = "A trustworthy confidence follows the black line."
-    sections = [
-        Section("Under shift", [Picture.draw("shift", caption, (6.4, 4), paint)]),
-        Section(
-            "On clean images", [reliability_picture("reliability", "Reliability", clean_events)]
-        ),
-    ]
-    return Report("The est_cert demo", [opening, table, reading], sections, results)
+    shifted = Section("Under shift", [shift_picture(records, names)])
+    clean = Section("On clean images", [reliability_picture("reliability", "Reliability", events)])
+    return Report("The est_cert demo", [opening, table, reading], [shifted, clean], results)

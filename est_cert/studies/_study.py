@@ -1,14 +1,18 @@
-"""What the jobs share."""
+"""What the jobs share: their settings, and the tables and pictures of their records."""
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
+from matplotlib.figure import Figure
 
-from est_cert.metrics import foreign_auroc
-from est_cert.report import Number, Table
+from est_cert._base.arguments import check_choice
+from est_cert.metrics import foreign_auroc, reliability_curve
+from est_cert.plots import confidence_under_shift, reliability_diagram
+from est_cert.report import Number, Picture, Table
 
 Record = dict[str, Any]
 Settings = TypeVar("Settings")
@@ -33,6 +37,14 @@ def overridden(settings: Settings, **changes: Any) -> Settings:
     return dataclasses.replace(settings, **given)  # type: ignore[type-var]
 
 
+def chosen_cases(preset: Sequence[Any], names: Sequence[str] | None, **changes: Any) -> list[Any]:
+    """Those of a preset's cases that are named, or else all of them, each `overridden`."""
+    available = {case.name: case for case in preset}
+    for name in names or ():
+        check_choice("Each case", name, available)
+    return [overridden(available[name], **changes) for name in dict.fromkeys(names or available)]
+
+
 def select(records: Iterable[Record], **wanted: Any) -> list[Record]:
     return [row for row in records if all(row[key] == value for key, value in wanted.items())]
 
@@ -45,6 +57,11 @@ def mean_of(records: Iterable[Record], figure: str, **wanted: Any) -> float:
 
 def distinct(records: Iterable[Record], key: str) -> list[Any]:
     return list(dict.fromkeys(row[key] for row in records))
+
+
+def by_severity(records: list[Record], figure: str, **wanted: Any) -> list[float]:
+    levels = distinct(records, "severity")
+    return [mean_of(records, figure, severity=level, **wanted) for level in levels]
 
 
 def table_of(
@@ -101,3 +118,32 @@ def failure_notes(failures: Mapping[str, str]) -> list[str]:
         f"{len(failures)} task(s) failed, so some results are missing; results.json lists them. "
         f"The first was '{label}': {reason}"
     ]
+
+
+def reliability_picture(
+    name: str,
+    caption: str,
+    predictions: Mapping[str, tuple[np.ndarray, np.ndarray]],
+    n_bins: int = 15,
+) -> Picture:
+    """``predictions`` maps each label to the two arguments of `reliability_curve`."""
+
+    def paint(figure: Figure) -> None:
+        for ax, strategy in zip(figure.subplots(1, 2), ("uniform", "adaptive")):
+            curves = {
+                label: reliability_curve(*pair, n_bins=n_bins, strategy=strategy)
+                for label, pair in predictions.items()
+            }
+            reliability_diagram(curves, ax=ax, title=f"{strategy.capitalize()} bins")
+
+    return Picture.draw(name, caption, (9.2, 5.2), paint)
+
+
+def shift_picture(records: list[Record], labels: Mapping[str, str]) -> Picture:
+    """The mean confidence of each recalibration in ``labels``, and the first one's accuracy."""
+    accuracy = by_severity(records, "accuracy", recalibration=next(iter(labels)))
+    lines = {labels[one]: by_severity(records, "confidence", recalibration=one) for one in labels}
+    levels = distinct(records, "severity")
+    plot = partial(confidence_under_shift, accuracy, lines, severities=levels)
+    caption = "A trustworthy confidence follows the black line."
+    return Picture.draw("shift", caption, (6.4, 4), lambda figure: plot(ax=figure.subplots()))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from est_cert.studies import certainty_study
-from est_cert.studies._research._engine._runner import Runner
+from est_cert.studies._research._engine import Runner
 from tests.studies.toy_tasks import chain, starts, wait_for_start
 
 ROOT = Path(__file__).parents[2]
@@ -45,7 +45,7 @@ def test_a_failure_is_reported_and_the_others_finish(tmp_path):
 def test_a_killed_run_resumes(tmp_path):
     script = (
         "import sys; from tests.studies.toy_tasks import chain\n"
-        "from est_cert.studies._research._engine._runner import Runner\n"
+        "from est_cert.studies._research._engine import Runner\n"
         "Runner(sys.argv[1] + '/cache').run([chain(sys.argv[1], [1, 2, 3, 4], waiting=3)])"
     )
     with subprocess.Popen([sys.executable, "-c", script, tmp_path], cwd=ROOT) as process:
@@ -97,8 +97,6 @@ def test_dask_survives_a_killed_worker(tmp_path, scheduler):
 
 def test_another_device_does_not_reuse_results(tmp_path, monkeypatch):
     for device in ("cpu", "gpu", "cpu"):
-        monkeypatch.setattr(
-            "est_cert.studies._research._engine._runner.device_name", lambda d=device: d
-        )
+        monkeypatch.setattr("est_cert.studies._research._engine.device_name", lambda d=device: d)
         assert run(tmp_path, chain(tmp_path, [1])) == 1
     assert amounts_started(tmp_path) == [1, 1]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from est_cert.studies._research._engine._tasks import Data, Task
+from est_cert.studies._research._engine import Data, Task
 
 
 def add(inputs, amount, folder, waits=False):

@@ -20,18 +20,17 @@ from est_cert._base.arguments import (
 )
 from est_cert._base.files import PathLike, writable_folder
 from est_cert._base.pixels import BYTE_RANGE, pixel_statistics
-from est_cert._base.progress import Advance, one_line, progress_bar, say
-from est_cert._base.scored import CLEAN, Scored, ShiftKey, Shifts, shifts_of
+from est_cert._base.progress import one_line, progress_bar, say
+from est_cert._base.scored import CLEAN, Shifts, shifts_of
 from est_cert._keras._running.scorer import Classifier
 from est_cert.calibration import CALIBRATORS
 from est_cert.corruptions import NAMES, corrupt
 from est_cert.model import CalibratedModel, UserJob
 from est_cert.report import Report
-from est_cert.studies._audit._measure import Audit
+from est_cert.studies._audit._measure import Audit, NewImages, open_new_images
 from est_cert.studies._audit._multi_label import multi_label_report
-from est_cert.studies._audit._new_images import NewImages, open_new_images
-from est_cert.studies._audit._next_step import flags_of, next_commands
 from est_cert.studies._audit._report import audit_report
+from est_cert.studies._audit._verdict import flags_of, next_commands
 from est_cert.studies._recalibrations import Recalibrations
 
 DEFAULT_CORRUPTIONS = ("shot_noise", "defocus_blur", "motion_blur", "fog", "brightness")
@@ -147,21 +146,22 @@ def audit(
     n_images = min(len(job.images), max_images)
     if max_minutes is not None:
         n_images = min(n_images, max(_MIN_IMAGES, int(max_minutes / minutes_per_image)))
-    calibration_rows, test_rows = job.split(n_images // 2, n_images - n_images // 2, seed)
+    fit_rows, test_rows = job.split(n_images // 2, n_images - n_images // 2, seed)
     if progress:
         say(
             f"Auditing {n_images:,} of {len(job.images):,} images will take about "
             f"{max(1, round(n_images * minutes_per_image))} min. To bound that, set "
             f"{option('max_minutes')}, {option('max_images')} or {option('corruptions', ())}."
         )
-    warning = job.check_pixels(calibration_rows, test_rows)
+    warning = job.check_pixels(fit_rows, test_rows)
     for note in job.images.notes if progress else ():
         say(one_line(note))
-    describes = bool(tested) or bool(job.calibrator and job.calibrator.needs.pixel_statistics)
-    score = partial(_score, describes=describes)
+    describes = tested or (job.calibrator and job.calibrator.needs.pixel_statistics)
+    options: dict[str, Any] = {"statistics": pixel_statistics if describes else None}
     with progress_bar("Auditing", round(n_images * n_passes), shown=progress) as advance:
-        held_out = score(job, calibration_rows, fitted, [CLEAN], [seed, 0], advance)
-        test = score(job, test_rows, tested, [CLEAN, *tested], [seed, 1], advance)
+        score = partial(job.scorer.score, value_range=BYTE_RANGE, advance=advance, **options)
+        held_out = score(job.stream(fit_rows), None, fitted, features=[CLEAN], seed=[seed, 0])
+        test = score(job.stream(test_rows), None, tested, features=[CLEAN, *tested], seed=[seed, 1])
 
     flags = flags_of(reading | {"pixel_scale": job.pixel_scale})
     settings = {
@@ -184,7 +184,8 @@ def audit(
         if new_job is not None:
             rows = np.random.default_rng(seed).permutation(len(new_job.images))[:max_images]
             with progress_bar("New images", len(rows), shown=progress) as advance:
-                scored = score(new_job, rows, {}, [CLEAN], [seed], advance)
+                options = {"labelled": new_job.images.labels is not None, "advance": advance}
+                scored = score(new_job.stream(rows), features=[CLEAN], **options)
             new = NewImages.judge(new_job, rows, scored, measured)
         report = audit_report(measured, job, test_rows, settings, warning, commands_for, new)
     if out is not None:
@@ -226,25 +227,3 @@ def _seconds_per_image(job: UserJob, n_passes: float) -> float:
     corrupting = timed(lambda: corrupt(x, "gaussian_noise", 3))[1] if n_passes > 1 else 0
     # Each image is decoded twice: once beforehand, to find any that is broken.
     return (2 * decoding + n_passes * network + (n_passes - 1) * corrupting) / len(x)
-
-
-def _score(
-    job: UserJob,
-    rows: np.ndarray,
-    shifts: Shifts,
-    featured: list[ShiftKey],
-    seed: list[int],
-    advance: Advance,
-    describes: bool,
-) -> Scored:
-    return job.scorer.score(
-        job.stream(rows),
-        None,
-        shifts,
-        labelled=job.images.labels is not None,
-        statistics=pixel_statistics if describes else None,
-        features=featured,
-        value_range=BYTE_RANGE,
-        seed=seed,
-        advance=advance,
-    )

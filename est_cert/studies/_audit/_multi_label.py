@@ -11,9 +11,9 @@ from est_cert.metrics import ece_noise_floor, summarize_labels
 from est_cert.model import UserJob
 from est_cert.report import Number, Report, Section, Table
 from est_cert.studies._audit._measure import brier_losses, leaders
-from est_cert.studies._diagrams import reliability_picture
+from est_cert.studies._audit._verdict import Commands
 from est_cert.studies._recalibrations import FLAG_NAMES
-from est_cert.studies._study import Record, mean_cell, means_table
+from est_cert.studies._study import Record, mean_cell, means_table, reliability_picture
 
 _METHODS = ("temperature", "platt", "isotonic")
 _COLUMNS = {"accuracy": "Accuracy", "ece": "ECE", "brier": "Brier", "nll": "NLL"}
@@ -24,11 +24,7 @@ _LEFT_OUT = (
 
 
 def multi_label_report(
-    held_out: Scored,
-    test: Scored,
-    job: UserJob,
-    settings: Record,
-    commands_for: Callable[[str], list[str]],
+    held_out: Scored, test: Scored, job: UserJob, settings: Record, commands_for: Commands
 ) -> Report:
     ways: dict[str, Callable[[Outputs], np.ndarray]] = {"none": _own_probabilities}
     if job.calibrator is not None:

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,20 @@ from PIL import Image
 
 from est_cert.metrics import risk_coverage_curve
 from est_cert.model import UserJob
-from est_cert.plots import confidence_under_shift, risk_coverage_plot
+from est_cert.plots import risk_coverage_plot
 from est_cert.report import Picture, Report, Section, Table, Thumbnail
-from est_cert.studies._audit._measure import CLEAN, Audit
-from est_cert.studies._audit._new_images import NewImages
-from est_cert.studies._audit._verdict import comparison, reach_verdict
-from est_cert.studies._diagrams import reliability_picture
+from est_cert.studies._audit._measure import CLEAN, Audit, NewImages
+from est_cert.studies._audit._verdict import Commands, comparison, reach_verdict
 from est_cert.studies._recalibrations import FLAG_NAMES as NAMES
-from est_cert.studies._study import Record, distinct, mean_cell, mean_of, means_table, table_of
+from est_cert.studies._study import (
+    Record,
+    distinct,
+    mean_cell,
+    means_table,
+    reliability_picture,
+    shift_picture,
+    table_of,
+)
 
 _N_MISTAKES = 12
 _PLOTTED = ("none", "saved", "temperature", "feature_aware", "multi_image", "shift_aware")
@@ -31,7 +37,7 @@ def audit_report(
     test_rows: np.ndarray,
     settings: Record,
     warning: str | None,
-    commands_for: Callable[..., list[str]],
+    commands_for: Commands,
     new: NewImages | None,
 ) -> Report:
     verdict = reach_verdict(audit, new)
@@ -58,11 +64,8 @@ def audit_report(
     sections += rest + old if images == "new" else old + rest
     sizes = {"calibration": len(audit.fits.held_out.labels), "test": len(test_rows)}
     sections.append(Section("What was done", [*_method_notes(settings, sizes), *job.images.notes]))
-    figures = {
-        "clean": audit.figures,
-        "shifted": audit.shifted_figures,
-        "new": new and new.results(),
-    }
+    figures: Record = {"clean": audit.figures, "shifted": audit.shifted_figures}
+    figures |= {"new": new and new.results()}
     figures |= {"abstention": abstention, "per_class": per_class, "sets": sets}
     results = {"job": "audit", "settings": settings, "sizes": sizes}
     results |= {"verdict": vars(verdict), "figures": figures}
@@ -116,26 +119,15 @@ def _method_parts(name: str, audit: Audit, method: str) -> list[Any]:
 
 def _corrupted_parts(audit: Audit, method: str) -> list[Any]:
     records = [row | {"method": NAMES[row["recalibration"]]} for row in audit.shifted_figures]
-    levels, tested = (distinct(records, key) for key in ("severity", "corruption"))
-
-    def series(figure: str, name: str) -> list[float]:
-        rest = [mean_of(records, figure, recalibration=name, severity=level) for level in levels]
-        return [audit.figures[name][figure], *rest]
-
-    def paint(figure: Figure) -> None:
-        shown = [name for name in audit.methods if name in (*_PLOTTED, method)]
-        confidence = {NAMES[name]: series("confidence", name) for name in shown}
-        accuracy, ax = series("accuracy", audit.own), figure.subplots()
-        confidence_under_shift(accuracy, confidence, severities=[0, *levels], ax=ax)
-
-    columns = {"Accuracy": mean_cell("accuracy", ".1%")}
+    clean = [row | {"recalibration": name, "severity": 0} for name, row in audit.figures.items()]
+    shown = {name: NAMES[name] for name in audit.methods if name in (*_PLOTTED, method)}
+    columns, tested = {"Accuracy": mean_cell("accuracy", ".1%")}, distinct(records, "corruption")
     columns |= {name: mean_cell("ece", ".3f", corruption=name) for name in tested}
     columns |= {"All": mean_cell("ece", ".3f"), "Noise floor": mean_cell("ece_noise_floor", ".3f")}
     columns |= {"Top-label Brier": mean_cell("top_label_brier", ".3f")}
-    return [
-        Picture.draw("shift", "A trustworthy confidence follows the black line.", (6.4, 4), paint),
-        means_table("shifted", "ECE, as a mean over the severities", records, ["method"], columns),
-    ]
+    caption = "ECE, as a mean over the severities"
+    table = means_table("shifted", caption, records, ["method"], columns)
+    return [shift_picture(clean + records, shown), table]
 
 
 def _abstention_parts(audit: Audit, records: list[Record], method: str) -> Iterator[Any]:

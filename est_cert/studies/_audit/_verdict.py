@@ -1,12 +1,18 @@
-"""An audit's conclusions, in plain words."""
+"""An audit's conclusions in plain words, and the commands that act on them."""
 
 import math
+import os
+import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from est_cert.studies._audit._measure import Audit
-from est_cert.studies._audit._new_images import NewImages
-from est_cert.studies._recalibrations import FLAG_NAMES
+from est_cert.studies._audit._measure import Audit, NewImages
+from est_cert.studies._recalibrations import FLAG_NAMES, WAYS
 from est_cert.studies._study import MIN_OUTCOMES, Record, mean_of
+
+Commands = Callable[..., list[str]]  # `next_commands`, given all but the method
 
 _NEGLIGIBLE_ECE = 0.02  # a real gap below two points rarely changes a decision
 _BLIND_ECE = 0.05  # where noise alone can reach this, finding no gap shows little
@@ -88,15 +94,11 @@ def _estimated(audit: Audit, new: NewImages) -> tuple[bool, str]:
     facts = f"it claims {new.claimed:.1%}, and its estimated accuracy is {new.estimate}."
     if not new.estimate.low <= new.claimed <= new.estimate.high:
         fault = "overconfident" if new.claimed > new.estimate.high else "underconfident"
-        return (
-            True,
-            f"{opening} Don't take this model's confidence as it is. It is {fault}: {facts}",
-        )
+        finding = f"Don't take this model's confidence as it is. It is {fault}"
+        return True, f"{opening} {finding}: {facts}"
     if new.is_shifted:
-        return (
-            False,
-            f"{opening} Only labels can show whether its confidence holds on them: {facts}",
-        )
+        finding = "Only labels can show whether its confidence holds on them"
+        return False, f"{opening} {finding}: {facts}"
     is_faulty, finding = _measured(audit, "images like them")
     return is_faulty, f"{opening} {finding}"
 
@@ -165,3 +167,44 @@ def _on_reclassifying(new: NewImages, found: Record) -> str:
     before = new.audit.figures[new.audit.own]["accuracy"]
     doubt = "" if found["is_clear_gain"] else ", which is no clear gain"
     return f"{opening}, and the accuracy from {before:.1%} to {found['accuracy']:.1%}{doubt}."
+
+
+def flags_of(reading: dict[str, Any]) -> list[str]:
+    """What ``est-cert calibrate`` needs to read the model and images as this audit did."""
+    flags = []
+    for name, value in reading.items():
+        flag = "--logits" if name == "from_logits" else f"--{name.replace('_', '-')}"
+        if value is None or value is False or (name, value) == ("pixel_scale", "0-255"):
+            continue
+        if name == "class_names" and not _is_path(value):
+            value = ",".join(value)
+        if name == "witness" and not _is_path(value):
+            value = "witness.keras"
+        values = [] if value is True else value if name == "image_size" else [value]
+        flags += [flag, *map(str, values)]
+    return flags
+
+
+def next_commands(
+    method: str,
+    model: object,
+    data: object,
+    flags: list[str],
+    new_data: object = None,
+    reclassify: bool = False,
+) -> list[str]:
+    """A model or images that were given in memory get stand-in names."""
+    if (way := WAYS[method]).key is None:
+        return []
+    model = str(model) if _is_path(model) else "model.keras"
+    data = str(data) if _is_path(data) else "data.npz"
+    out = f"{Path(model).stem}.calibrated.estcert"
+    calibrate = ["calibrate", model, "--data", data, "--calibration", way.key, *flags, "--out", out]
+    new_images = str(new_data) if _is_path(new_data) else "NEW_IMAGES"
+    adapt = ["--adapt", "--reclassify"] if reclassify else ["--adapt"]
+    predict = ["predict", out, new_images, *adapt, "--out", "predictions.csv"]
+    return [shlex.join(["est-cert", *words]) for words in [calibrate, predict][: 1 + way.adapts]]
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)

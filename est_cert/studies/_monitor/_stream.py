@@ -13,7 +13,6 @@ from est_cert._base.files import PathLike, atomic_path, to_json
 from est_cert._base.outputs import Outputs
 from est_cert.calibration import Calibrator
 from est_cert.studies._monitor._changes import first_of_new_source
-from est_cert.studies._research._engine._tasks import as_array
 from est_cert.studies._study import Record, in_half_precision
 
 FORMAT_VERSION = 1
@@ -113,7 +112,7 @@ class Stream:
         """An .npz file, whatever its name. The window's batches are the history's last."""
         notes = {"format_version": FORMAT_VERSION, "history": self.history}
         text = to_json(notes).encode(errors="backslashreplace")
-        arrays = {"est_cert_monitor": as_array(text), "probe": self._mark}
+        arrays = {"est_cert_monitor": np.frombuffer(text, np.uint8), "probe": self._mark}
         for place, one in enumerate(self._window):
             own = {"scores": one.sample.values, "files": one.files, "direction": one.direction}
             own |= {str(i): in_half_precision(view) for i, view in enumerate(one.sample.features)}

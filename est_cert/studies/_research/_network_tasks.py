@@ -17,13 +17,18 @@ from est_cert._base.scored import shifts_of
 from est_cert._keras._loading.formats import open_model
 from est_cert._keras._running.pixel_scales import preprocessing_for
 from est_cert._keras._running.scorer import Scorer, input_shape_of, measure_shifted, networks_of
-from est_cert.data import Labelled, open_images, read_published_corruption
+from est_cert.data import Labelled, Splits, load_splits, open_images, read_published_corruption
 from est_cert.methods import Predictor
-from est_cert.studies._research._engine._tasks import Arrays, Data, Task, as_array
+from est_cert.studies._research._engine import Arrays, Data, Task
 from est_cert.studies._train._methods import MethodSettings, train_method
 from est_cert.training import Recipe
 
 CLEAN = "clean"
+
+
+def splits_of(case: Any, seed: int) -> Splits:
+    sizes = {name: getattr(case, name) for name in ("train_size", "calibration_size", "test_size")}
+    return load_splits(case.dataset, **sizes, seed=seed)
 
 
 def labelled_data(part: Labelled) -> Data:
@@ -65,7 +70,7 @@ def train_network(
 def model_arrays(model: keras.Model | Predictor) -> Arrays:
     with scratch_folder() as folder:
         model.save(path := Path(folder, "model.keras"))
-        return {"saved": as_array(path.read_bytes())}
+        return {"saved": np.fromfile(path, np.uint8)}
 
 
 @lru_cache(maxsize=1)  # a network's tasks mostly follow each other, and tracing it takes seconds

@@ -32,8 +32,7 @@ from est_cert.metrics import (
 )
 from est_cert.model import CalibratedModel
 from est_cert.report import Report, Section, Table
-from est_cert.studies._diagrams import reliability_picture
-from est_cert.studies._study import Record, overridden, table_of
+from est_cert.studies._study import Record, overridden, reliability_picture, table_of
 from est_cert.studies._train._data import named_data, own_data
 from est_cert.studies._train._methods import MethodSettings, as_arguments, train_method
 from est_cert.training import Recipe

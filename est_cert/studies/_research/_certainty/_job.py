@@ -1,15 +1,43 @@
-"""Choosing the certainty study's cases, and running them."""
+"""Running the certainty study's cases, and its page."""
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
 
 from est_cert._base.arguments import check_choice
 from est_cert._base.files import PathLike, writable_folder
-from est_cert.report import Report
-from est_cert.studies._research._certainty._lines import PRESETS, Trial
-from est_cert.studies._research._certainty._report import certainty_report
-from est_cert.studies._research._engine._runner import Runner
-from est_cert.studies._study import failure_notes, overridden
+from est_cert.report import Number, Report, Section, Table
+from est_cert.studies._research._certainty._lines import N_BINS, PRESETS, Line, Trial
+from est_cert.studies._research._engine import Runner
+from est_cert.studies._study import (
+    METHOD_NAMES,
+    Record,
+    chosen_cases,
+    distinct,
+    failure_notes,
+    mean_cell,
+    means_table,
+    reliability_picture,
+    select,
+)
+
+_COLUMNS = {
+    "accuracy": ("Accuracy", ".3f"),
+    "nll": ("NLL", ".3f"),
+    "brier": ("Brier", ".3f"),
+    "ece": ("ECE", ".4f"),
+    "aece": ("AECE", ".4f"),
+    "amce": ("AMCE", ".3f"),
+    "ece_noise_floor": ("ECE noise floor", ".4f"),
+    "overconfidence": ("Confidence - accuracy", ".4f"),
+    "training_seconds": ("Training (s)", ".0f"),
+    "prediction_seconds": ("Prediction (s)", ".0f"),
+}
+_PUBLISHED = Path(__file__).with_name("published.csv")
 
 
 def certainty_study(
@@ -65,26 +93,21 @@ def certainty_study(
     >>> print(certainty_study("runs/certainty", methods=["baseline"]))  # doctest: +SKIP
     """
     check_choice("preset", preset, PRESETS)
-    available = {line.name: line for line in PRESETS[preset]}
-    for name in cases or ():
-        check_choice("Each case", name, available)
-    lines = [
-        overridden(
-            available[name],
-            methods=methods and tuple(dict.fromkeys(methods)),
-            dataset=dataset,
-            epochs=epochs,
-            swag_epochs=swag_epochs,
-            train_size=train_size,
-            calibration_size=calibration_size,
-            test_size=test_size,
-            n_members=n_members,
-            n_samples=n_samples,
-            n_seeds=n_seeds,
-            mixed_precision=mixed_precision,
-        )
-        for name in dict.fromkeys(cases or available)
-    ]
+    lines = chosen_cases(
+        PRESETS[preset],
+        cases,
+        methods=methods and tuple(dict.fromkeys(methods)),
+        dataset=dataset,
+        epochs=epochs,
+        swag_epochs=swag_epochs,
+        train_size=train_size,
+        calibration_size=calibration_size,
+        test_size=test_size,
+        n_members=n_members,
+        n_samples=n_samples,
+        n_seeds=n_seeds,
+        mixed_precision=mixed_precision,
+    )
     runner = Runner(writable_folder(out) / "cache", scheduler, progress)
     trials = [Trial(line, seed + repeat) for line in lines for repeat in range(line.n_seeds)]
     wanted = [(trial, method) for trial in trials for method in trial.line.methods]
@@ -100,9 +123,87 @@ def certainty_study(
         "preset": preset,
         "seed": seed,
         "cases": [dataclasses.asdict(line) for line in lines],
-        "figures": [outcome.figures for outcome in outcomes],
+        "figures": [figures for figures, _ in outcomes],
         "failures": runner.failures,
     }
-    report = certainty_report(lines, outcomes, results, failure_notes(runner.failures))
+    report = _report(lines, results, [pair for _, pair in outcomes])
     report.write(out)
     return report
+
+
+def _report(lines: Sequence[Line], results: Record, predictions: Sequence[Any]) -> Report:
+    """``predictions`` has the labels and the probabilities for each record of the figures."""
+    records, sections = results["figures"], []
+    for line in lines:
+        if own := select(records, line=line.name):
+            first_seed = {
+                METHOD_NAMES[row["method"]]: pair
+                for row, pair in zip(records, predictions)
+                if row in select(own, seed=own[0]["seed"])
+            }
+            caption = "Reliability for the first seed, with uniform and with adaptive bins"
+            picture = reliability_picture(f"{line.name}_reliability", caption, first_seed, N_BINS)
+            sections += [Section(line.title, [_describe(line, own), _table(line, own), picture])]
+    titled = [r | {"network": one.title} for one in lines for r in select(records, line=one.name)]
+    columns = {METHOD_NAMES[m]: mean_cell("ece", method=m) for m in distinct(records, "method")}
+    caption = f"ECE with {N_BINS} uniform bins, as a mean over the seeds"
+    summary: list[str | Table] = [
+        f"Calibration on unshifted images, at the size of the preset '{results['preset']}'.",
+        *failure_notes(results["failures"]),
+        *(text for line in lines for text in _cautions(line, records)),
+        means_table("overview", caption, titled, ["network"], columns),
+    ]
+    return Report("The certainty study", summary, sections, results)
+
+
+def _cautions(line: Line, records: list[Record]) -> list[str]:
+    """A network that only guesses is well calibrated, and would seem to win."""
+    own = select(records, line=line.name)
+    best = max((row["accuracy"] for row in own), default=0)
+    return [
+        f"{line.title}: {METHOD_NAMES[row['method']]} (seed {row['seed']}) is only "
+        f"{row['accuracy']:.0%} accurate, so its calibration error says little."
+        for row in own
+        if row["accuracy"] < best / 2
+    ]
+
+
+def _describe(line: Line, figures: list[Record]) -> str:
+    sentences = [
+        f"{line.dataset}: {line.train_size:,} train, {line.calibration_size:,} calibration and "
+        f"{line.test_size:,} test images. {line.epochs} epochs, and {line.n_seeds} seed(s)."
+    ]
+    if scaled := select(figures, method="temperature"):
+        sentences.append(f"The temperature is {_with_spread(scaled, 'temperature', '.2f')}.")
+    if ensembles := select(figures, method="ensemble"):
+        best = _with_spread(ensembles, "best_member_nll", ".3f")
+        sentences.append(f"The best of the {line.n_members} ensemble members has an NLL of {best}.")
+    if select(figures, method="swag"):
+        sentences.append(f"SWAG trains for {line.swag_epochs} epochs, and averages the last half.")
+    if {"swag", "dropout"} & set(line.methods):
+        sentences.append(f"A prediction averages {line.n_samples} samples.")
+    return " ".join(sentences)
+
+
+def _table(line: Line, figures: list[Record]) -> Table:
+    published = pd.read_csv(_PUBLISHED, comment="#").to_dict("records")
+    rows: list[list[str | Number]] = []
+    for method in distinct(figures, "method"):
+        title, own = METHOD_NAMES[method], select(figures, method=method)
+        rows.append([title, *(_with_spread(own, key, f) for key, (_, f) in _COLUMNS.items())])
+        if line.dataset == "mnist":
+            for theirs in select(published, network=line.network, method=method):
+                rows.append([f"{title} (report)", *(Number(theirs.get(k), "") for k in _COLUMNS)])
+    return Table(
+        line.name,
+        "The report's tables 2 to 6; ± is the standard deviation over seeds. The report's own rows "
+        "are at its full size, on a GPU, with ensemble times per member.",
+        ["Method", *(name for name, _ in _COLUMNS.values())],
+        rows,
+    )
+
+
+def _with_spread(records: list[Record], figure: str, style: str) -> Number:
+    values = [row[figure] for row in records]
+    spread = float(np.std(values, ddof=1)) if len(values) > 1 else None
+    return Number(float(np.mean(values)), style, spread=spread)

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -9,14 +10,13 @@ from est_cert._base.arguments import check_choice, check_count
 from est_cert._base.choices import CERTAINTY_METHODS
 from est_cert._base.outputs import softmax
 from est_cert.calibration import TemperatureScaling
-from est_cert.data import load_splits
 from est_cert.metrics import ece_noise_floor, summarize
-from est_cert.studies._research._engine._runner import Runner
-from est_cert.studies._research._engine._tasks import Data, Task
+from est_cert.studies._research._engine import Data, Runner, Task
 from est_cert.studies._research._network_tasks import (
     labelled_data,
     pooled_logits,
     predict_images,
+    splits_of,
     training_tasks,
 )
 from est_cert.studies._study import Record
@@ -55,36 +55,26 @@ class Line:
             check_choice("Each method", method, CERTAINTY_METHODS)
 
     def training_of(self, method: str, seed: int) -> MethodSettings:
-        settings = MethodSettings(
+        swag = Recipe(epochs=self.swag_epochs, momentum=self.swag_momentum)
+        return MethodSettings(
             network=self.network,
             method=method if method in ("swag", "dropout") else "baseline",
-            recipe=Recipe(epochs=self.epochs),
+            recipe=swag if method == "swag" else Recipe(epochs=self.epochs),
+            swag_rate=_SWAG_RATE if method == "swag" else None,
             n_members=self.n_members if method == "ensemble" else 1,
             n_samples=self.n_samples,
             dropout_rate=self.dropout_rate if method == "dropout" else None,
             mixed_precision=self.mixed_precision,
             seed=seed,
         )
-        if method != "swag":
-            return settings
-        recipe = Recipe(epochs=self.swag_epochs, momentum=self.swag_momentum)
-        return replace(settings, recipe=recipe, swag_rate=_SWAG_RATE)
 
 
 _LENET = Line(name="lenet5", title="LeNet-5", network="lenet5", train_size=900, n_seeds=3)
 # Dropout comes before every layer, so such deep networks need a low rate to learn.
-_DEEP = [
-    Line(
-        name="vgg16",
-        title="VGG-16",
-        network="vgg16",
-        train_size=5000,
-        dropout_rate=0.02,
-        swag_momentum=0.5,  # the report's section 4.2
-    ),
-    Line(
-        name="resnet50", title="ResNet-50", network="resnet50", train_size=6000, dropout_rate=0.02
-    ),
+_deep = partial(Line, dropout_rate=0.02)
+_DEEP = [  # the momentum is from the report's section 4.2
+    _deep(name="vgg16", title="VGG-16", network="vgg16", train_size=5000, swag_momentum=0.5),
+    _deep(name="resnet50", title="ResNet-50", network="resnet50", train_size=6000),
 ]
 
 
@@ -127,31 +117,14 @@ PRESETS = {
 }
 
 
-@dataclass(frozen=True)
-class Outcome:
-    figures: Record
-    labels: np.ndarray
-    proba: np.ndarray
-
-
 class Trial:
     def __init__(self, line: Line, seed: int) -> None:
         self.line, self.seed = line, seed
-        splits = load_splits(
-            line.dataset,
-            train_size=line.train_size,
-            calibration_size=line.calibration_size,
-            test_size=line.test_size,
-            seed=seed,
-        )
-        train, self.calibration, self.test = map(
-            labelled_data, (splits.train, splits.calibration, splits.test)
-        )
-        data = (train, self.calibration, splits.num_classes)
+        splits, label = splits_of(line, seed), f"{line.name} seed {seed}"
+        self.calibration, self.test = labelled_data(splits.calibration), labelled_data(splits.test)
+        data = labelled_data(splits.train), self.calibration, splits.num_classes
         self.networks = {
-            method: training_tasks(
-                f"{line.name} seed {seed}", line.training_of(method, seed), *data
-            )
+            method: training_tasks(label, line.training_of(method, seed), *data)
             for method in line.methods
         }
 
@@ -162,7 +135,8 @@ class Trial:
             tasks.append(_prediction(self.networks[method][0], "calibration", self.calibration))
         return tasks
 
-    def outcome(self, method: str, runner: Runner) -> Outcome:
+    def outcome(self, method: str, runner: Runner) -> tuple[Record, tuple[np.ndarray, np.ndarray]]:
+        """The method's figures, and the test labels with its probabilities."""
         predictions = [runner.result(task) for task in self.tasks_of(method)]
         training = sum(float(runner.field(task, "seconds")) for task in self.networks[method])
         labels, temperature = self.test.arrays["y"], 1.0
@@ -187,7 +161,7 @@ class Trial:
             "training_seconds": training,
             "prediction_seconds": sum(float(one["seconds"]) for one in predictions),
         }
-        return Outcome(figures | extra, labels, proba)
+        return figures | extra, (labels, proba)
 
 
 def _prediction(network: Task, part: str, images: Data) -> Task:

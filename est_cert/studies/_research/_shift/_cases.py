@@ -1,6 +1,7 @@
 """The experiments of the shift study, at each preset's size."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from est_cert._base.arguments import check_choice
 from est_cert._base.choices import SHIFT_METHODS
@@ -77,48 +78,24 @@ class Case:
         )
 
 
-def _stress_test_of(case: Case, size: int, **changes: object) -> Case:
-    settings = {"name": f"{case.name}_batches", "title": f"{case.title}: awkward batches"}
-    sizes = {"calibration_size": size, "test_size": size}
-    return replace(case, compare=False, stress=True, **(settings | sizes | changes))  # type: ignore[arg-type]
-
-
-def _ovadia_recipe(batch_size: int, learning_rate: float) -> Recipe:
-    return Recipe(
-        epochs=200,
-        optimizer="adam",
-        schedule="steps",
-        flip=True,
-        shift=4,
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-    )
-
-
 def _with_stress_tests(cifar: Case, mnist: Case, size: int) -> list[Case]:
-    small_cnn = {
-        "name": "cifar10_small_cnn_batches",
-        "title": "CIFAR-10, small CNN: awkward batches",
-        "network": "small_cnn",
-        "recipe": _CIFAR.recipe,
-    }
-    lenet5 = {
-        "name": "cifar10_lenet5_batches",
-        "title": "CIFAR-10, LeNet-5: awkward batches",
-        "network": "lenet5",
-        "recipe": Recipe(epochs=12, schedule="cosine", learning_rate=0.03, flip=True),
-    }
-    return [
-        cifar,
-        mnist,
-        *(
-            _stress_test_of(cifar, size, corruptions=PAPER_CORRUPTIONS, **own)
-            for own in ({}, small_cnn, lenet5)
-        ),
-        _stress_test_of(mnist, size, corruptions=(*PAPER_CORRUPTIONS, "translation")),
+    cifar_15 = replace(cifar, corruptions=PAPER_CORRUPTIONS)
+    small_cnn = replace(cifar_15, network="small_cnn", recipe=_CIFAR.recipe)
+    lenet5 = replace(cifar_15, network="lenet5", recipe=_LENET_ON_CIFAR)
+    stressed = [
+        cifar_15,
+        replace(small_cnn, name="cifar10_small_cnn", title="CIFAR-10, small CNN"),
+        replace(lenet5, name="cifar10_lenet5", title="CIFAR-10, LeNet-5"),
+        replace(mnist, corruptions=cifar.corruptions),
+    ]
+    as_stress = partial(replace, compare=False, stress=True, calibration_size=size, test_size=size)
+    return [cifar, mnist] + [
+        as_stress(case, name=f"{case.name}_batches", title=f"{case.title}: awkward batches")
+        for case in stressed
     ]
 
 
+_LENET_ON_CIFAR = Recipe(epochs=12, schedule="cosine", learning_rate=0.03, flip=True)
 _DIGITS = Case(
     name="digits",
     title="Digits, MLP",
@@ -161,25 +138,22 @@ _MNIST = Case(
     corruptions=("translation",),
     foreign=("fashion_mnist", "notmnist"),
 )
-_FULL = {"calibration_size": 5000, "test_size": 5000, "n_members": 10, "n_samples": 128}
-_FULL_CIFAR = replace(
+_full = partial(replace, calibration_size=5000, test_size=5000, n_members=10, n_samples=128)
+_ovadia_recipe = partial(Recipe, epochs=200, optimizer="adam", schedule="steps", flip=True, shift=4)
+_FULL_CIFAR = _full(
     _CIFAR,
-    recipe=_ovadia_recipe(7, 0.000717),
+    recipe=_ovadia_recipe(batch_size=7, learning_rate=0.000717),
     recipes={
-        "dropout": _ovadia_recipe(5, 0.00025),
-        "ll_dropout": _ovadia_recipe(16, 0.000313),
-        "svi": _ovadia_recipe(107, 0.001189),
-        "ll_svi": _ovadia_recipe(16, 0.00115285),
+        "dropout": _ovadia_recipe(batch_size=5, learning_rate=0.00025),
+        "ll_dropout": _ovadia_recipe(batch_size=16, learning_rate=0.000313),
+        "svi": _ovadia_recipe(batch_size=107, learning_rate=0.001189),
+        "ll_svi": _ovadia_recipe(batch_size=16, learning_rate=0.00115285),
     },
     train_size=40_000,
     without_shift_aware=(),
-    **_FULL,  # type: ignore[arg-type]
 )
-_FULL_MNIST = replace(
-    _MNIST,
-    recipe=Recipe(epochs=20, optimizer="adam", learning_rate=0.001),
-    train_size=50_000,
-    **_FULL,  # type: ignore[arg-type]
+_FULL_MNIST = _full(
+    _MNIST, recipe=Recipe(epochs=20, optimizer="adam", learning_rate=0.001), train_size=50_000
 )
 
 PRESETS = {

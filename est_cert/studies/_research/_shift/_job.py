@@ -10,13 +10,11 @@ from est_cert._base.files import PathLike, writable_folder
 from est_cert._keras._running.scorer import Classifier
 from est_cert.model import UserJob
 from est_cert.report import Report
-from est_cert.studies._research._engine._runner import Runner
-from est_cert.studies._research._engine._tasks import unpack
+from est_cert.studies._research._engine import Runner, unpack
 from est_cert.studies._research._shift._cases import OWN_MODEL, PRESETS, Case
-from est_cert.studies._research._shift._plan import plan_case
+from est_cert.studies._research._shift._plan import named_sources, own_sources, plan_case
 from est_cert.studies._research._shift._report import shift_report
-from est_cert.studies._research._shift._sources import named_sources, own_sources
-from est_cert.studies._study import failure_notes, overridden
+from est_cert.studies._study import chosen_cases, overridden
 
 
 def shift_study(
@@ -127,25 +125,19 @@ def shift_study(
         refuse_unused(
             "to a given model", epochs=epochs, mixed_precision=mixed_precision, **training
         )
-    available = {
-        case.name: case for case in (PRESETS[preset] if model is None else [OWN_MODEL[preset]])
-    }
-    for name in cases or ():
-        check_choice("Each case", name, available)
-    chosen = [
-        overridden(
-            _with_epochs(available[name], epochs),
-            methods=methods and tuple(methods),
-            surrogate=surrogate,
-            corruptions=corruptions and tuple(corruptions),
-            calibration_size=calibration_size,
-            test_size=test_size,
-            mixed_precision=mixed_precision,
-            seed=seed,
-            **training,
-        )
-        for name in dict.fromkeys(cases or available)
-    ]
+    available = PRESETS[preset] if model is None else [OWN_MODEL[preset]]
+    chosen = chosen_cases(
+        [_with_epochs(case, epochs) for case in available],
+        cases,
+        methods=methods and tuple(methods),
+        surrogate=surrogate,
+        corruptions=corruptions and tuple(corruptions),
+        calibration_size=calibration_size,
+        test_size=test_size,
+        mixed_precision=mixed_precision,
+        seed=seed,
+        **training,
+    )
     runner = Runner(writable_folder(out) / "cache", scheduler, progress)
     if model is None:
         sources = [named_sources(case) for case in chosen]
@@ -173,7 +165,7 @@ def shift_study(
         for case, source, folder, plan in zip(chosen, sources, folders, plans)
     ]
     results = {"job": "shift", "preset": preset, "cases": outcomes, "failures": runner.failures}
-    report = shift_report(results, failure_notes(runner.failures))
+    report = shift_report(results)
     report.write(out)
     return report
 

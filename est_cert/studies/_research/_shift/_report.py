@@ -1,17 +1,39 @@
-"""The shift study's page, with the paper's tables and those of the awkward batches."""
+"""The shift study's page: the paper's figures and tables, and those of the awkward batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from est_cert.report import Number, Report, Section, Table
-from est_cert.studies._recalibrations import RECALIBRATION_NAMES
-from est_cert.studies._research._shift import _comparison, _stress
-from est_cert.studies._research._shift._paper_pictures import FIGURE_NAMES, LEVELS, paper_pictures
-from est_cert.studies._research._shift._plan import STRESS
-from est_cert.studies._research._shift._published import PUBLISHED, RECALIBRATIONS
-from est_cert.studies._study import METHOD_NAMES, Record, distinct, mean_cell, mean_of, means_table
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
+from est_cert._base.plot_style import finish
+from est_cert.report import Number, Picture, Report, Section, Table
+from est_cert.studies._recalibrations import RECALIBRATION_NAMES, style_of
+from est_cert.studies._research._shift._analysis import HISTOGRAM_EDGES, N_BINS, STRESS_BINS
+from est_cert.studies._research._shift._plan import STRESS
+from est_cert.studies._study import (
+    METHOD_NAMES,
+    Record,
+    by_severity,
+    distinct,
+    failure_notes,
+    mean_cell,
+    mean_of,
+    means_table,
+    select,
+)
+
+Paint = Callable[[Axes, Record], None]  # one method's panel
+LEVELS = range(6)
+_FIGURE_NAMES = {"ece": "ECE", "brier": "Top-label Brier score"}
+_PANELS_PER_ROW = 4
+_MAIN = ("none", "single_image", "multi_image", "shift_aware", "feature_aware")
 _LEVEL_NAMES = ["Clean", *(f"Severity {level}" for level in LEVELS[1:])]
+_PUBLISHED = Path(__file__).with_name("published.csv")
 _ESTIMATORS = {
     "mean_confidence": "Mean confidence",
     "difference_of_confidences": "Difference of confidences",
@@ -21,10 +43,10 @@ _ESTIMATORS = {
 }
 
 
-def shift_report(results: dict[str, Any], problems: list[str]) -> Report:
+def shift_report(results: Record) -> Report:
     summary: list[str | Table] = [
         f"Calibration under shift, at the size of the preset '{results['preset']}'.",
-        *problems,
+        *failure_notes(results["failures"]),
     ]
     sections = []
     for case in results["cases"]:
@@ -33,7 +55,7 @@ def shift_report(results: dict[str, Any], problems: list[str]) -> Report:
         parts: list[Any] = [_describe(settings, case["sizes"]), *case["notes"]]
         if methods:
             summary.append(_overview(settings, _of_all(methods, "sets")))
-            parts += [*paper_pictures(settings, methods), *_paper_tables(settings, methods)]
+            parts += [*_paper_pictures(settings, methods), *_paper_tables(settings, methods)]
         if STRESS in figures:
             parts += _stress_tables(settings["name"], figures[STRESS])
         sections.append(Section(settings["title"], parts))
@@ -69,14 +91,13 @@ def _overview(case: Record, sets: list[Record]) -> Table:
     columns |= {"Shifted accuracy": mean_cell("accuracy", ".1%", is_shifted=True)}
     for name in distinct(sets, "recalibration"):
         columns[name] = mean_cell("ece", recalibration=name, is_shifted=True)
-    bins = f"{_comparison.N_BINS} equal-count bins"
-    caption = f"{case['title']}: mean ECE on corrupted images ({bins})"
+    caption = f"{case['title']}: mean ECE on corrupted images ({N_BINS} equal-count bins)"
     return means_table(f"{case['name']}_overview", caption, records, ["method"], columns)
 
 
 def _paper_tables(case: Record, methods: dict[str, Record]) -> Iterator[Table]:
     name, sets = case["name"], _of_all(methods, "sets")
-    for figure, title in FIGURE_NAMES.items():
+    for figure, title in _FIGURE_NAMES.items():
         levels = {label: mean_cell(figure, severity=at) for at, label in enumerate(_LEVEL_NAMES)}
         beside = _with_published(sets, case["dataset"], figure)
         caption = f"{title}, as a mean over the corruptions (the paper's tables 1 to 4)"
@@ -102,16 +123,16 @@ def _paper_tables(case: Record, methods: dict[str, Record]) -> Iterator[Table]:
 
 def _with_published(sets: list[Record], dataset: str, figure: str) -> Iterator[Record]:
     """Each record, and after it the paper's figure for the same method and severity."""
+    published = pd.read_csv(_PUBLISHED, comment="#").to_dict("records")
     papers = {
-        (METHOD_NAMES[method], RECALIBRATION_NAMES[name]): values
-        for method, rows in PUBLISHED.get((dataset, figure), {}).items()
-        for name, values in zip(RECALIBRATIONS, rows)
+        (METHOD_NAMES[row["method"]], RECALIBRATION_NAMES[row["recalibration"]]): row
+        for row in select(published, dataset=dataset, figure=figure)
     }
     for row in sets:
         yield row
         if values := papers.get((row["method"], row["recalibration"])):
             title = f"{row['recalibration']} (paper, {dataset})"
-            yield row | {"recalibration": title, figure: values[row["severity"]]}
+            yield row | {"recalibration": title, figure: values[str(row["severity"])]}
 
 
 def _stress_tables(name: str, found: Record) -> Iterator[Table]:
@@ -119,11 +140,11 @@ def _stress_tables(name: str, found: Record) -> Iterator[Table]:
         records = sorted(found[part], key=lambda row: row["images"] != "shifted")
         return means_table(f"{name}_{title}", caption, records, ["images", "batch"], columns)
 
-    for figure, title in FIGURE_NAMES.items():
+    for figure, title in _FIGURE_NAMES.items():
         columns = {"Accuracy": mean_cell("accuracy", ".1%")}
         for way in distinct(found["batches"], "recalibration"):
             columns[RECALIBRATION_NAMES[way]] = mean_cell(figure, recalibration=way)
-        bins = f" with {_stress.N_BINS} equal-count bins" * (figure == "ece")
+        bins = f" with {STRESS_BINS} equal-count bins" * (figure == "ece")
         caption = (
             f"{title}{bins}, as a mean over the sets. Small batches are pooled. The stable mix is "
             "a false promise where the classes are skewed or few."
@@ -148,3 +169,112 @@ def _stress_tables(name: str, found: Record) -> Iterator[Table]:
 def _errors_among_answered(records: list[Record]) -> Number:
     answered = mean_of(records, "answered")
     return Number(mean_of(records, "answered_wrongly") / answered if answered else None, ".1%")
+
+
+def _paper_pictures(case: Record, methods: dict[str, Record]) -> Iterator[Picture]:
+    """The paper's figures, from our own results."""
+    panels = partial(_panel_per_method, case["name"], methods)
+    first = next(iter(methods.values()))
+    has_several = len(distinct(first["sets"], "corruption")) > 2
+    for figure, label in _FIGURE_NAMES.items():
+        caption = f"{label}, as a mean over the corruptions (the paper's figures 1, 5 and 10)"
+        yield panels(figure, caption, ("Severity", label), partial(_lines, figure))
+        if has_several:
+            caption = f"{label}: the spread over the corruptions (figures 4 and 6)"
+            yield panels(f"{figure}_boxes", caption, ("Severity", label), partial(_boxes, figure))
+    for dataset in distinct(first["foreign"], "dataset"):
+        caption = f"Confidence on {dataset}, which is wholly foreign (figures 7 and 8)"
+        axis_names = ("Confidence", "Share at or above it")
+        yield panels(f"foreign_{dataset}", caption, axis_names, partial(_foreign, dataset))
+    if first["surrogates"]:
+        caption = (
+            "The choice of surrogate (figure 9): the mean and range of ECE as each test corruption "
+            "takes that role. Half of the test images calibrate, and the other half test."
+        )
+        yield panels("surrogates", caption, ("Severity", "ECE"), _surrogates)
+    caption = "Uncalibrated ECE against the shift in mean confidence, for each set (figure 11)"
+    yield panels("confidence_shift", caption, ("Shift in mean confidence", "ECE"), _correlation)
+
+
+def _panel_per_method(
+    case: str, methods: Record, name: str, caption: str, axis_names: tuple[str, str], paint: Paint
+) -> Picture:
+    n_panels = len(methods) + 1  # the last holds the legend
+    n_rows, n_columns = -(-n_panels // _PANELS_PER_ROW), min(n_panels, _PANELS_PER_ROW)
+    size = 2.5 * n_columns + 0.3, 2.5 * n_rows
+
+    def paint_all(figure: Figure) -> None:
+        axes = figure.subplots(n_rows, n_columns, sharey=True, squeeze=False).ravel()
+        legend: dict[str, Any] = {}
+        for index, (ax, (method, found)) in enumerate(zip(axes, methods.items())):
+            paint(ax, found)
+            y_name = "" if index % n_columns else axis_names[1]
+            finish(ax, axis_names[0], y_name, METHOD_NAMES[method])
+            handles, labels = ax.get_legend_handles_labels()
+            legend.update(zip(labels, handles))
+        axes[0].set_ylim(bottom=0)
+        for ax in axes[len(methods) :]:
+            ax.set_axis_off()
+        if legend:
+            axes[len(methods)].legend(legend.values(), legend, loc="center", frameon=False)
+
+    return Picture.draw(f"{case}_{name}", caption, size, paint_all)
+
+
+def _present(records: list[Record], names: tuple[str, ...] = _MAIN) -> list[str]:
+    return [name for name in distinct(records, "recalibration") if name in names]
+
+
+def _line(ax: Axes, x: Any, y: Any, name: str) -> None:
+    ax.plot(x, y, markersize=3, linewidth=1.2, label=RECALIBRATION_NAMES[name], **style_of(name))
+
+
+def _lines(figure: str, ax: Axes, found: Record) -> None:
+    for name in _present(found["sets"], (*_MAIN, "histogram")):
+        _line(ax, LEVELS, by_severity(found["sets"], figure, recalibration=name), name)
+    ax.set_xticks(LEVELS)
+
+
+def _boxes(figure: str, ax: Axes, found: Record) -> None:
+    for index, name in enumerate(_present(found["sets"])):
+        colour = style_of(name)["color"]
+        own = select(found["sets"], recalibration=name)
+        ax.boxplot(
+            [[row[figure] for row in select(own, severity=level)] for level in LEVELS[1:]],
+            positions=np.array(LEVELS[1:]) + 0.17 * (index - 2),
+            widths=0.14,
+            whis=(0, 100),
+            showcaps=False,
+            patch_artist=True,
+            manage_ticks=False,
+            boxprops={"facecolor": colour, "linewidth": 0},
+            whiskerprops={"color": colour},
+            medianprops={"color": "black"},
+            label=RECALIBRATION_NAMES[name],
+        )
+    ax.set_xticks(LEVELS[1:])
+
+
+def _foreign(dataset: str, ax: Axes, found: Record) -> None:
+    for name in _present(found["foreign"]):
+        (row,) = select(found["foreign"], dataset=dataset, recalibration=name)
+        _line(ax, HISTOGRAM_EDGES, 1 - np.r_[0, np.cumsum(row["histogram"])], name)
+
+
+def _surrogates(ax: Axes, found: Record) -> None:
+    records = found["surrogates"]
+    for name in _present(records):
+        own, each = select(records, recalibration=name), distinct(records, "surrogate")
+        errors = np.array([by_severity(own, "ece", surrogate=one) for one in each])
+        _line(ax, LEVELS, errors.mean(0), name)
+        colour = style_of(name)["color"]
+        ax.fill_between(LEVELS, errors.min(0), errors.max(0), color=colour, alpha=0.2, linewidth=0)
+    ax.set_xticks(LEVELS)
+
+
+def _correlation(ax: Axes, found: Record) -> None:
+    sets = select(found["sets"], recalibration="none")
+    shift = [abs(row["confidence"] - found["calibration_confidence"]) for row in sets]
+    ax.scatter(shift, [row["ece"] for row in sets], s=9, color=style_of("none")["color"])
+    if found["pearson_r"] is not None:
+        ax.text(0.05, 0.92, f"r = {found['pearson_r']:.2f}", transform=ax.transAxes)

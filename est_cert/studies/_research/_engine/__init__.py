@@ -1,1 +1,0 @@
-"""Cached tasks, and the pools that run them."""
