@@ -23,11 +23,6 @@ class Way:
     parameters: tuple[tuple[str, Any], ...] = ()
     n_rows: int | None = None  # adapt to only this many of the batch
 
-    @property
-    def as_flags(self) -> str:
-        """Its name on the command line."""
-        return (self.key or "uncalibrated") + " --adapt" * self.adapts
-
 
 def _registered(adapts: bool) -> dict[str, Way]:
     return {
@@ -48,7 +43,9 @@ WAYS = REGISTERED_WAYS | {
     ),
 }
 RECALIBRATION_NAMES = {name: way.title for name, way in WAYS.items()}
-FLAG_NAMES = {name: way.as_flags for name, way in REGISTERED_WAYS.items()} | {"saved": "as saved"}
+FLAG_NAMES = {  # as on the command line
+    name: (way.key or "uncalibrated") + " --adapt" * way.adapts for name, way in WAYS.items()
+} | {"saved": "as saved"}
 
 
 def style_of(name: str) -> dict[str, Any]:
@@ -76,10 +73,8 @@ class Recalibrations:
             return name != "saved" or self.saved is not None
         kind, clean = CALIBRATORS[key], self.held_out.clean
         needs = kind().needs
-        lacks = (needs.corruptions and not self._sets(key)) or (
-            needs.features and not clean.features
-        )
-        return kind.suits(clean) and not lacks
+        lacks_sets = needs.corruptions and not self._sets(key)
+        return kind.suits(clean) and not lacks_sets and bool(clean.features or not needs.features)
 
     def confidence(self, name: str, outputs: Outputs, tested: str = CLEAN[0]) -> np.ndarray:
         """``tested`` is the corruption that these outputs come from, if any."""

@@ -10,8 +10,8 @@ from PIL import Image
 
 import est_cert
 from est_cert.cli import main
-from est_cert.studies._monitor._changes import first_of_new_source
 from est_cert.studies._monitor._job import monitor_report
+from est_cert.studies._monitor._stream import first_of_new_source
 
 N_CLASSES, SIDE = 4, 6
 CENTRES = 3.5 * np.eye(N_CLASSES, SIDE**2)

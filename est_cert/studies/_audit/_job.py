@@ -28,8 +28,7 @@ from est_cert.corruptions import NAMES, corrupt
 from est_cert.model import CalibratedModel, UserJob
 from est_cert.report import Report
 from est_cert.studies._audit._measure import Audit, NewImages, open_new_images
-from est_cert.studies._audit._multi_label import multi_label_report
-from est_cert.studies._audit._report import audit_report
+from est_cert.studies._audit._report import audit_report, multi_label_report
 from est_cert.studies._audit._verdict import flags_of, next_commands
 from est_cert.studies._recalibrations import Recalibrations
 

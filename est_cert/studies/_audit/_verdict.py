@@ -3,7 +3,6 @@
 import math
 import os
 import shlex
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,6 @@ from typing import Any
 from est_cert.studies._audit._measure import Audit, NewImages
 from est_cert.studies._recalibrations import FLAG_NAMES, WAYS
 from est_cert.studies._study import MIN_OUTCOMES, Record, mean_of
-
-Commands = Callable[..., list[str]]  # `next_commands`, given all but the method
 
 _NEGLIGIBLE_ECE = 0.02  # a real gap below two points rarely changes a decision
 _BLIND_ECE = 0.05  # where noise alone can reach this, finding no gap shows little
