@@ -156,9 +156,10 @@ def audit(
     for note in job.images.notes if progress else ():
         say(one_line(note))
     describes = tested or (job.calibrator and job.calibrator.needs.pixel_statistics)
-    options: dict[str, Any] = {"statistics": pixel_statistics if describes else None}
+    statistics = pixel_statistics if describes else None
+    score_pixels = partial(job.scorer.score, statistics=statistics, value_range=BYTE_RANGE)
     with progress_bar("Auditing", round(n_images * n_passes), shown=progress) as advance:
-        score = partial(job.scorer.score, value_range=BYTE_RANGE, advance=advance, **options)
+        score = partial(score_pixels, advance=advance)
         held_out = score(job.stream(fit_rows), None, fitted, features=[CLEAN], seed=[seed, 0])
         test = score(job.stream(test_rows), None, tested, features=[CLEAN, *tested], seed=[seed, 1])
 
@@ -183,8 +184,8 @@ def audit(
         if new_job is not None:
             rows = np.random.default_rng(seed).permutation(len(new_job.images))[:max_images]
             with progress_bar("New images", len(rows), shown=progress) as advance:
-                options = {"labelled": new_job.images.labels is not None, "advance": advance}
-                scored = score(new_job.stream(rows), features=[CLEAN], **options)
+                stream, labelled = new_job.stream(rows), new_job.images.labels is not None
+                scored = score_pixels(stream, labelled=labelled, features=[CLEAN], advance=advance)
             new = NewImages.judge(new_job, rows, scored, measured)
         report = audit_report(measured, job, test_rows, settings, warning, commands_for, new)
     if out is not None:
