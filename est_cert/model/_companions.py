@@ -34,7 +34,7 @@ class FeatureSample:
             return outputs
         rows = np.append(self.rows, self._n_seen + np.arange(len(outputs)))
         lots = np.append(self._lots, self._rng.random(len(outputs)))
-        won = np.sort(np.argsort(lots)[: self.detector._sample_size(outputs.n_classes)])
+        won = np.sort(np.argsort(lots)[: self.detector.sample_size(outputs.n_classes)])
         both = outputs if self.outputs is None else Outputs.joined([self.outputs, outputs])
         self.outputs, self.rows, self._lots = both[won], rows[won], lots[won]
         self._n_seen += len(outputs)

@@ -105,7 +105,7 @@ class ForeignDetector(SavedEstimator, BaseEstimator):
         labels = check_labels(given, (len(views[0]), n_classes), "y")
         if len(labels) < _N_FOLDS:
             raise ValueError(f"The fit needs at least {_N_FOLDS} images; got {len(labels)}.")
-        rows = sample_rows(len(labels), self._sample_size(n_classes))
+        rows = sample_rows(len(labels), self.sample_size(n_classes))
         views, labels = tuple(view[rows] for view in views), labels[rows]
         # A frame that is held out would look ordinary beside others of its own scene.
         scenes = scenes_of(views[0], labels)
@@ -198,8 +198,17 @@ class ForeignDetector(SavedEstimator, BaseEstimator):
         """
         return self.foreignness(features) > self.threshold_
 
-    def _sample_size(self, n_classes: int) -> int:
-        """The most rows that a fit looks at, which bounds its time and memory."""
+    def sample_size(self, n_classes: int) -> int:
+        """The most rows that a fit looks at, which bounds its time and memory.
+
+        Parameters
+        ----------
+        n_classes : int
+
+        Returns
+        -------
+        int
+        """
         size = min(max(_SAMPLE_PER_CLASS * n_classes, _MIN_SAMPLE), _MAX_SAMPLE)
         return max(size, math.ceil(20 / self.false_alarms))
 

@@ -233,8 +233,17 @@ class ConformalSets(SavedEstimator, BaseEstimator):
             f"Fit on more, or lower {option('coverage')}."
         )
 
-    def _is_guaranteed(self, coverage: float) -> bool:
-        """Whether the coverage is promised: on the source of the fit, or else of the adapting."""
+    def is_guaranteed(self, coverage: float) -> bool:
+        """Whether the coverage is promised: on the source of the fit, or else of the adapting.
+
+        Parameters
+        ----------
+        coverage : float
+
+        Returns
+        -------
+        bool
+        """
         is_adapted = bool(self.drawn_ or self.labelled_)
         return not is_adapted or bool(np.isfinite(self._limits(self.labelled_, coverage)).all())
 

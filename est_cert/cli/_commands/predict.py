@@ -101,7 +101,7 @@ def _table(
         members, sets = source.predict_set(outputs, coverage), judge.conformal_sets_
         columns += [("set", _joined(members, names))]
         promise = "is guaranteed for images from the source that the model has labels from"
-        if sets and not sets._is_guaranteed(coverage):
+        if sets and not sets.is_guaranteed(coverage):
             promise = "is an estimate: a guarantee takes more labels from this source"
         size = members.sum(axis=1).mean()
         remarks += [f"The sets hold {size:.2f} classes on average. Their coverage {promise}."]

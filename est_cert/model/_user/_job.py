@@ -9,7 +9,6 @@ from typing import Any
 import keras
 import numpy as np
 
-import est_cert
 from est_cert._base.arguments import check_count
 from est_cert._base.class_names import check_class_count
 from est_cert._base.files import PathLike
@@ -125,13 +124,15 @@ class UserJob:
         -------
         UserJob
         """
+        from est_cert.model._calibrated import CalibratedModel  # it imports this file
+
         is_path = isinstance(data, str | os.PathLike)
         if is_path and not Path(data).exists():
             raise FileNotFoundError(f"{data} does not exist.")  # before the model's slow loading
         if isinstance(model, str | os.PathLike):
             model = load_user_model(model, from_logits, pixel_scale)
-        if not isinstance(model, calibrated := est_cert.CalibratedModel):  # it imports this file
-            model = calibrated(model, from_logits=from_logits, multi_label=multi_label)
+        if not isinstance(model, CalibratedModel):
+            model = CalibratedModel(model, from_logits=from_logits, multi_label=multi_label)
         bare, multi_label, fit = model._scorer, model.multi_label, vars(model)  # it may be unfitted
         pixel_scale = scale_of_fit(model.value_range, fit.get("pixel_range_"), pixel_scale)
         class_names, resize = class_names or model.class_names, resize or model.resize
