@@ -30,6 +30,8 @@ from est_cert.studies._research._natural._protocol import field_test, means_by_k
 BACKBONES = ("hf://timm/mobilenetv3_large_100.ra_in1k", "hf://timm/resnet18.a1_in1k")
 N_ROWS = 48  # of each batch, on which the loss is taken
 TRUE_GUESSES = {"skewed 10:1": (1, 1, 0), "three classes": (0, 1, 0), "one class": (0, 0, 1)}
+# Recentring mends only a mixed batch, and never plainly harms one. Too few real batches show that.
+SETTLED = {"recentring_harms": np.array([3.0, 3.0]), "recentring_mends": np.array([-3.0, -3.0])}
 COLUMNS = ["ece", "top_label_brier", "accuracy_error", "harmed", "covered", "width", "accuracy"]
 Family = dict[str, Domain]
 Pair = tuple[Domain, Domain]
@@ -102,7 +104,7 @@ def loss_of_batch(numbers: dict, batch: dict) -> jax.Array:
     def weighed(weights: dict, values: dict) -> jax.Array:
         return sum(jnp.multiply(values[name], weight) for name, weight in weights.items())  # type: ignore[return-value]
 
-    says = jax.nn.softmax(jnp.append(0, weighed(numbers["plausibility"], batch["signs"])))
+    says = jax.nn.softmax(jnp.append(0, weighed(numbers["plausibility"] | SETTLED, batch["signs"])))
     beliefs = jnp.zeros((N_ROWS, 2))
     for say, (evidence, sharpness) in zip(says, numbers["guesses"]):
         logits = jnp.exp(weighed(sharpness, batch["signs"])) * weighed(evidence, batch["evidence"])
@@ -126,9 +128,7 @@ class Fitter:
             (dict.fromkeys(one.evidence, 0.5), dict.fromkeys(one.sharpness, 0.0))
             for one in GUESSES.values()
         ]
-        # Recentring mends only a mixed batch, and never plainly harms one. Few real ones show it.
-        known = {"recentring_harms": 3.0, "recentring_mends": -1.5}
-        odds = {name: jnp.full(2, known.get(name, 0.0)) for name in PLAUSIBILITY}
+        odds = {name: jnp.zeros(2) for name in PLAUSIBILITY if name not in SETTLED}
         start = {"guesses": guesses, "plausibility": odds}
         self._start, self._unravel = ravel_pytree(start)
         self._groups = [
@@ -153,21 +153,22 @@ class Fitter:
             self._start,
             jac=True,
             method="L-BFGS-B",
-            tol=1e-5,
+            tol=1e-6,
         )
         found = jax.tree.map(lambda one: np.float64(one).round(2).tolist(), self._unravel(best.x))
         GUESSES.update((name, Guess(*one)) for name, one in zip(list(GUESSES), found["guesses"]))
-        PLAUSIBILITY.update((name, tuple(one)) for name, one in found["plausibility"].items())
+        odds = found["plausibility"] | {name: one.tolist() for name, one in SETTLED.items()}
+        PLAUSIBILITY.update((name, tuple(one)) for name, one in odds.items())
 
 
 def all_examples(banks: dict[str, dict[str, Family]]) -> pd.DataFrame:
-    tasks = [("simulated", 1.0, simulated()) for _ in range(40)]
+    tasks = [("simulated", 0.4, simulated()) for _ in range(40)]
     for name, family in (item for bank in banks.values() for item in bank.items()):
         pairs, weight = list(pairs_of(family)), 1.5 if relatives(name) == "office" else 2.0
         tasks += [(name, weight, pair) for pair in pairs * max(1, 4 // len(pairs))]
         if pairs[0][0].labels.max() > 5:
             chosen = zip(rng.choice(len(pairs), 3), (2, 2, 3))
-            tasks += [(name, 0.6, with_fewer_classes(pairs[at], count)) for at, count in chosen]
+            tasks += [(name, 0.3, with_fewer_classes(pairs[at], count)) for at, count in chosen]
     return pd.DataFrame(
         {"family": name, "weight": weight} | one
         for name, weight, pair in tasks
