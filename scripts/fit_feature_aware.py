@@ -71,7 +71,7 @@ def simulated() -> Pair:
 
     def draw(means: np.ndarray, n_rows: int) -> Domain:
         labels = rng.choice(n_classes, n_rows, p=shares / shares.sum())
-        return Domain(np.float32(means[labels] + rng.normal(size=(n_rows, width))), labels)
+        return Domain((means[labels] + rng.normal(size=(n_rows, width))).astype(np.float32), labels)
 
     return draw(centres, 1600), draw(moved, 900)
 
@@ -116,7 +116,7 @@ def loss_of_batch(numbers: dict, batch: dict) -> jax.Array:
     harm = jax.nn.relu(error - abs(jnp.mean(batch["plain"] - correct)) - 0.1)
     # The Brier score leads. The NLL serves reclassifying, and the last term steadies the says.
     nll, wrong_guess = -jnp.log(beliefs[:, 1] + 0.01).mean(), -jnp.log(says @ batch["true_guesses"])
-    return jnp.mean(gaps**2) + 0.2 * error + 8 * harm**2 + 0.1 * nll + 0.03 * wrong_guess
+    return jnp.mean(gaps**2) + 0.2 * error + 12 * harm**2 + 0.1 * nll + 0.03 * wrong_guess
 
 
 class Fitter:

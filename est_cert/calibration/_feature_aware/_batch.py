@@ -31,7 +31,7 @@ _LABEL_WEIGHT = 5.0  # of a labelled image of the batch, in unlabelled ones
 _REFERENCE_ROWS = 200  # the calibration images together count as at most this many
 _START_ROWS = 3.0  # for each class, the starting opinion counts as this many images
 _LEAST_ODDS = 0.01  # no one opinion rules a class out
-_LEAST_DISTORTION, _SLIGHT_HARM = 0.01, 1.0
+_LEAST_DISTORTION, _SLIGHT = 0.01, 1.0
 _TAUGHT = 0.6  # how much more self-training counts, once it has several labels of each class
 _LARGE_MOVE, _STRANGE = 0.6, 0.55  # past these, a move that all images share tells no more
 _HEAD_GAIN = 2.0  # which quarters the ridge's penalty
@@ -47,8 +47,7 @@ _ERRORS = {
 _SIGN_SCALES = {
     "distortion": (-2.2, 1.1),
     "recentring_harms": (0.0, 0.8),
-    "recentring_helps": (0.0, 1.3),
-    "recentring_mends": (0.0, 0.5),
+    "recentring_mends": (0.0, 0.8),
     "variety": (-0.3, 0.4),
     "sureness": (0.65, 0.2),
     "unexplained": (0.35, 0.15),
@@ -91,9 +90,8 @@ class Batch:
         )
         signs = {
             "distortion": as_seen,
-            "recentring_harms": max(recentred - as_seen - _SLIGHT_HARM, 0),
-            "recentring_helps": max(as_seen - recentred, 0),
-            "recentring_mends": max(as_seen - recentred - 2 * _SLIGHT_HARM, 0),
+            "recentring_harms": max(recentred - as_seen - _SLIGHT, 0),
+            "recentring_mends": max(as_seen - recentred - _SLIGHT, 0),
             "variety": min(entr(plain.mean(axis=0)).sum() - entr(self.shares).sum(), 0.1),
             "sureness": (plain.max(axis=1).mean() - chance) / (1 - chance),
             "unexplained": min(np.linalg.norm(rest), _LARGE_MOVE),  # by any class mix

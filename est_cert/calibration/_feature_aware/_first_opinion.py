@@ -66,7 +66,7 @@ class FirstOpinion:
         # The network and each array of features get one vote, and a weak probe less.
         self._network_share = 1 / (1 + reference.reliance**2 * float(reference.trust.sum()))
         probe = gain * left_out
-        logits = level(probe if reference.logits is None else np.float32(reference.logits))
+        logits = level(probe if reference.logits is None else reference.logits.astype(np.float32))
         scores, (self._profiles, self._counts) = self._mixed(logits, probe), _profiles(logits)
         self.mean_logits, self._variance = logits.mean(axis=0), logits.var(axis=0).sum() + TINY
         self._noise = (logits - self._profiles[logits.argmax(axis=1)]).var(axis=0).sum()
@@ -109,7 +109,9 @@ class FirstOpinion:
 def _class_means(rows: np.ndarray, labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """And how many rows each class has."""
     counts = np.bincount(labels, minlength=count)
-    return class_sums(rows, labels, count) / np.float32(np.maximum(counts, 1))[:, None], counts
+    return class_sums(rows, labels, count) / np.maximum(counts, 1)[:, None].astype(
+        np.float32
+    ), counts
 
 
 def _profiles(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

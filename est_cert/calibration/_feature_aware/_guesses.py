@@ -37,7 +37,7 @@ GUESSES = {
         sharpness={"familiarity": 0.23, "spread": 0.06},
     ),
     "one class": Guess(
-        evidence={"likeness": 0.75, "mean_score": 0.74, "presence": 1.49},
+        evidence={"own": 0.0, "likeness": 0.75, "mean_score": 0.74, "presence": 1.49},
         sharpness={"alignment": -0.35, "familiarity": 0.22},
     ),
 }
@@ -55,7 +55,6 @@ PLAUSIBILITY = {
     "distortion": (-0.12, -0.09),
     "recentring_harms": (2.98, 3.18),
     "recentring_mends": (-1.46, -0.05),
-    "recentring_helps": (-0.79, -0.1),
 }
 
 
