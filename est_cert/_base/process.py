@@ -15,7 +15,7 @@ def configure_process() -> None:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("MPLBACKEND", "Agg")
     # TensorFlow takes the tracing of several networks, once each, for one that is traced too often.
-    logging.getLogger("tensorflow").addFilter(_is_not_about_retracing)
+    logging.getLogger("tensorflow").addFilter(lambda one: "retracing" not in one.getMessage())
     if platform.libc_ver()[0] == "glibc":
         # By default glibc returns every large tensor's memory to the system, and each training
         # step then pays to fault those pages in again.
@@ -23,7 +23,3 @@ def configure_process() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_TOP_PAD, 2**28)
-
-
-def _is_not_about_retracing(record: logging.LogRecord) -> bool:
-    return "retracing" not in record.getMessage()

@@ -8,15 +8,17 @@ from est_cert.calibration._accuracy import AccuracyEstimate
 from est_cert.calibration._base import Calibrator
 from est_cert.calibration._dirichlet import DirichletCalibration, VectorScaling
 from est_cert.calibration._feature_aware._calibrator import FeatureAwareCalibration
-from est_cert.calibration._foreign._detector import ForeignDetector
-from est_cert.calibration._histogram import HistogramBinning, IsotonicCalibration
+from est_cert.calibration._foreign import ForeignDetector
+from est_cert.calibration._histogram import (
+    HistogramBinning,
+    IsotonicCalibration,
+    SurrogateCalibration,
+)
 from est_cert.calibration._per_label import PerLabel
-from est_cert.calibration._platt import PlattScaling
 from est_cert.calibration._registry import CALIBRATORS
-from est_cert.calibration._sets._conformal import ConformalSets
+from est_cert.calibration._sets import ConformalSets
 from est_cert.calibration._shift_aware._calibrator import ShiftAwareCalibration
-from est_cert.calibration._surrogate import SurrogateCalibration
-from est_cert.calibration._temperature import TemperatureScaling
+from est_cert.calibration._temperature import PlattScaling, TemperatureScaling
 
 __all__ = [
     "CALIBRATORS",

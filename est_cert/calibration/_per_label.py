@@ -52,7 +52,17 @@ class PerLabel(Calibrator):
         self.from_logits = from_logits
 
     def _fit(self, outputs: Outputs, labels: Labels, weights: Weights, shifted: Shifted) -> None:
-        template = self._template().set_params(from_logits=outputs.are_logits)
+        if isinstance(self.method, Calibrator):
+            template = clone(self.method)
+        else:
+            check_choice("method", self.method, CALIBRATORS)
+            template = CALIBRATORS[self.method]()
+        if template.adapts:
+            raise ValueError(
+                f"{type(template).__name__} needs one class for each image, so it can't calibrate "
+                "a multi-label head. Use 'platt', 'temperature' or 'isotonic'."
+            )
+        template.set_params(from_logits=outputs.are_logits)
         is_constant = labels.min(axis=0) == labels.max(axis=0)
         if is_constant.any():
             warnings.warn(
@@ -95,19 +105,6 @@ class PerLabel(Calibrator):
             outputs.ops.concatenate([proba[:, 1:2] for proba, _ in graphs], axis=-1),
             outputs.ops.concatenate([confidence for _, confidence in graphs], axis=-1),
         )
-
-    def _template(self) -> Calibrator:
-        if isinstance(self.method, Calibrator):
-            template = clone(self.method)
-        else:
-            check_choice("method", self.method, CALIBRATORS)
-            template = CALIBRATORS[self.method]()
-        if template.adapts:
-            raise ValueError(
-                f"{type(template).__name__} needs one class for each image, so it can't calibrate "
-                "a multi-label head. Use 'platt', 'temperature' or 'isotonic'."
-            )
-        return template
 
     def _pairs(self, outputs: Outputs) -> Iterator[tuple[Calibrator, Outputs]]:
         return zip(self.calibrators_, outputs.labels())

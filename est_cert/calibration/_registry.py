@@ -11,11 +11,11 @@ _HOMES = (
     "_temperature:TemperatureScaling",
     "_histogram:IsotonicCalibration",
     "_histogram:HistogramBinning",
-    "_platt:PlattScaling",
+    "_temperature:PlattScaling",
     "_dirichlet:VectorScaling",
     "_dirichlet:DirichletCalibration",
     "_feature_aware._calibrator:FeatureAwareCalibration",
-    "_surrogate:SurrogateCalibration",
+    "_histogram:SurrogateCalibration",
     "_shift_aware._calibrator:ShiftAwareCalibration",
 )
 

@@ -4,7 +4,6 @@ The formulas and constants are those of Hendrycks and Dietterich, "Benchmarking 
 Robustness to Common Corruptions and Perturbations", plus rotation and translation.
 """
 
-from est_cert.corruptions._catalogue import FAMILIES, NAMES, family_of
-from est_cert.corruptions._corrupt import corrupt
+from est_cert.corruptions._catalogue import FAMILIES, NAMES, corrupt, family_of
 
 __all__ = ["FAMILIES", "NAMES", "corrupt", "family_of"]

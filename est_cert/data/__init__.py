@@ -2,8 +2,14 @@
 
 from est_cert.data._images._open import open_images
 from est_cert.data._images._set import ImageSet
-from est_cert.data._named import DATASETS, Labelled, Splits, load_dataset, load_splits
-from est_cert.data._published import read_published_corruption
+from est_cert.data._named import (
+    DATASETS,
+    Labelled,
+    Splits,
+    load_dataset,
+    load_splits,
+    read_published_corruption,
+)
 from est_cert.data._tables._labels import read_some_labels
 from est_cert.data._tables._predictions import (
     Predictions,

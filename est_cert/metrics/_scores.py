@@ -160,14 +160,10 @@ def summarize(
 
     Parameters
     ----------
-    y_true : array of shape (N,) or (N, 1), or one-hot
-        Class indices or booleans.
-    y_proba : array of shape (N, K), (N, 1) or (N,)
-        Class probabilities. One column is the probability of one event.
+    y_true, y_proba, sample_weight : arrays of N rows
+        As in `expected_calibration_error`.
     n_bins : int, default=15
         The number of uniform bins for ece.
-    sample_weight : array of shape (N,), optional
-        How many rows each row counts as.
 
     Returns
     -------
@@ -201,10 +197,8 @@ def summarize_confidence(
 
     Parameters
     ----------
-    correct : array of shape (N,)
-        Whether each prediction was right.
-    confidence : array of shape (N,)
-        The stated chance that it was, from 0 to 1.
+    correct, confidence : arrays of shape (N,)
+        As in `risk_coverage_curve`.
     n_bins, sample_weight : optional
         As in `summarize`.
 

@@ -186,10 +186,8 @@ class Picture:
 
         Parameters
         ----------
-        name : str
-            Its file's name, without the ending.
-        caption : str
-            Plain text, shown with it.
+        name, caption : str
+            As in `Picture`.
         size : (width, height)
             In inches, at 120 dots each.
         paint : callable

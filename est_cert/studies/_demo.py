@@ -7,8 +7,8 @@ from est_cert.metrics import ece_noise_floor, summarize_confidence
 from est_cert.model import CalibratedModel
 from est_cert.networks import lenet5
 from est_cert.report import Report, Section
-from est_cert.studies._recalibrations import RECALIBRATION_NAMES
 from est_cert.studies._study import (
+    RECALIBRATION_NAMES,
     Record,
     distinct,
     mean_cell,

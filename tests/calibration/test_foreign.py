@@ -5,7 +5,7 @@ from sklearn.preprocessing import normalize
 
 import est_cert
 from est_cert.calibration import ForeignDetector
-from est_cert.calibration._foreign._familiar import Familiar
+from est_cert.calibration._foreign import Familiar
 from tests.support import Clusters
 
 

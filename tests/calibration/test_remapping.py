@@ -12,7 +12,7 @@ from est_cert.calibration import (
     TemperatureScaling,
     VectorScaling,
 )
-from est_cert.calibration._linear_map import LinearMap, Rows
+from est_cert.calibration._dirichlet import LinearMap, Rows
 from tests.support import overconfident
 
 LINEAR = pytest.mark.parametrize("kind", [VectorScaling, DirichletCalibration])

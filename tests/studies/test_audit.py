@@ -10,7 +10,7 @@ from est_cert._base.scored import Scored
 from est_cert.cli._parser import build_parser
 from est_cert.studies._audit._measure import Audit, _rows_to_certify, leaders
 from est_cert.studies._audit._verdict import flags_of, next_commands, reach_verdict
-from est_cert.studies._recalibrations import Recalibrations
+from est_cert.studies._study import Recalibrations
 from tests.support import overconfident
 
 

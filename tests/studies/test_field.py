@@ -11,10 +11,14 @@ from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Scored
 from est_cert.cli import main
 from est_cert.corruptions import corrupt
-from est_cert.studies._research._natural._baselines import Thresholds, pseudocal
 from est_cert.studies._research._natural._domains import Embedder, open_family
 from est_cert.studies._research._natural._pairs import Domain, Sizes, Source
-from est_cert.studies._research._natural._protocol import _figures, means_by_kind
+from est_cert.studies._research._natural._protocol import (
+    Thresholds,
+    _figures,
+    means_by_kind,
+    pseudocal,
+)
 from tests.support import digits, overconfident
 
 

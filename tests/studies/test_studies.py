@@ -9,11 +9,10 @@ from est_cert.cli import main
 from est_cert.corruptions import corrupt
 from est_cert.metrics import expected_calibration_error
 from est_cert.studies import shift_study
-from est_cert.studies._research._certainty._job import _cautions
-from est_cert.studies._research._certainty._lines import PRESETS as LINES
-from est_cert.studies._research._certainty._lines import Line
+from est_cert.studies._research._certainty._job import PRESETS as LINES
+from est_cert.studies._research._certainty._job import Line, _cautions
 from est_cert.studies._research._shift._analysis import SHIFT_AWARE, CaseLogits
-from est_cert.studies._research._shift._cases import PRESETS
+from est_cert.studies._research._shift._plan import PRESETS
 from est_cert.studies._study import mean_of
 from est_cert.studies._train._methods import MethodSettings, train_method
 from est_cert.training import Recipe

@@ -16,11 +16,11 @@ from est_cert._base.scored import Needs
 from est_cert.calibration._accuracy import USABLE_WIDTH, AccuracyEstimate, sampling_estimate
 from est_cert.calibration._base import MIN_BATCH, Calibrator, Shifted
 from est_cert.calibration._shift_aware._batch_reading import (
+    CleanReference,
     ExpectedBatch,
     read_batch,
     reweighted_confidence,
 )
-from est_cert.calibration._shift_aware._evidence import CleanReference
 from est_cert.calibration._shift_aware._experts import (
     REGIMES,
     Adaptation,
@@ -137,8 +137,9 @@ class ShiftAwareCalibration(Calibrator):
         rows = self.reference_.describe(outputs.logits)
         reading = read_batch(rows, self.reference_, self.expected_)
         views = reweighted_confidence(rows.proba, rows.top, reading.class_weights)
+        mix_is_known = not (isinstance(self.class_mix, str) and self.class_mix == "unknown")
         adapted = copy.copy(self)
-        adapted.adaptation_ = self.experts_.adapt(reading, rows.top, views, self._mix_is_known)
+        adapted.adaptation_ = self.experts_.adapt(reading, rows.top, views, mix_is_known)
         adapted.shift_score_ = reading.shift_score
         shares = adapted.adaptation_.shares.tolist()
         adapted.regime_weights_ = dict(zip(("clean", *REGIMES), shares))
@@ -178,10 +179,6 @@ class ShiftAwareCalibration(Calibrator):
     def _softened(self, outputs: Outputs) -> Outputs:
         has_pixels = outputs.pixel_statistics is not None
         return self._softening.soften(outputs) if self._softening and has_pixels else outputs
-
-    @property
-    def _mix_is_known(self) -> bool:
-        return not (isinstance(self.class_mix, str) and self.class_mix == "unknown")
 
     def _stated_frequencies(self, labels: np.ndarray, n_classes: int) -> np.ndarray | None:
         if isinstance(self.class_mix, str):

@@ -22,12 +22,12 @@ from est_cert.calibration._shift_aware._batch_reading import (
     PLAIN,
     REMIXED,
     BatchReading,
+    CleanReference,
     ExpectedBatch,
     log_odds,
     read_batch,
     reweighted_confidence,
 )
-from est_cert.calibration._shift_aware._evidence import CleanReference
 
 _N_BATCHES, _MAX_BATCH_VALUES = 900, 2**19
 _SMALLEST_BATCH, _LARGEST_BATCH = 50, 4000

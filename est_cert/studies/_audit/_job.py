@@ -30,7 +30,7 @@ from est_cert.report import Report
 from est_cert.studies._audit._measure import Audit, NewImages, open_new_images
 from est_cert.studies._audit._report import audit_report, multi_label_report
 from est_cert.studies._audit._verdict import flags_of, next_commands
-from est_cert.studies._recalibrations import Recalibrations
+from est_cert.studies._study import Recalibrations
 
 DEFAULT_CORRUPTIONS = ("shot_noise", "defocus_blur", "motion_blur", "fog", "brightness")
 _MIN_IMAGES = 40

@@ -25,8 +25,7 @@ from est_cert.metrics import (
     summarize_confidence,
 )
 from est_cert.model import UserJob
-from est_cert.studies._recalibrations import REGISTERED_WAYS, Recalibrations
-from est_cert.studies._study import Record, auroc
+from est_cert.studies._study import REGISTERED_WAYS, Recalibrations, Record, auroc
 
 _N_RESAMPLES = 400
 _COVERAGES = (0.9, 0.95, 0.99)

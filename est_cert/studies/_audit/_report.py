@@ -18,7 +18,7 @@ from est_cert.plots import risk_coverage_plot
 from est_cert.report import Number, Picture, Report, Section, Table, Thumbnail
 from est_cert.studies._audit._measure import Audit, NewImages, brier_losses, leaders
 from est_cert.studies._audit._verdict import comparison, reach_verdict
-from est_cert.studies._recalibrations import FLAG_NAMES as NAMES
+from est_cert.studies._study import FLAG_NAMES as NAMES
 from est_cert.studies._study import (
     Record,
     distinct,

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from est_cert.studies._audit._measure import Audit, NewImages
-from est_cert.studies._recalibrations import FLAG_NAMES, WAYS
-from est_cert.studies._study import MIN_OUTCOMES, Record, mean_of
+from est_cert.studies._study import FLAG_NAMES, MIN_OUTCOMES, WAYS, Record, mean_of
 
 _NEGLIGIBLE_ECE = 0.02  # a real gap below two points rarely changes a decision
 _BLIND_ECE = 0.05  # where noise alone can reach this, finding no gap shows little

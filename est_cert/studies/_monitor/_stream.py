@@ -65,11 +65,6 @@ class Stream:
         recent = _Recent(record, replace(sample, features=views), files, direction)
         self._window = [*self._window, recent][-MOST_BATCHES:]
         self.history.append(record)
-        self._follow_source()
-        record |= self._estimates(outputs)
-        return record
-
-    def _follow_source(self) -> None:
         first = first_of_new_source(
             [_evidence(one) for one in self._window],
             [one.direction for one in self._window],
@@ -78,6 +73,8 @@ class Stream:
         self._window = self._window[first:]
         for one in self._window if first else ():
             one.record["source"] += 1
+        record |= self._estimates(outputs)
+        return record
 
     def _estimates(self, outputs: Outputs) -> Record:
         parts = [*(one.sample for one in self._window[:-1]), outputs]

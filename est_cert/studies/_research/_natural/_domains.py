@@ -20,7 +20,7 @@ from est_cert._keras.backbones import open_backbone
 from est_cert.calibration import CALIBRATORS
 from est_cert.corruptions import corrupt
 from est_cert.data import ImageSet, open_images
-from est_cert.studies._research._natural._baselines import blended
+from est_cert.studies._research._natural._protocol import blended
 from est_cert.studies._study import in_half_precision
 
 _BATCH_SIZE = 64

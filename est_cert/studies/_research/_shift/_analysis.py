@@ -18,10 +18,8 @@ from est_cert.metrics import (
     foreign_false_positive_rate,
     risk_coverage_curve,
 )
-from est_cert.studies._recalibrations import Recalibrations
-from est_cert.studies._research._engine import Arrays, pack
-from est_cert.studies._research._network_tasks import CLEAN, pooled_logits
-from est_cert.studies._study import Record, select
+from est_cert.studies._research._engine import CLEAN, Arrays, pack, pooled_logits
+from est_cert.studies._study import Recalibrations, Record, select
 
 SEVERITIES = (1, 2, 3, 4, 5)
 SHIFT_AWARE = ShiftAwareCalibration().needs

@@ -11,8 +11,14 @@ from est_cert._keras._running.scorer import Classifier
 from est_cert.model import UserJob
 from est_cert.report import Report
 from est_cert.studies._research._engine import Runner, unpack
-from est_cert.studies._research._shift._cases import OWN_MODEL, PRESETS, Case
-from est_cert.studies._research._shift._plan import named_sources, own_sources, plan_case
+from est_cert.studies._research._shift._plan import (
+    OWN_MODEL,
+    PRESETS,
+    Case,
+    named_sources,
+    own_sources,
+    plan_case,
+)
 from est_cert.studies._research._shift._report import shift_report
 from est_cert.studies._study import chosen_cases, overridden
 
@@ -80,19 +86,8 @@ def shift_study(
         Study this model on ``data``, and train nothing.
     data : path or None, default=None
         Its held-out images: a folder with a subfolder for each class, or an .npz file.
-    pixel_scale : {"0-255", "0-1", "signed", "imagenet", "caffe"} or None, default=None
-        What the model expects. None means the images' own scale.
-    from_logits : bool, default=False
-        Whether the model gives logits.
-    class_names : list of str, path or None, default=None
-        The classes in the model's order, or a file with one on each line. None means the
-        subfolders' alphabetical order.
-    image_size : (height, width) or None, default=None
-        For a model that takes any size.
-    resize : str, optional
-        How the model's training brought image files to its size; see `est_cert.data.open_images`.
-    labels : path, optional
-        A CSV of file and class, if the images don't lie in class folders.
+    pixel_scale, from_logits, class_names, image_size, resize, labels : optional
+        How the model and its images are read, as in `audit`.
     scheduler : str or None, default=None
         The address of a Dask cluster. None runs on this machine.
     progress : bool, default=True

@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 
 from est_cert._base.plot_style import finish
 from est_cert.report import Number, Picture, Report, Section, Table
-from est_cert.studies._recalibrations import RECALIBRATION_NAMES, style_of
 from est_cert.studies._research._shift._analysis import HISTOGRAM_EDGES, N_BINS, STRESS_BINS
 from est_cert.studies._research._shift._plan import STRESS
 from est_cert.studies._study import (
     METHOD_NAMES,
+    RECALIBRATION_NAMES,
     Record,
     by_severity,
     distinct,
@@ -25,6 +25,7 @@ from est_cert.studies._study import (
     mean_of,
     means_table,
     select,
+    style_of,
 )
 
 Paint = Callable[[Axes, Record], None]  # one method's panel

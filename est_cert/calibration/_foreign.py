@@ -1,12 +1,16 @@
-"""Finding images that belong to no class."""
+"""Finding images that belong to no class, by their distance from a summary of ordinary ones."""
 
 import copy
 import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
+from sklearn.metrics import pairwise_distances_argmin
+from sklearn.utils.extmath import randomized_svd
 from sklearn.utils.validation import check_is_fitted
 
 from est_cert._base.arguments import check_fraction
@@ -16,20 +20,29 @@ from est_cert._base.features import (
     Features,
     Views,
     check_features,
+    class_sums,
     require_widths,
     sample_rows,
+    unit,
 )
 from est_cert._base.inputs import as_numbers, check_labels
 from est_cert._base.outputs import Outputs
-from est_cert._base.saving import SavedEstimator
-from est_cert.calibration._foreign._familiar import Familiar, scenes_of
-from est_cert.calibration._sets._nonconformity import rows_needed, threshold
+from est_cert._base.saving import Saved, SavedEstimator
+from est_cert.calibration._sets import rows_needed, threshold
 
 _N_FOLDS = 5
 _MIN_SAMPLE, _MAX_SAMPLE, _SAMPLE_PER_CLASS = 2048, 10_000, 10
 _BLOCK_VALUES = 2**22
 _FEWEST_TO_ADAPT = 10
 _NEW_SOURCE = 0.75  # a batch is from one if half of it is stranger than this share of the fit
+
+_N_AXES = 32  # along which the classes vary most, and distances count less
+_SHRINKAGE = 1.0  # the mean variance is added to each axis's
+_FEWEST_IN_A_CENTRE = 3  # the mean of fewer would be little else than one image's embedding
+_N_NEIGHBOURS = 3
+_MIXED = 0.4  # of the other classes, beside the commonest
+_SAME_SCENE = 0.25  # of the mean squared distance between two images of one class
+_SKETCH_WIDTH = 128  # random axes, which keep distances well enough to find near copies
 
 
 class ForeignDetector(SavedEstimator, BaseEstimator):
@@ -227,3 +240,83 @@ class ForeignDetector(SavedEstimator, BaseEstimator):
 def _levels(ascending: np.ndarray) -> np.ndarray:
     """The chance that a new score is below each of these."""
     return np.arange(1, len(ascending) + 1) / (len(ascending) + 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Familiar(Saved):
+    key = "foreign_detector.familiar"
+
+    axes: np.ndarray  # (D, A), scaled so that taking out the part along them whitens a row
+    mean: np.ndarray  # (D,)
+    centres: np.ndarray  # (C, D), of the classes, about the mean, and whitened
+    points: np.ndarray | None = None  # (M, D): files of format 2 measure angles to these images
+
+    @classmethod
+    def fit(cls, view: np.ndarray, labels: np.ndarray) -> "Familiar":
+        rows = unit(np.asarray(view, np.float32))
+        mean = rows.mean(axis=0)
+        rows -= mean
+        is_rare = np.bincount(labels)[labels] < _FEWEST_IN_A_CENTRE
+        classes, labels, counts = np.unique(
+            np.where(is_rare, -1, labels), return_inverse=True, return_counts=True
+        )
+        centres = class_sums(rows, labels, len(counts)) / counts[:, None].astype(np.float32)
+        centres[classes == -1] = 0  # the rare classes share the mean of all
+        rows -= centres[labels]
+        _, spreads, axes = randomized_svd(rows, min(_N_AXES, *rows.shape), n_iter=2, random_state=0)
+        floor = _SHRINKAGE * np.vdot(rows, rows) / rows.shape[1] + TINY
+        axes = axes.T * np.sqrt(1 - np.sqrt(floor / (spreads**2 + floor)))
+        return cls(axes.astype(np.float16), mean, _whitened(centres, axes).astype(np.float16))
+
+    def moved_to(self, view: np.ndarray) -> "Familiar":
+        """With every class moved as these images are from their nearest ones, if they are a mix.
+
+        The move of a few classes would say little about the others.
+        """
+        centres, axes = self.centres.astype(np.float32), self.axes.astype(np.float32)
+        rows = _whitened(unit(np.asarray(view, np.float32)) - self.mean, axes)
+        nearest = pairwise_distances_argmin(rows, centres)
+        n_classes = len(rows) ** 2 / np.square(np.bincount(nearest)).sum()  # were they as common
+        if n_classes - 1 < _MIXED * (len(centres) - 1):
+            return self
+        return replace(self, centres=centres + np.median(rows - centres[nearest], axis=0))
+
+    @cached_property
+    def _targets(self) -> np.ndarray:
+        """Whitening is symmetric, so it is done once to these, and never to the new rows."""
+        axes, centres = self.axes.astype(np.float32), self.centres.astype(np.float32)
+        points = unit(centres) if self.points is None else self.points
+        return np.vstack([axes.T, _whitened(np.vstack([centres, points]), axes)])
+
+    def signs(self, view: np.ndarray) -> np.ndarray:
+        """(N, 2): the squared distance to the nearest class, and minus the largest cosine."""
+        rows = unit(np.asarray(view, np.float32))
+        rows -= self.mean
+        ends = np.cumsum([self.axes.shape[1], len(self.centres)])
+        along, with_centres, with_points = np.split(rows @ self._targets.T, ends, axis=1)
+        taken_out = np.square(along) @ (2 - np.square(self.axes, dtype=np.float32).sum(axis=0))
+        squares = np.maximum(np.einsum("nd,nd->n", rows, rows) - taken_out, TINY)
+        nearest = np.square(self.centres, dtype=np.float32).sum(axis=1) - 2 * with_centres
+        count = 1 if self.points is None else _N_NEIGHBOURS
+        closest = np.partition(with_points, -count, axis=1)[:, -count:].mean(axis=1)
+        return np.column_stack([squares + nearest.min(axis=1), -closest / np.sqrt(squares)])
+
+
+def scenes_of(view: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """(N,): a number from 0 for each image, which near copies share, as a video's frames are."""
+    sketch = np.random.default_rng(0).standard_normal((view.shape[1], _SKETCH_WIDTH), np.float32)
+    rows = (unit(np.asarray(view, np.float32)) @ sketch).astype(np.float64)
+    counts = np.bincount(labels)
+    residuals = rows - class_sums(rows, labels, len(counts))[labels] / counts[labels, None]
+    reach = _SAME_SCENE * 2 * np.vdot(residuals, residuals) / len(rows) + TINY
+    squares, firsts = np.einsum("nd,nd->n", rows, rows), np.full(len(rows), -1)
+    for block in row_blocks(len(rows), len(rows)):
+        is_near = squares[block, None] + squares - 2 * rows[block] @ rows.T <= reach
+        for row, near in enumerate(is_near, block.start):
+            if firsts[row] < 0:
+                firsts[near & (firsts < 0)] = row
+    return np.unique(firsts, return_inverse=True)[1]
+
+
+def _whitened(rows: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    return rows - (rows @ axes) @ axes.T

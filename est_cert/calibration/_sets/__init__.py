@@ -1,1 +1,0 @@
-"""Prediction sets, which are fitted beside a calibrator."""
