@@ -139,7 +139,8 @@ def statistics_with(ops: Any, images: Any, value_range: ValueRange) -> Any:
                 columns.append(ops.log(sum(map(mean, sizes))))
                 columns.append(sum(mean(ops.log(size)) for size in sizes) / len(sizes))
         if scale < _N_SCALES - 1:
-            grey = _halved(grey)
+            grey = grey[:, :-1:2] + grey[:, 1::2]  # half the size
+            grey = (grey[:, :, :-1:2] + grey[:, :, 1::2]) / 4
     return ops.stack(columns, axis=1)
 
 
@@ -149,8 +150,3 @@ def _down(grey: Any) -> Any:
 
 def _across(grey: Any) -> Any:
     return grey[:, :, 1:] - grey[:, :, :-1]
-
-
-def _halved(grey: Any) -> Any:
-    grey = grey[:, :-1:2] + grey[:, 1::2]
-    return (grey[:, :, :-1:2] + grey[:, :, 1::2]) / 4

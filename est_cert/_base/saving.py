@@ -174,7 +174,10 @@ def load(path: PathLike, *, custom_objects: Mapping[str, Any] | None = None) -> 
             case {"dict": items}:
                 return {name: decode(item) for name, item in items.items()}
             case {"key": key, "state": state}:
-                return _class_of(key)._from_state(decode({"dict": state}))
+                for package in _PACKAGES_WITH_KEYS:
+                    if key not in _CLASSES:
+                        import_module(package)
+                return _CLASSES[key]._from_state(decode({"dict": state}))
             case dict():
                 tag = next(iter(node), "")
                 return ENTRIES[tag].read(archive, node[tag], custom_objects)
@@ -209,10 +212,3 @@ def _is_bare_model(path: Path) -> bool:
     if path.is_dir():
         return (path / "saved_model.pb").is_file()
     return path.is_file() and path.suffix in _MODEL_SUFFIXES and not zipfile.is_zipfile(path)
-
-
-def _class_of(key: str) -> type[Saved]:
-    for package in _PACKAGES_WITH_KEYS:
-        if key not in _CLASSES:
-            import_module(package)
-    return _CLASSES[key]

@@ -17,11 +17,7 @@ from est_cert._base.inputs import check_weights
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import is_registered
 from est_cert._base.scored import ShiftKey
-from est_cert.calibration._accuracy import (
-    AccuracyEstimate,
-    labelled_estimate,
-    sampling_estimate,
-)
+from est_cert.calibration._accuracy import AccuracyEstimate, labelled_estimate, sampling_estimate
 from est_cert.calibration._hooks import OPTIONAL_FIELDS, Hooks
 from est_cert.calibration._hooks import Shifted as Shifted
 from est_cert.calibration._zeros import Zeros

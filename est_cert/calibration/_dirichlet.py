@@ -170,12 +170,8 @@ class Rows:
         return Rows(self.features.compress(kept, axis=1), self.labels[kept], self.weights[kept])
 
     @cached_property
-    def _true_entries(self) -> np.ndarray:
+    def true_entries(self) -> np.ndarray:
         return self.labels * len(self.labels) + np.arange(len(self.labels))
-
-    @property
-    def are_all_right(self) -> bool:
-        return bool((self.features.take(self._true_entries) == self.features.max(axis=0)).all())
 
     def loss_and_proba(self, coef: np.ndarray, intercept: np.ndarray) -> tuple[float, np.ndarray]:
         """The summed NLL, and the probabilities times each row's weight."""
@@ -184,7 +180,7 @@ class Rows:
         logits = coef @ x if coef.ndim == 2 else coef[:, None] * x
         logits += intercept.astype(x.dtype)[:, None]
         logits -= logits.max(axis=0)
-        of_true_class = logits.take(self._true_entries)
+        of_true_class = logits.take(self.true_entries)
         proba = np.exp(logits, out=logits)
         totals = proba.sum(axis=0)
         proba *= (self.weights / totals).astype(x.dtype)
@@ -192,7 +188,7 @@ class Rows:
 
     def loss_and_gradient(self, coef: np.ndarray, intercept: np.ndarray) -> tuple[float, Map]:
         loss, excess = self.loss_and_proba(coef, intercept)
-        excess.reshape(-1)[self._true_entries] -= self.weights
+        excess.reshape(-1)[self.true_entries] -= self.weights
         x = self.features
         of_coef = excess @ x.T if coef.ndim == 2 else np.einsum("kn,kn->k", excess, x)
         return loss, (of_coef, np.einsum("kn->k", excess))
@@ -297,7 +293,8 @@ def fit_by_cross_validation(rows: Rows, mixes_classes: bool) -> Map:
     n_classes = len(rows.features)
     identity = np.ones(n_classes), np.zeros(n_classes)
     # Without a mistake, every fold would ask for ever more confidence.
-    if rows.are_all_right or not (folds := _folds(rows)):
+    are_all_right = (rows.features.take(rows.true_entries) == rows.features.max(axis=0)).all()
+    if are_all_right or not (folds := _folds(rows)):
         return identity
     linear = LinearMap(rows)
     plain_loss = sum(held_out.loss_and_proba(*identity)[0] for _, held_out in folds)

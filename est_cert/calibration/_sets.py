@@ -294,7 +294,9 @@ def _ranked_scores(outputs: Outputs, proba: np.ndarray, seed: int) -> tuple[np.n
     """Flat indices from likely to unlikely, and minus the mass beyond a drawn point in each."""
     order = np.argsort(-outputs.values, axis=1) + proba.shape[1] * np.arange(len(proba))[:, None]
     descending = proba.take(order)
-    draws = _draws(descending, seed)
+    # A number from 0 to 1 for each row, evenly spread, and a function of that row alone.
+    doubt = np.maximum(descending[:, 1:].sum(axis=1, keepdims=True), 1e-300)
+    draws = (_TURNS * np.log(doubt) + np.random.default_rng(seed).random()) % 1
     np.maximum(descending, _LEAST, out=descending)
     return order, (1 - draws) * descending - descending[:, ::-1].cumsum(axis=1)[:, ::-1]
 
@@ -302,12 +304,6 @@ def _ranked_scores(outputs: Outputs, proba: np.ndarray, seed: int) -> tuple[np.n
 def _rank_costs(penalty: RankPenalty, n_classes: int) -> np.ndarray:
     n_free, cost = penalty
     return cost * np.maximum(np.arange(1, n_classes + 1) - n_free, 0)
-
-
-def _draws(descending: np.ndarray, seed: int) -> np.ndarray:
-    """A number from 0 to 1 for each row, evenly spread, and a function of that row alone."""
-    doubt = np.maximum(descending[:, 1:].sum(axis=1, keepdims=True), 1e-300)
-    return (_TURNS * np.log(doubt) + np.random.default_rng(seed).random()) % 1
 
 
 def rows_needed(coverage: float) -> int:

@@ -9,7 +9,6 @@ from est_cert.networks import lenet5
 from est_cert.report import Report, Section
 from est_cert.studies._study import (
     RECALIBRATION_NAMES,
-    Record,
     distinct,
     mean_cell,
     means_table,
@@ -67,13 +66,7 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
 
     settings = {"dataset": "digits", "network": "lenet5", "corruption": _UNSEEN, "seed": seed}
     results = {"job": "demo", "settings": settings, "sizes": splits.sizes, "figures": records}
-    report = _report(results, events)
-    report.write(folder)
-    return report
 
-
-def _report(results: Record, events: Record) -> Report:
-    records = results["figures"]
     names = {name: RECALIBRATION_NAMES[name] for name in distinct(records, "recalibration")}
     columns = {"Accuracy": mean_cell("accuracy", ".1%")}
     columns |= {label: mean_cell("ece", recalibration=name) for name, label in names.items()}
@@ -81,7 +74,7 @@ def _report(results: Record, events: Record) -> Report:
     caption = "ECE, the gap between confidence and accuracy (lower is better). Severity 0 is clean."
     table = means_table("ece", caption, records, ["severity"], columns)
     opening = (
-        f"LeNet-5 on {results['sizes']['test']} handwritten digits under {_UNSEEN}, a corruption "
+        f"LeNet-5 on {len(splits.test.y)} handwritten digits under {_UNSEEN}, a corruption "
         "that no calibrator has seen."
     )
     reading = (
@@ -91,4 +84,6 @@ def _report(results: Record, events: Record) -> Report:
     )
     shifted = Section("Under shift", [shift_picture(records, names)])
     clean = Section("On clean images", [reliability_picture("reliability", "Reliability", events)])
-    return Report("The est_cert demo", [opening, table, reading], [shifted, clean], results)
+    report = Report("The est_cert demo", [opening, table, reading], [shifted, clean], results)
+    report.write(folder)
+    return report

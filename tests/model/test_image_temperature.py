@@ -11,7 +11,7 @@ from est_cert import CalibratedModel
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import pixel_statistics
 from est_cert.calibration import TemperatureScaling
-from est_cert.calibration._shift_aware._image_temperature import ImageTemperature, _fit_distance
+from est_cert.calibration._shift_aware._calibrator import ImageTemperature, _fit_distance
 from est_cert.corruptions import corrupt
 from tests.support import SimulatedNetwork, calibrated_cnn, digits, trained_cnn, with_pixel_strength
 
