@@ -122,7 +122,7 @@ def statistics_with(ops: Any, images: Any, value_range: ValueRange) -> Any:
     channels = (
         [pixels[:, :, :, c] for c in range(pixels.shape[3])] if pixels.shape[3:] else [pixels]
     )
-    grey = sum(channels) / len(channels)
+    grey: Any = sum(channels) / len(channels)
     columns = [mean(grey), log_size(grey - ops.mean(grey, axis=(1, 2), keepdims=True))]
     if has_colour:
         tints = [channel - grey for channel in channels]

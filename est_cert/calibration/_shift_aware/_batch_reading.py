@@ -45,10 +45,6 @@ class Rows:
     def take(self, rows: np.ndarray) -> "Rows":
         return Rows(self.logits[rows], self.proba[rows], self.top[rows], self.residuals[rows])
 
-    def in_float32(self) -> "Rows":
-        proba = np.maximum(self.proba, 1e-20).astype(np.float32)  # subnormal numbers are slow
-        return Rows(self.logits.astype(np.float32), proba, self.top, self.residuals)
-
 
 @dataclass(frozen=True, eq=False)
 class CleanReference(Saved):

@@ -6,7 +6,7 @@ A gate weighs the experts, by whether the mix seems stable, skewed, or down to a
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit
@@ -56,7 +56,9 @@ def simulate(
     largest = np.clip(_MAX_BATCH_VALUES // n_classes, 10 * _SMALLEST_BATCH, _LARGEST_BATCH)
     trials = []
     for outputs in shifted:
-        rows = reference.describe(outputs.logits).in_float32()
+        rows = reference.describe(outputs.logits)
+        proba = np.maximum(rows.proba, 1e-20).astype(np.float32)  # subnormal numbers are slow
+        rows = replace(rows, logits=rows.logits.astype(np.float32), proba=proba)
         for regime in np.resize(range(len(REGIMES)), max(3, _N_BATCHES // len(shifted))):
             size = int(np.exp(rng.uniform(np.log(_SMALLEST_BATCH), np.log(largest))))
             chances = _class_chances(regime, reference.class_counts, rng)[labels]

@@ -66,6 +66,8 @@ class Audit:
     def _figures(self, method: str) -> Record:
         pair = self.pair(method)
         interval = bootstrap_interval(expected_calibration_error, *pair, n_resamples=_N_RESAMPLES)
+        rng, losses = np.random.default_rng(0), brier_losses(*pair)
+        briers = [rng.choice(losses, len(losses)).mean() for _ in range(_N_RESAMPLES)]
         return summarize_confidence(*pair) | {
             "confidence": pair[1].mean(),
             "ece_interval": interval,
@@ -73,7 +75,7 @@ class Audit:
             "ece_noise_limit": ece_noise_floor(pair[1], quantile=0.95),
             "classwise_ece": classwise_calibration_error(self.labels, self._proba(method)),
             "auroc": auroc(*pair),
-            "brier_interval": _mean_interval(brier_losses(*pair)),
+            "brier_interval": tuple(np.quantile(briers, [0.025, 0.975]).tolist()),
         }
 
     def prediction_sets(self) -> list[Record]:
@@ -177,13 +179,6 @@ def _mean(values: np.ndarray) -> float:
     return float(values.mean()) if len(values) else np.nan
 
 
-def _mean_interval(values: np.ndarray) -> tuple[float, float]:
-    rng = np.random.default_rng(0)
-    means = [rng.choice(values, len(values)).mean() for _ in range(_N_RESAMPLES)]
-    low, high = np.quantile(means, [0.025, 0.975])
-    return float(low), float(high)
-
-
 def open_new_images(data: Any, job: UserJob) -> UserJob:
     labelled = _has_labels(data, job)
     images = open_images(data, labelled=labelled, class_names=job.class_names, resize=job.resize)
@@ -242,7 +237,11 @@ class NewImages:
         if fitted.reclassifies:
             adapted = fitted.adapted_to(outputs, reclassify=True)
             classes, believed = adapted.predict(outputs), adapted.predict_confidence(outputs)
-            reclassified = _gain(answers, classes, scored.labels) | {"estimate": believed.mean()}
+            reclassified = {"changed": np.mean(answers != classes), "estimate": believed.mean()}
+            if (labels := scored.labels) is not None:
+                gains = (correct := classes == labels).astype(int) - (answers == labels)
+                is_clear = bool(gains.mean() > _STANDARD_ERRORS * gains.std() / np.sqrt(len(gains)))
+                reclassified |= {"accuracy": correct.mean(), "is_clear_gain": is_clear}
         estimate = fitted.estimate_accuracy(outputs)
         return replace(found, is_shifted=is_shifted, estimate=estimate, reclassified=reclassified)
 
@@ -256,12 +255,3 @@ class NewImages:
             "reclassified": self.reclassified,
             "methods": self.audit.figures if self.audit else {},
         }
-
-
-def _gain(before: np.ndarray, after: np.ndarray, labels: np.ndarray | None) -> Record:
-    changed = {"changed": np.mean(before != after)}
-    if labels is None:
-        return changed
-    gains = (after == labels).astype(int) - (before == labels)
-    is_clear = bool(gains.mean() > _STANDARD_ERRORS * gains.std() / np.sqrt(len(gains)))
-    return changed | {"accuracy": np.mean(after == labels), "is_clear_gain": is_clear}

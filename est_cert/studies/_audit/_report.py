@@ -200,26 +200,20 @@ def _mistakes(audit: Audit, job: UserJob, rows: np.ndarray, method: str) -> str 
     is_comparable = (classes == said) & (method != audit.own)
     wrong = np.flatnonzero(said != audit.labels)
     worst = wrong[np.argsort(-own[wrong], kind="stable")][:_N_MISTAKES]
-    return [
-        Thumbnail(
-            _png(pixels),
-            [
-                f"Said: {job.class_name(said[row])}",
-                f"Label: {job.class_name(audit.labels[row])}",
-                f"{own[row]:.1%} sure"
-                + f", calibrated {calibrated[row]:.1%}" * int(is_comparable[row]),
-                f"Image {job.images.names[rows[row]]}",
-            ],
-        )
-        for row, pixels in zip(worst, job.images.read(job.shape, rows[worst]))
-    ] or "The model made none."
-
-
-def _png(pixels: np.ndarray) -> bytes:
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    image.thumbnail(_THUMBNAIL_SIZE)
-    image.save(stream := io.BytesIO(), format="png")
-    return stream.getvalue()
+    gallery = []
+    for row, pixels in zip(worst, job.images.read(job.shape, rows[worst])):
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        image.thumbnail(_THUMBNAIL_SIZE)
+        image.save(png := io.BytesIO(), format="png")
+        beside = f", calibrated {calibrated[row]:.1%}"
+        lines = [
+            f"Said: {job.class_name(said[row])}",
+            f"Label: {job.class_name(audit.labels[row])}",
+            f"{own[row]:.1%} sure" + (beside if is_comparable[row] else ""),
+            f"Image {job.images.names[rows[row]]}",
+        ]
+        gallery.append(Thumbnail(png.getvalue(), lines))
+    return gallery or "The model made none."
 
 
 def _class_table(records: list[Record], job: UserJob, method: str) -> Table:
@@ -256,7 +250,9 @@ def multi_label_report(
     held_out: Scored, test: Scored, job: UserJob, settings: Record, commands_for: Commands
 ) -> Report:
     """The audit of a multi-label head, whose every label is judged alone."""
-    ways: dict[str, Callable[[Outputs], np.ndarray]] = {"none": _own_probabilities}
+    ways: dict[str, Callable[[Outputs], np.ndarray]] = {
+        "none": lambda outputs: np.column_stack([one.proba()[:, 1] for one in outputs.labels()])
+    }
     if job.calibrator is not None:
         ways = {"saved": job.calibrator.predict_proba} | ways
     own = next(iter(ways))
@@ -275,7 +271,11 @@ def multi_label_report(
     summary = [
         f"This head has {y.shape[1]} labels. Their mean ECE is {clean[own]['ece']:.3f}; noise "
         f"alone gives {floor:.3f}.",
-        _advice_per_label(method, clean[own], clean[method]),
+        "Recommended: leave the model as it is. No calibrator does measurably better here."
+        if method == own
+        else f"Recommended: {method} for each label, the simplest of the best. The mean ECE goes "
+        f"to {clean[method]['ece']:.3f}, and the accuracy from {clean[own]['accuracy']:.1%} to "
+        f"{clean[method]['accuracy']:.1%}.",
     ]
     if commands := commands_for(method):
         summary += ["Next, run:", *commands]
@@ -305,19 +305,6 @@ def multi_label_report(
         "next": commands,
     }
     return Report(_TITLE, summary, sections, results)
-
-
-def _own_probabilities(outputs: Outputs) -> np.ndarray:
-    return np.column_stack([one.proba()[:, 1] for one in outputs.labels()])
-
-
-def _advice_per_label(method: str, own: Record, new: Record) -> str:
-    if new is own:
-        return "Recommended: leave the model as it is. No calibrator does measurably better here."
-    return (
-        f"Recommended: {method} for each label, the simplest of the best. The mean ECE goes to "
-        f"{new['ece']:.3f}, and the accuracy from {own['accuracy']:.1%} to {new['accuracy']:.1%}."
-    )
 
 
 def _by_label(each: dict[str, Record], y: np.ndarray, job: UserJob) -> Table:

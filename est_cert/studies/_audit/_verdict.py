@@ -33,7 +33,9 @@ def reach_verdict(audit: Audit, new: NewImages | None = None) -> Verdict:
     comparisons += [comparison("Under corruption", shifted_leaders)] if audit.shifted else []
     if new is None:
         (is_faulty, headline), ahead = _measured(audit, "images like these"), shifted_leaders
-        sentences = [headline, *([_under_corruption(audit)] if audit.shifted else [])]
+        keys = ("accuracy", "confidence", "ece", "ece_noise_floor")
+        means = {key: mean_of(audit.shifted_figures, key, recalibration=audit.own) for key in keys}
+        sentences = [headline] + [f"On corrupted images {_facts(means)}"] * bool(audit.shifted)
     else:
         is_faulty, headline = (
             _measured(new.audit, "the new images") if new.audit else _estimated(audit, new)
@@ -69,7 +71,11 @@ def _measured(audit: Audit, images: str) -> tuple[bool, str]:
     """Whether labels show a fault, and the paragraph that says what they show."""
     own = audit.figures[audit.own]
     if is_faulty := own["ece"] > max(own["ece_noise_limit"], _NEGLIGIBLE_ECE):
-        finding = f"don't take this model's confidence as it is. It is {_fault(own)}"
+        gap = own["confidence"] - own["accuracy"]
+        fault = "overconfident" if gap > 0 else "underconfident"
+        if abs(gap) < own["ece"] / 2:
+            fault = "too sure of some images and too unsure of others"
+        finding = f"don't take this model's confidence as it is. It is {fault}"
     elif own["ece_noise_limit"] > _BLIND_ECE:
         finding = (
             f"no fault stands out in this model's confidence, but {len(audit.labels)} test images "
@@ -111,19 +117,6 @@ def _on_ranking(auroc: float) -> str:
         return f"It can't tell right answers from wrong {figure}, and calibrating won't mend that."
     how = "well" if auroc >= _GOOD_AUROC else "weakly"
     return f"It tells right answers from wrong {how} {figure}."
-
-
-def _fault(figures: Record) -> str:
-    gap = figures["confidence"] - figures["accuracy"]
-    if abs(gap) < figures["ece"] / 2:
-        return "too sure of some images and too unsure of others"
-    return "overconfident" if gap > 0 else "underconfident"
-
-
-def _under_corruption(audit: Audit) -> str:
-    figures = ("accuracy", "confidence", "ece", "ece_noise_floor")
-    means = {key: mean_of(audit.shifted_figures, key, recalibration=audit.own) for key in figures}
-    return f"On corrupted images {_facts(means)}"
 
 
 def comparison(where: str, leaders: list[str]) -> str:

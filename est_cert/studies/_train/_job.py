@@ -184,7 +184,13 @@ def train_and_calibrate(
     else:
         refuse_unused("to your own data", dataset=dataset)
         splits = own_data(data, *plan, image_size, reading | {"resize": resize or "bilinear"})
-    _check_head_suits(calibration, splits.num_classes)
+    head = Outputs.read(np.zeros((1, splits.num_classes)), True)
+    if calibration != "none" and not CALIBRATORS[calibration].suits(head):
+        others = ", ".join(key for key, kind in CALIBRATORS.items() if kind.suits(head))
+        raise ValueError(
+            f"{calibration} can't calibrate {head.n_classes} classes. Set "
+            f"{option('calibration')} to one of {others}."
+        )
     parts = splits.parts
     with _staged_run(out) as (folder, checkpoints):
         started = time.perf_counter()
@@ -219,16 +225,6 @@ def train_and_calibrate(
         report = _report(results, events)
         report.write(folder)
     return report
-
-
-def _check_head_suits(calibration: str, n_classes: int) -> None:
-    head = Outputs.read(np.zeros((1, n_classes)), True)
-    if calibration != "none" and not CALIBRATORS[calibration].suits(head):
-        others = ", ".join(key for key, kind in CALIBRATORS.items() if kind.suits(head))
-        raise ValueError(
-            f"{calibration} can't calibrate {n_classes} classes. Set {option('calibration')} to "
-            f"one of {others}."
-        )
 
 
 def _corruption_for(calibration: str, corruption: str | None, dataset: str | None) -> str | None:
@@ -312,7 +308,15 @@ def _staged_run(out: PathLike) -> Iterator[tuple[Path, Path]]:
     shutil.rmtree(stage := checkpoints / "run", ignore_errors=True)
     try:
         yield stage, checkpoints
-        _publish(stage, folder)
+        # Every target is checked before the first file moves.
+        made = [file for file in stage.rglob("*") if file.is_file()]
+        moves = {file: writable_file(folder / file.relative_to(stage)) for file in made}
+        stale = [n for n in _ONLY_OF_SOME_RUNS if (folder / n).is_file() and stage / n not in made]
+        moves |= {folder / name: writable_file(folder / "earlier" / name) for name in stale}
+        for source, target in moves.items():
+            source.replace(target)
+        if stale:
+            say(f"Moved an earlier run's {', '.join(stale)} to {folder / 'earlier'}.")
     except BaseException:
         for network in stage.glob("network.*"):
             say(f"The trained network is kept as {network}.")
@@ -320,15 +324,3 @@ def _staged_run(out: PathLike) -> Iterator[tuple[Path, Path]]:
             checkpoints.rmdir()  # if it is empty
         raise
     shutil.rmtree(checkpoints, ignore_errors=True)
-
-
-def _publish(stage: Path, folder: Path) -> None:
-    # Every target is checked before the first file moves.
-    made = [file for file in stage.rglob("*") if file.is_file()]
-    moves = {file: writable_file(folder / file.relative_to(stage)) for file in made}
-    stale = [n for n in _ONLY_OF_SOME_RUNS if (folder / n).is_file() and not (stage / n).exists()]
-    moves |= {folder / name: writable_file(folder / "earlier" / name) for name in stale}
-    for source, target in moves.items():
-        source.replace(target)
-    if stale:
-        say(f"Moved an earlier run's {', '.join(stale)} to {folder / 'earlier'}.")

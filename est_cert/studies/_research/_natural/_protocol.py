@@ -12,7 +12,7 @@ from scipy.special import expit, logit
 from est_cert._base.outputs import Outputs
 from est_cert._base.progress import say
 from est_cert._base.scored import Scored
-from est_cert.calibration import AccuracyEstimate, ConformalSets, TemperatureScaling
+from est_cert.calibration import ConformalSets, TemperatureScaling
 from est_cert.studies._research._natural._pairs import (
     KINDS,
     UNSHIFTED,
@@ -118,10 +118,12 @@ class _Trial:
         adapted = fitted.adapted_to(outputs, y=y)
         classes = fitted.adapted_to(outputs, y=y, reclassify=True).predict(outputs)
         rest = np.arange(len(labels)) if y is None else np.flatnonzero(y < 0)
+        estimate = fitted.estimate_accuracy(outputs, y=y)
         name = method if y is None else f"{method}_labels"
         return (
             _figures(name, correct[rest], adapted.predict_confidence(outputs[rest]))
-            | _of_interval(fitted.estimate_accuracy(outputs, y=y), correct)
+            | {"covered": float(estimate.low <= correct.mean() <= estimate.high)}
+            | {"width": estimate.high - estimate.low}
             | _of_sets(self._sets.adapted_to(outputs, adapted, y), outputs[rest], labels[rest])
             | {"shifted": float(bool(adapted.is_shifted_))}
             | {"reclassified": np.mean(classes[rest] == labels[rest])}
@@ -175,11 +177,6 @@ def _figures(method: str, correct: np.ndarray, confidence: np.ndarray) -> Record
         "accuracy_error": abs(gaps.mean()),
         "auroc": auroc(correct, confidence),
     }
-
-
-def _of_interval(estimate: AccuracyEstimate, correct: np.ndarray) -> Record:
-    covered = estimate.low <= correct.mean() <= estimate.high
-    return {"covered": float(covered), "width": estimate.high - estimate.low}
 
 
 def _of_sets(sets: ConformalSets, outputs: Outputs, labels: np.ndarray) -> Record:
