@@ -15,7 +15,7 @@ from keras import KerasTensor, layers, ops
 from est_cert._base.files import PathLike
 from est_cert._base.pixels import ImageShape
 from est_cert._keras._graph.depthwise import with_depthwise_layers
-from est_cert._keras._graph.layers import has_graph, producer_of, with_xla_of
+from est_cert._keras._graph.layers import has_graph, has_simple_graph, producer_of, with_xla_of
 from est_cert._keras._graph.preprocessors import has_preprocessor, with_preprocessor
 from est_cert._keras._loading.formats import FORMATS, open_model
 from est_cert._keras._loading.runtimes import explained
@@ -73,7 +73,7 @@ def _pooled(x: KerasTensor) -> KerasTensor:
 
 
 def _headless(model: Any, name: str) -> keras.Model:
-    if not has_graph(model) or len(model.inputs) != 1 or len(model.outputs) != 1:
+    if not has_simple_graph(model):
         raise ValueError(
             f"{name} must be a Sequential or functional Keras model with one input and one output."
         )

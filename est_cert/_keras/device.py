@@ -51,12 +51,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
     """The same items and errors, in order. Each is made in a thread while the last is in use."""
     source, context = iter(items), copy_context()
-
-    def following() -> Item:
-        return context.run(next, source, _END)
-
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(following)
+        coming = pool.submit(context.run, next, source, _END)
         while (item := coming.result()) is not _END:
-            coming = pool.submit(following)
+            coming = pool.submit(context.run, next, source, _END)
             yield item

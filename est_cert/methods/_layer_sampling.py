@@ -47,7 +47,9 @@ class LayerSampler(Predictor):
         super().__init__(image_shape_of(model), n_samples, from_logits, batch_size)
         self.networks, self.seed, noisy_layers = [model], resolve_seed(seed), self._noisy_layers()
         self._group = 1
-        if _is_only_in_head(model, noisy_layers):
+        first, *others = noisy_layers
+        is_only_in_head = not others and sum(step is first for step in final_chain(model)) == 1
+        if is_only_in_head and len(first.output.shape) == 2:
             # The noisy layer fans each row out into many, so the trunk runs once for them all.
             self._group, self._rows_at_once = min(self.n_samples, _MAX_GROUP), _GROUPED_ROWS
         self._generator = keras.random.SeedGenerator(0)
@@ -70,15 +72,6 @@ class LayerSampler(Predictor):
             rewind = partial(stream.assign, state.astype(stream.dtype))
             outputs = self._network.run(images, self.batch_size, rewind)
             yield outputs.reshape(self._group, len(images), -1)[: self.n_samples - done]
-
-
-def _is_only_in_head(model: keras.Model, noisy_layers: list[keras.Layer]) -> bool:
-    """Whether there is one noisy layer, on flat features, and no path goes around it."""
-    return (
-        len(noisy_layers) == 1
-        and sum(step is noisy_layers[0] for step in final_chain(model)) == 1
-        and len(noisy_layers[0].output.shape) == 2
-    )
 
 
 class _Noisy(keras.layers.Layer):

@@ -191,10 +191,10 @@ class Predictor(Saved):
 
     def _proba(self, images: np.ndarray) -> Iterator[np.ndarray]:
         for group in self._draws(images):
-            name, rows = "the model's output", group.reshape(-1, group.shape[-1])
+            rows = group.reshape(-1, group.shape[-1])
             if self.from_logits:
                 check_claimed_logits(group[0])
-                outputs = Outputs.read(rows, True, name)
+                outputs = Outputs.read(rows, True, "the model's output")
                 rows = outputs.finish(outputs.proba(), np.float32)
             else:
                 rows = checked_probabilities(rows)

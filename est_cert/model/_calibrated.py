@@ -24,7 +24,8 @@ from est_cert._keras._running.scorer import Scorer
 from est_cert.calibration import CALIBRATORS, AccuracyEstimate, Calibrator, ConformalSets
 from est_cert.methods import Predictor
 from est_cert.model import _companions as companions
-from est_cert.model._export import deployable_model, export_model
+from est_cert.model._export._deployment import deployable_model
+from est_cert.model._export._formats import export_model
 from est_cert.model._fit_checks import check_fit
 from est_cert.model._fit_plan import Corruptions, as_list, calibrator_for
 from est_cert.model._passes import for_fit, for_use, score_for_fit, score_new

@@ -122,8 +122,7 @@ def _check_class_order(said: np.ndarray, true: np.ndarray, names: np.ndarray) ->
 
 def _scaled_twice(scorer: Scorer, extremes: ValueRange) -> ValueRange | None:
     """Follow the pixels' extremes to a layer that expects raw ones, and gets scaled ones."""
-    steps = [] if scorer.preprocess is None else [scorer.preprocess]
-    for layer in rescalings_of(steps + networks_of(scorer.model)[:1]):
+    for layer in rescalings_of(scorer.first_steps + networks_of(scorer.model)[:1]):
         scale, offset = np.asarray(layer.scale), np.asarray(layer.offset)
         if np.abs(scale).max() < RAW_PIXEL_GAIN and is_far_smaller(extremes, BYTE_RANGE):
             return extremes

@@ -122,10 +122,8 @@ def network(*, initializer: str, min_side: int = 1) -> Callable[[Trunk], Factory
                     x = reseeded(layers.Dropout(dropout_rate))(x)
                 # float32 even under mixed precision: calibration needs exact logits.
                 head = {"activation": "softmax", "dtype": "float32", "name": "probabilities"}
-                if variational:
-                    x = reseeded(FlipoutDense(num_classes, train_size=kl_rows, **head))(x)
-                else:
-                    x = reseeded(layers.Dense(num_classes, **head))(x)
+                dense = partial(FlipoutDense, train_size=kl_rows) if variational else layers.Dense
+                x = reseeded(dense(num_classes, **head))(x)
                 return keras.Model(pixels, x, name=trunk.__name__)
 
         # Not functools.wraps, which would show the trunk's signature in help().

@@ -16,6 +16,7 @@ from est_cert._keras._graph.layers import (
     check_model,
     copy_weights,
     has_graph,
+    own_weights,
     weights_digest,
 )
 from est_cert._keras.seeding import seeded
@@ -148,7 +149,7 @@ class Template:
     def __init__(self, model: keras.Model, fresh: str | None) -> None:
         self.model, self.fresh = model, fresh
         self._first: keras.Model | None = None
-        self._learners = [p for p in all_layers(model) if _own_weights(p) and not is_frozen(p)]
+        self._learners = [p for p in all_layers(model) if own_weights(p) and not is_frozen(p)]
         heads = [part for part in self._learners if hasattr(part, "kernel")]
         if fresh == "head" and not heads:
             raise ValueError("fresh='head' needs a trainable dense or convolutional layer.")
@@ -169,7 +170,7 @@ class Template:
                 continue
             is_kept = self.fresh == "head" and original is not self._head
             is_norm = isinstance(original, keras.layers.BatchNormalization)
-            for old, new in zip(_own_weights(original), _own_weights(copy), strict=True):
+            for old, new in zip(own_weights(original), own_weights(copy), strict=True):
                 if is_kept or not (old.trainable or is_norm):  # as the kernel under LoRA
                     new.assign(old.numpy())
         self._first = self._first or clone
@@ -184,7 +185,7 @@ class Template:
             _has_left_its_start(old, new)
             for original, copy in pairs
             if not is_frozen(original)
-            for old, new in zip(_own_weights(original), _own_weights(copy), strict=True)
+            for old, new in zip(own_weights(original), own_weights(copy), strict=True)
         ):
             say("The template has been trained, so each member keeps all but its last layer.")
             return "head"
@@ -210,11 +211,6 @@ def _clone(model: keras.Model, share: bool) -> keras.Model:
     if not clone.built:
         clone.build_from_config(model.get_build_config())
     return clone
-
-
-def _own_weights(layer: keras.Layer) -> list[keras.Variable]:
-    inner = {id(weight) for part in all_layers(layer)[1:] for weight in part.weights}
-    return [weight for weight in layer.weights if id(weight) not in inner]
 
 
 def _has_left_its_start(old: keras.Variable, new: keras.Variable) -> bool:

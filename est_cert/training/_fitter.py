@@ -92,12 +92,8 @@ class Fitter:
 
     def task_of(self, model: keras.Model) -> Task:
         shapes = image_shape_of(model) and (model.input_shape, model.output_shape)
-        if (key := repr(shapes)) not in self._tasks:
-            self._tasks[key] = self._opened(model)
-            check_head(model, self._tasks[key])
-        return self._tasks[key]
-
-    def _opened(self, model: keras.Model) -> Task:
+        if (key := repr(shapes)) in self._tasks:
+            return self._tasks[key]
         training, validation = open_examples(self.x, self.y, model), None
         if (given := self.validation_data) is not None:
             pair = given if isinstance(given, tuple | list) else (given, None)
@@ -108,7 +104,9 @@ class Fitter:
             training, validation = held_out(training, self.seed)
         weights = class_weights(self.class_weight, training.counts)
         n_outputs = n_outputs_of(model, training.first)
-        return Task(training, validation, weights, n_outputs, self.from_logits)
+        self._tasks[key] = task = Task(training, validation, weights, n_outputs, self.from_logits)
+        check_head(model, task)
+        return task
 
     def _prepared(self, model: keras.Model, progress: bool) -> tuple[keras.Model, Task, Trainer]:
         """What has to be trained: the model on the images, or only its head on their features."""

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras import KerasTensor, layers, ops
 
-from est_cert._keras._graph.layers import all_layers
+from est_cert._keras._graph.layers import all_layers, own_weights
 
 _KEPT_SETTINGS = (
     *("name", "dtype", "trainable", "kernel_size", "strides", "padding"),
@@ -57,8 +57,7 @@ def _is_plain_block(layer: Any) -> bool:
     """Whether it only wires other layers together, and in the same way during training."""
     if not isinstance(layer, keras.Layer) or isinstance(layer, keras.Model):
         return False
-    inner = {id(weight) for part in all_layers(layer)[1:] for weight in part.weights}
-    has_no_weights_of_its_own = bool(inner) and len(inner) == len(layer.weights)
+    has_no_weights_of_its_own = bool(layer.weights) and not own_weights(layer)
     return has_no_weights_of_its_own and len(inspect.signature(layer.call).parameters) == 1
 
 

@@ -12,6 +12,7 @@ import cv2
 import keras
 from keras import layers, ops
 
+from est_cert._keras._graph.layers import has_simple_graph
 from est_cert._keras.device import device_name
 
 Tensor = Any
@@ -70,19 +71,14 @@ def fast_for_inference(layer: keras.Layer) -> keras.Layer:
     )
 
 
-def original_of(model: keras.Model) -> keras.Model:
-    return model.get_original() if isinstance(model, _Twin) else model
-
-
 def _is_graph(model: keras.Model) -> bool:
-    is_stock = type(model).call.__module__.startswith("keras.") and not isinstance(model, _Twin)
-    return is_stock and hasattr(model, "outputs") and len(model.inputs) == len(model.outputs) == 1
+    return has_simple_graph(model) and not isinstance(model, _Twin)
 
 
 class _Twin(keras.Model):
     def __init__(self, inputs: Any, outputs: Any, original: keras.Model) -> None:
         super().__init__(inputs, outputs, name=original.name)
-        self.get_original = lambda: original  # an attribute would be tracked as a sublayer
+        self.original_of_twin = lambda: original  # an attribute would be tracked as a sublayer
         self.save, self.save_weights = original.save, original.save_weights
         self.load_weights, self.export = original.load_weights, original.export
 

@@ -6,10 +6,11 @@ from typing import Any
 import keras
 from keras import KerasTensor, layers, ops
 
-from est_cert._keras._graph.layers import has_graph, producer_of, with_xla_of
+from est_cert._keras._graph.layers import has_graph, has_simple_graph, producer_of, with_xla_of
 from est_cert._keras.seeding import seeded
 
 _WIDEST = 4096
+_ONLY_RESCALING = (layers.BatchNormalization, layers.LayerNormalization)
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def checked_witness(witness: object) -> keras.Model:
     """The witness as a model that gives one row for each image."""
     if not isinstance(witness, keras.Model):
         raise TypeError(f"witness must be a Keras 3 model; got {type(witness).__name__}.")
-    if not has_graph(witness) or len(witness.inputs) != 1 or len(witness.outputs) != 1:
+    if not has_simple_graph(witness):
         raise ValueError(
             "witness must be a Sequential or functional model, from one image to its embedding."
         )
@@ -80,9 +81,7 @@ def as_feature_rows(features: Any, widest: int | None = None) -> Any:
 
 
 def _split_model(model: keras.Model) -> tuple[keras.Layer, keras.Model] | None:
-    if not has_graph(model) or len(model.inputs) != 1 or len(model.outputs) != 1:
-        return None
-    if (found := _split_tensor(model.outputs[0])) is None:
+    if not has_simple_graph(model) or (found := _split_tensor(model.outputs[0])) is None:
         return None
     head, scores, features = found
     # They may be the model's very input.
@@ -99,18 +98,10 @@ def _split_tensor(tensor: KerasTensor) -> tuple[keras.Layer, KerasTensor, KerasT
         return inner[0], *inner[1](inputs[0], training=False)
     if hasattr(operation, "kernel"):
         return operation, tensor, inputs[0]
-    is_opaque = getattr(operation, "weights", None) and not _only_rescales(operation)
+    is_opaque = getattr(operation, "weights", None) and not isinstance(operation, _ONLY_RESCALING)
     if is_opaque or (found := _split_tensor(inputs[0])) is None:
         return None
     head, before, features = found
-    return head, tensor if before is inputs[0] else _repeat(tensor, before), features
-
-
-def _only_rescales(operation: Any) -> bool:
-    return isinstance(operation, layers.BatchNormalization | layers.LayerNormalization)
-
-
-def _repeat(tensor: KerasTensor, source: KerasTensor) -> KerasTensor:
-    """The call that made ``tensor``, with its other arguments, on another source."""
-    operation, (before,) = producer_of(tensor)
-    return keras.Model(before, tensor, name=f"est_cert_{operation.name}")(source)
+    if before is not inputs[0]:  # the same call, with its other arguments, on the new source
+        tensor = keras.Model(inputs[0], tensor, name=f"est_cert_{operation.name}")(before)
+    return head, tensor, features

@@ -10,7 +10,6 @@ import keras
 import numpy as np
 
 from est_cert._base.blocks import row_blocks
-from est_cert._keras._graph.fast_cpu import original_of
 from est_cert._keras._graph.preprocessors import has_preprocessor, with_preprocessor
 
 Shape = tuple[int | None, ...]
@@ -36,7 +35,7 @@ def check_model(model: object, name: str = "model") -> keras.Model:
             )
         if has_preprocessor(model):
             return with_xla_of(model, with_preprocessor(model))
-    return original_of(model)
+    return model.original_of_twin() if hasattr(model, "original_of_twin") else model
 
 
 def has_graph(layer: object) -> bool:
@@ -48,6 +47,10 @@ def has_graph(layer: object) -> bool:
     )
 
 
+def has_simple_graph(layer: Any) -> bool:
+    return has_graph(layer) and len(layer.inputs) == len(layer.outputs) == 1
+
+
 def image_shape_of(model: keras.Model) -> Shape | None:
     return tuple(model.inputs[0].shape[1:]) if has_graph(model) else None
 
@@ -57,6 +60,11 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     inner = layer.layers if has_graph(layer) else layer._flatten_layers(False, recursive=False)
     found = [layer, *(deep for child in inner for deep in all_layers(child))]
     return list({id(item): item for item in found}.values())
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    inner = {id(weight) for part in all_layers(layer)[1:] for weight in part.weights}
+    return [weight for weight in layer.weights if id(weight) not in inner]
 
 
 def producer_of(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:

@@ -8,7 +8,13 @@ from typing import Any, Literal
 import keras
 from keras import activations, layers
 
-from est_cert._keras._graph.layers import copy_of, copy_weights, has_graph, producer_of, with_xla_of
+from est_cert._keras._graph.layers import (
+    copy_of,
+    copy_weights,
+    has_simple_graph,
+    producer_of,
+    with_xla_of,
+)
 from est_cert._keras.seeding import seeded
 
 # "sigmoid" is a single output, and "sigmoids" one for each class. Logits are "open".
@@ -38,7 +44,7 @@ class LogitView:
             copy_weights(original, copy)
 
     def _of_model(self, model: keras.Model) -> keras.Model | None:
-        if not has_graph(model) or len(model.inputs) != 1 or len(model.outputs) != 1:
+        if not has_simple_graph(model):
             return None
         logits = self._of_tensor(model.outputs[0])
         if logits is model.inputs[0]:

@@ -31,17 +31,14 @@ def save_and_reopen(model: keras.Model, path: Path) -> keras.Model:
         cause = cause_of(error)
         raise ValueError(f"{refusal} has a part that Keras can't describe ({cause}).") from error
     reopened = load_keras_model(path, own_objects(model), shown_as=refusal)
-    for layer, twin in zip_longest(*map(_filled_layers, (model, reopened))):
+    filled = ([p for p in all_layers(m) if p.weights or own_objects(p)] for m in (model, reopened))
+    for layer, twin in zip_longest(*filled):
         if change := _change(layer, twin):
             raise ValueError(
                 f"{refusal} comes back from its file with {change}. Give each layer of your own a "
                 "build(), and a get_config() that has all its arguments."
             )
     return reopened
-
-
-def _filled_layers(model: keras.Model) -> list[keras.Layer]:
-    return [layer for layer in all_layers(model) if layer.weights or own_objects(layer)]
 
 
 def _change(layer: keras.Layer | None, twin: keras.Layer | None) -> str | None:

@@ -90,7 +90,8 @@ class Inference(keras.Model):
             launched.append((self._launch(batch), n_run, n_rows))
         # Only now wait for the device, and fetch everything in one transfer.
         outputs, n_run, n_rows = zip(*launched)
-        flat, fan_out = _to_host(outputs), len(outputs[0]) // n_run[0]
+        join = np.concatenate if isinstance(outputs[0], np.ndarray) else keras.ops.concatenate
+        flat, fan_out = keras.ops.convert_to_numpy(join(outputs)), len(outputs[0]) // n_run[0]
         groups = [
             part.reshape(fan_out, -1, *flat.shape[1:])[:, :kept]
             for part, kept in zip(np.split(flat, fan_out * np.cumsum(n_run)[:-1]), n_rows)
@@ -146,12 +147,6 @@ def _jax_function(model: keras.Model, shape: Shape, dtype: str) -> Launch:
     return launch
 
 
-def _to_host(outputs: Sequence[Tensor]) -> np.ndarray:
-    if isinstance(outputs[0], np.ndarray):
-        return np.concatenate(outputs)
-    return keras.ops.convert_to_numpy(keras.ops.concatenate(outputs))
-
-
 def call_for_inference(layer: keras.Layer, x: Tensor) -> Tensor:
     """A bare call would leave augmentation layers on."""
     if has_graph(layer) and isinstance(structure := getattr(layer, "input", None), dict | list):
@@ -166,11 +161,8 @@ def conform(images: np.ndarray, expected: Shape | None) -> np.ndarray:
     """Add or drop a grey image's channel axis to suit the model, or say what doesn't fit."""
     if expected is None:
         return images
-    for candidate in (
-        images,
-        images[..., None],
-        images[..., 0] if images.shape[-1] == 1 else images,
-    ):
+    without_axis = images[..., 0] if images.shape[-1] == 1 else images
+    for candidate in (images, images[..., None], without_axis):
         shape = candidate.shape[1:]
         if len(shape) == len(expected) and all(e in (None, s) for e, s in zip(expected, shape)):
             return candidate

@@ -106,7 +106,8 @@ class Scorer:
         self._witness_steps = [Inference([witness]) for witness in self.witnesses]
         sources = networks_of(self.model) if self.network is None else [self.network]
         self.feature_view = feature_view_of(sources[0]) if reads_features and sources else None
-        first = [] if preprocess is None else [preprocess]
+        self.has_features = bool(self.feature_view or self.witnesses)
+        self.first_steps = first = [] if preprocess is None else [preprocess]
         self._preprocessing = Inference(first)
         last = self.feature_view.network if self.feature_view else self.network
         self._steps = Inference([*first, *([] if last is None else [last])])
@@ -131,10 +132,6 @@ class Scorer:
             raise ValueError(
                 f"{option('multi_label', True)} is set, but the model ends in a softmax."
             )
-
-    @property
-    def has_features(self) -> bool:
-        return bool(self.feature_view or self.witnesses)
 
     def refresh(self) -> None:
         if self._view is not None:

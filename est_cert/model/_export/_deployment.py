@@ -22,9 +22,8 @@ _SMALLEST_NORMAL = 1.2e-38  # runtimes flush smaller float32 values to 0
 
 def deployable_model(fitted: "CalibratedModel", with_confidence: bool) -> keras.Model:
     scorer, calibrator, fitted_shape = fitted._scorer, fitted.calibrator_, fitted.image_shape_
-    preprocess = [] if scorer.preprocess is None else [scorer.preprocess]
     witnesses = scorer.witnesses if calibrator.reads_features else []
-    parts = [*preprocess, *networks_of(scorer.model), *witnesses]
+    parts = [*scorer.first_steps, *networks_of(scorer.model), *witnesses]
     for layer in (layer for part in parts for layer in all_layers(part)):
         if type(layer).__module__.startswith("est_cert."):
             raise ValueError(
@@ -39,15 +38,12 @@ def deployable_model(fitted: "CalibratedModel", with_confidence: bool) -> keras.
     with seeded(0):
         images = keras.Input(own_shape or fitted_shape, name="images")
         x = images if scorer.preprocess is None else _run(scorer.preprocess, images, "preprocess")
-        views: list[KerasTensor] = []
-        if calibrator.reads_features:
-            scores, views = _scores_and_features(scorer, images, x)
-        else:
-            scores = _network_scores(scorer, x)
+        scores, features = _scores_and_features(scorer, x, calibrator.reads_features)
+        features += [_as_rows(_run(one, images, f"witness_{i}")) for i, one in enumerate(witnesses)]
         is_sigmoid = scores.shape[-1] == 1 and not scorer.multi_label
         value_range = fitted.value_range or BYTE_RANGE
         statistics = statistics_with(ops, images, value_range) if reads_pixels else None
-        outputs = GraphOutputs(keras, _logits(scorer, scores), statistics, features=tuple(views))
+        outputs = GraphOutputs(keras, _logits(scorer, scores), statistics, features=tuple(features))
         proba, confidence = calibrator.to_graph(outputs)
         proba = layers.Identity(name="probabilities", dtype="float32")(
             proba[:, 1:] if is_sigmoid else proba
@@ -79,15 +75,14 @@ def _logits(scorer: Scorer, scores: KerasTensor) -> KerasTensor:
 
 
 def _scores_and_features(
-    scorer: Scorer, images: KerasTensor, x: KerasTensor
+    scorer: Scorer, x: KerasTensor, reads_features: bool
 ) -> tuple[KerasTensor, list[KerasTensor]]:
-    views = [_as_rows(_run(one, images, f"witness_{i}")) for i, one in enumerate(scorer.witnesses)]
-    if (view := scorer.feature_view) is None:
-        return _network_scores(scorer, x), views
+    if not reads_features or (view := scorer.feature_view) is None:
+        return _network_scores(scorer, x), []
     both = _run(view.network, x, "features")
     is_one_network = scorer.network is not None
     scores = both[:, : view.n_scores] if is_one_network else _network_scores(scorer, x)
-    return scores, [both[:, view.n_scores :], *views]
+    return scores, [both[:, view.n_scores :]]
 
 
 def _network_scores(scorer: Scorer, x: KerasTensor) -> KerasTensor:

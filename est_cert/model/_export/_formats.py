@@ -84,13 +84,7 @@ def _write_keras(model: keras.Model, fitted: Shape, path: Path, names: str | Non
 def _write_saved_model(model: keras.Model, fitted: Shape, folder: Path, names: str | None) -> Run:
     import tensorflow as tf
 
-    write_endpoints(
-        model,
-        model.input.shape[1:],
-        folder,
-        serve=lambda images: model(images, training=False),
-        serving_default=lambda images: named(model(images, training=False)),
-    )
+    write_endpoints(model, model.input.shape[1:], folder, serve=lambda x: model(x, training=False))
     if names is not None:
         (extras := folder / "assets.extra").mkdir()
         (extras / _CLASS_NAMES_FILE).write_text(names, encoding="utf-8")
@@ -150,8 +144,10 @@ def _convert_file(
 def write_endpoints(
     model: keras.Model, shape: Shape, folder: Path, **endpoints: Callable[..., Any]
 ) -> None:
+    """Beside these, the default signature gives the outputs by name."""
     import tensorflow as tf
 
+    endpoints["serving_default"] = lambda x: named(model(x, training=False))
     archive = keras.export.ExportArchive()
     archive.track(model)
     for name, function in endpoints.items():
@@ -165,9 +161,7 @@ def to_litert(model: keras.Model, shape: Shape, path: Path) -> None:
     from tensorflow.lite.python.convert_phase import ConverterError
 
     with scratch_folder(path.parent) as folder:
-        write_endpoints(
-            model, shape, folder, serving_default=lambda x: named(model(x, training=False))
-        )
+        write_endpoints(model, shape, folder)
         try:
             path.write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(folder)).convert())
         except ConverterError as error:

@@ -22,7 +22,7 @@ _ABSURD_MARGIN = 50  # in logits. No trained network is wrong by so much on most
 
 def find_pixel_scale(scorer: Scorer, images: ImageSet, shape: ImageShape, given: str | None) -> str:
     """The scale that was given, or else the images' own, unless the model plainly takes another."""
-    steps = [scorer.preprocess] if scorer.preprocess else networks_of(scorer.model)[:1]
+    steps = scorer.first_steps or networks_of(scorer.model)[:1]
     gains = [np.abs(layer.scale).max() for layer in rescalings_of(steps)]
     note = images._notes.append
     if gains and _BYTE_GAIN < gains[0] < RAW_PIXEL_GAIN:
