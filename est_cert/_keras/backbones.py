@@ -14,9 +14,15 @@ from keras import KerasTensor, layers, ops
 
 from est_cert._base.files import PathLike
 from est_cert._base.pixels import ImageShape
-from est_cert._keras._graph.depthwise import with_depthwise_layers
-from est_cert._keras._graph.layers import has_graph, has_simple_graph, producer_of, with_xla_of
-from est_cert._keras._graph.preprocessors import has_preprocessor, with_preprocessor
+from est_cert._keras._graph.fast_cpu import with_depthwise_layers
+from est_cert._keras._graph.layers import (
+    has_graph,
+    has_preprocessor,
+    has_simple_graph,
+    producer_of,
+    with_preprocessor,
+    with_xla_of,
+)
 from est_cert._keras._loading.formats import FORMATS, open_model
 from est_cert._keras._loading.runtimes import explained
 from est_cert._keras.seeding import seeded

@@ -1,8 +1,9 @@
 """Where Keras computes, the batches that suit it, and how the host keeps it busy."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 import keras
@@ -50,9 +51,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
     """The same items and errors, in order. Each is made in a thread while the last is in use."""
-    source, context = iter(items), copy_context()
+    following: Callable[[], Item] = partial(copy_context().run, partial(next, iter(items), _END))
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(context.run, next, source, _END)
+        coming = pool.submit(following)
         while (item := coming.result()) is not _END:
-            coming = pool.submit(context.run, next, source, _END)
+            coming = pool.submit(following)
             yield item

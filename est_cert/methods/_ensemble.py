@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from est_cert._keras._graph.frozen import joined, shared_trunk
 from est_cert._keras._graph.layers import check_model, has_graph, image_shape_of, weights_digest
+from est_cert._keras._graph.sharing import joined, shared_trunk
 from est_cert._keras._running.inference import Inference
 from est_cert.methods._predictor import Predictor
 

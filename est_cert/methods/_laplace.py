@@ -12,12 +12,11 @@ from scipy.special import expit
 from est_cert._base.arguments import check_number, option
 from est_cert._base.outputs import Outputs, softmax
 from est_cert._base.saving import Saved
-from est_cert._keras._graph.features import FeatureView
 from est_cert._keras._graph.layers import check_model, image_shape_of, linear_weights_of
-from est_cert._keras._graph.logits import LogitView
+from est_cert._keras._graph.views import LogitView, feature_view_of
 from est_cert._keras._running.chunks import Images, read_chunks
 from est_cert._keras._running.inference import Inference
-from est_cert._keras.seeding import resolve_seed, seeded
+from est_cert._keras.seeding import resolve_seed
 from est_cert.methods._predictor import SAMPLER_FIELDS, Predictor
 
 _LOG_PRECISION_RANGE = (-20.0, 20.0)
@@ -143,8 +142,7 @@ class LastLayerLaplace(Predictor):
         super().__init__(image_shape_of(self.model), n_samples, from_logits, batch_size)
         self.networks, self._logit_view = [self.model], LogitView(self.model)
         logits = self._logit_view.network
-        with seeded(0):
-            view = FeatureView.of(self.model if logits is None else logits)
+        view = feature_view_of(self.model if logits is None else logits, widest=None)
         if view is None or not _is_linear_in_channels(view.head):
             raise ValueError(
                 f"The last layer of {self.model.name!r} can't be found. Laplace needs a Sequential "
@@ -167,10 +165,21 @@ class LastLayerLaplace(Predictor):
                 f"The head takes {n_features:,} features, and Laplace's limit is "
                 f"{_MAX_FEATURES:,}. Pool them before the head."
             )
-        kernel, bias = linear_weights_of(self._view.head, n_features)
-        weights = np.vstack([kernel, bias]) if self._view.head.use_bias else kernel
-        batches = self._checked_batches(x, y, weights)
-        return KroneckerPosterior.fit(batches, weights, prior_precision)
+        kernel, bias = linear_weights_of(head := self._view.head, n_features)
+        weights = np.vstack([kernel, bias]) if head.use_bias else kernel
+
+        def checked_batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for images, _ in read_chunks(x, y, labelled=True):  # the Hessian ignores the labels
+                inputs, logits = self._inputs_and_logits(images)
+                reach = _LINEAR_TOLERANCE * (1 + np.abs(logits[:8]).max())
+                if np.abs(inputs[:8] @ weights - logits[:8]).max() > reach:
+                    raise ValueError(
+                        f"The model's logits are not those of its last weighted layer, "
+                        f"{head.name!r}, so that layer's posterior would not describe them."
+                    )
+                yield inputs, logits
+
+        return KroneckerPosterior.fit(checked_batches(), weights, prior_precision)
 
     @property
     def prior_precision(self) -> float:
@@ -182,19 +191,6 @@ class LastLayerLaplace(Predictor):
         logits, features = np.split(rows, [self._view.n_scores], axis=1)
         for_bias = np.ones((len(rows), int(self._view.head.use_bias)), rows.dtype)
         return np.hstack([features, for_bias]), logits
-
-    def _checked_batches(
-        self, x: Images, y: Any, weights: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for images, _ in read_chunks(x, y, labelled=True):  # the Hessian ignores the labels
-            inputs, logits = self._inputs_and_logits(images)
-            reach = _LINEAR_TOLERANCE * (1 + np.abs(logits[:8]).max())
-            if np.abs(inputs[:8] @ weights - logits[:8]).max() > reach:
-                raise ValueError(
-                    f"The model's logits are not those of its last weighted layer, "
-                    f"{self._view.head.name!r}, so that layer's posterior would not describe them."
-                )
-            yield inputs, logits
 
     def _draws(self, images: np.ndarray) -> Iterator[np.ndarray]:
         self._logit_view.refresh()

@@ -14,8 +14,8 @@ from est_cert._base.files import PathLike
 from est_cert._base.outputs import Outputs
 from est_cert._base.saving import Saved, save
 from est_cert._keras._graph.layers import Shape
+from est_cert._keras._running.checks import check_claimed_logits, checked_probabilities
 from est_cert._keras._running.chunks import MAX_CHUNK_ROWS, Images, read_chunks
-from est_cert._keras._running.heads import check_claimed_logits, checked_probabilities
 from est_cert._keras._running.scorer import Sampler
 from est_cert.metrics import predictive_entropy
 

@@ -1,6 +1,7 @@
 """Prediction with weights drawn from a SWAG posterior."""
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, Self
@@ -9,8 +10,8 @@ import keras
 import numpy as np
 
 from est_cert._base.arguments import check_number
-from est_cert._keras._graph.frozen import learning_batch_norms, split_frozen
 from est_cert._keras._graph.layers import check_model, image_shape_of
+from est_cert._keras._graph.sharing import learning_batch_norms, split_frozen
 from est_cert._keras._running.chunks import Images, read_chunks
 from est_cert._keras._running.inference import Inference, Tensor, call_for_inference, conform
 from est_cert._keras.device import device_name, one_ahead
@@ -85,7 +86,7 @@ class SWAGModel(Predictor):
                 f"got {type(posterior).__name__}."
             )
         weights = self.model.trainable_weights
-        if (n_weights := _size(weights)) != len(posterior.mean):
+        if (n_weights := sum(math.prod(one.shape) for one in weights)) != len(posterior.mean):
             raise ValueError(
                 f"The model has {n_weights:,} trainable weights, but the posterior is over "
                 f"{len(posterior.mean):,}. Is it the same model, with the same layers frozen?"
@@ -98,10 +99,7 @@ class SWAGModel(Predictor):
         sampled = self.model if split is None else split.head
         self._network = Inference([_Substituted(sampled, [self._weights, self._moving])])
         self._kept: list[list[Tensor]] = []
-        if isinstance(batch_norm_data, _Known):
-            self._statistics = batch_norm_data.statistics
-        else:
-            self._statistics = self._refreshed_statistics(batch_norm_data)
+        self._statistics = self._refreshed_statistics(batch_norm_data)
 
     def _load_each_sample(self) -> Iterator[int]:
         """Yields a sample's number once its weights are in place."""
@@ -133,6 +131,8 @@ class SWAGModel(Predictor):
         Momentum is fixed once a graph is traced. So each batch updates statistics that start
         from zero, which leaves its own statistics times a gain that is divided out.
         """
+        if isinstance(data, _Known):
+            return data.statistics
         if not self._norms:
             return np.zeros((self.n_samples, 0), np.float32)
         if data is None:
@@ -162,7 +162,7 @@ class SWAGModel(Predictor):
             self._moving.assign(start)
             return probe.run(batch, len(batch))[0].astype(np.float64)
 
-        sizes = [2 * _size([norm.moving_mean]) for norm in self._norms]
+        sizes = [2 * math.prod(norm.moving_mean.shape) for norm in self._norms]
         changes = np.split(updated(trained) != trained, np.cumsum(sizes)[:-1])
         is_live = np.repeat([change.any() for change in changes], sizes)
         # Measured rather than read from `momentum`, since a shared layer updates more than once.
@@ -191,10 +191,6 @@ def _random_sample(data: Images, seed: int) -> np.ndarray:
     return np.stack(heapq.nsmallest(n_kept, chain([first], rows), key=lambda _: rng.random()))
 
 
-def _size(variables: Sequence[keras.Variable]) -> int:
-    return sum(int(np.prod(variable.shape)) for variable in variables)
-
-
 class _StandIns(keras.layers.Layer):
     """A variable of our own for each of some of the user's."""
 
@@ -209,7 +205,7 @@ class _StandIns(keras.layers.Layer):
 
     def cut(self, flat: np.ndarray) -> list[Tensor]:
         """Each variable's part, on the device."""
-        parts = np.split(flat, np.cumsum([_size([variable]) for variable in self.own], dtype=int))
+        parts = np.split(flat, np.cumsum([math.prod(one.shape) for one in self.own], dtype=int))
         return [
             keras.ops.convert_to_tensor(part.reshape(variable.shape).astype(variable.dtype))
             for variable, part in zip(self.own, parts)

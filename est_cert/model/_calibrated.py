@@ -23,12 +23,11 @@ from est_cert._keras._running.image_stream import ImageStream
 from est_cert._keras._running.scorer import Scorer
 from est_cert.calibration import CALIBRATORS, AccuracyEstimate, Calibrator, ConformalSets
 from est_cert.methods import Predictor
-from est_cert.model import _companions as companions
+from est_cert.model import _fit_parts as parts
 from est_cert.model._export._deployment import deployable_model
 from est_cert.model._export._formats import export_model
-from est_cert.model._fit_checks import check_fit
-from est_cert.model._fit_plan import Corruptions, as_list, calibrator_for
 from est_cert.model._passes import for_fit, for_use, score_for_fit, score_new
+from est_cert.model._user._evidence import check_fit
 
 _FITTED = (
     *("calibrator", "conformal_sets", "foreign_detector", "class_shares"),
@@ -124,7 +123,7 @@ class CalibratedModel(Saved):
         false_alarms: float = 0.05,
         value_range: Sequence[float] | None = None,
         preprocess: keras.Layer | None = None,
-        corruption: Corruptions | None = None,
+        corruption: parts.Corruptions | None = None,
         severities: Sequence[float] | str | None = None,
         class_names: Sequence[str] | None = None,
         resize: str = "bilinear",
@@ -190,17 +189,17 @@ class CalibratedModel(Saved):
         -------
         self
         """
-        calibrator = calibrator_for(self.method, self._scorer)
+        calibrator = parts.calibrator_for(self.method, self._scorer)
         (x, y), needs = for_fit(self, x, y), calibrator.needs
-        sample = companions.FeatureSample(self.false_alarms, needs.features)
+        sample = parts.FeatureSample(self.false_alarms, needs.features)
         scored = score_for_fit(self, x, y, sample_weight, needs, sample, bool(progress or verbose))
         check_fit(scored, self._scorer, self.class_names)
         self.calibrator_ = calibrator.fit(
             scored.clean, scored.labels, sample_weight=scored.weights, shifted=scored.shifted
         )
-        self.conformal_sets_ = companions.fit_sets(scored, self.sets)
+        self.conformal_sets_ = parts.fit_sets(scored, self.sets)
         self.foreign_detector_ = sample.fitted_detector(scored)
-        shares = companions.class_shares(calibrator, scored.clean)
+        shares = parts.class_shares(calibrator, scored.clean)
         self.class_shares_ = None if calibrator.detects_shift else shares
         self.image_shape_, self.pixel_range_ = scored.image_shape, scored.pixel_range
         return self
@@ -321,7 +320,7 @@ class CalibratedModel(Saved):
         if self.foreign_detector_ is None:
             raise ValueError(
                 f"This model can't tell foreign images: {_WHY_NONE}; or the fit had under "
-                f"{companions.FEWEST_IMAGES} images; or the network's features can't be read, and "
+                f"{parts.FEWEST_IMAGES} images; or the network's features can't be read, and "
                 f"it needs a {option('witness')}."
             )
         return self.foreign_detector_.is_foreign(self.observe(x))
@@ -420,7 +419,7 @@ class CalibratedModel(Saved):
         estimate = calibrator.estimate_accuracy(outputs, y=y)
         if (shares := self.class_shares_) is None or outputs.partial_labels(y) is not None:
             return estimate
-        return companions.widened(estimate, outputs, calibrator, shares, self.foreign_detector_)
+        return parts.widened(estimate, outputs, calibrator, shares, self.foreign_detector_)
 
     def save(self, path: PathLike) -> None:
         """Write one file, which `est_cert.load` opens.
@@ -507,7 +506,7 @@ class CalibratedModel(Saved):
         if self.preprocess is not None:
             state["preprocess"] = self._scorer.preprocess_model(self.image_shape_)
         if self.corruption is not None:  # a function is code, so only its name is kept
-            state["corruption"] = [name_of(entry) for entry in as_list(self.corruption)]
+            state["corruption"] = [name_of(entry) for entry in parts.as_list(self.corruption)]
         if self.severities is not None:
             state["severities"] = np.asarray(self.severities).tolist()
         return state

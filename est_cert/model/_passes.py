@@ -22,10 +22,8 @@ from est_cert._keras._running.chunks import (
 from est_cert._keras._running.image_stream import ImageStream
 from est_cert._keras._running.pixel_scales import scale_of_fit, scaling_for, shape_to_read
 from est_cert.data import ImageSet, open_images
-from est_cert.model._companions import FeatureSample
-from est_cert.model._fit_checks import check_new_scale
-from est_cert.model._fit_plan import plan_shifts
-from est_cert.model._user._evidence import settle_class_order
+from est_cert.model._fit_parts import FeatureSample, plan_shifts
+from est_cert.model._user._evidence import check_new_scale, settle_class_order
 from est_cert.model._user._job import UserJob
 
 if TYPE_CHECKING:

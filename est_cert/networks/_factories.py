@@ -121,10 +121,9 @@ def network(*, initializer: str, min_side: int = 1) -> Callable[[Trunk], Factory
                 if dropout_rate:
                     x = reseeded(layers.Dropout(dropout_rate))(x)
                 # float32 even under mixed precision: calibration needs exact logits.
-                head = {"activation": "softmax", "dtype": "float32", "name": "probabilities"}
                 dense = partial(FlipoutDense, train_size=kl_rows) if variational else layers.Dense
-                x = reseeded(dense(num_classes, **head))(x)
-                return keras.Model(pixels, x, name=trunk.__name__)
+                head = partial(dense, activation="softmax", dtype="float32", name="probabilities")
+                return keras.Model(pixels, reseeded(head(num_classes))(x), name=trunk.__name__)
 
         # Not functools.wraps, which would show the trunk's signature in help().
         factory.__name__ = factory.__qualname__ = trunk.__name__

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from est_cert._base.arguments import check_choice, check_count, check_number
 from est_cert._base.files import PathLike
 from est_cert._base.progress import say
-from est_cert._keras._graph.frozen import is_frozen
 from est_cert._keras._graph.layers import (
     all_layers,
     check_model,
@@ -19,6 +18,7 @@ from est_cert._keras._graph.layers import (
     own_weights,
     weights_digest,
 )
+from est_cert._keras._graph.sharing import is_frozen
 from est_cert._keras.seeding import seeded
 from est_cert.methods import DeepEnsemble
 from est_cert.training._fitter import Fitter

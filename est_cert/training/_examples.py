@@ -65,9 +65,8 @@ class Rows:
             return self.labels.sum(axis=0)
         return np.bincount(self.labels, minlength=self.n_classes)
 
-    def take(self, places: np.ndarray | slice) -> "Rows":
-        parts = {name: getattr(self, name)[places] for name in ("rows", "labels", "weights")}
-        return replace(self, **parts)
+    def take(self, at: np.ndarray) -> "Rows":
+        return replace(self, rows=self.rows[at], labels=self.labels[at], weights=self.weights[at])
 
     def chunks(self, step: int = 1) -> Iterator[Batch]:
         """With a ``step``, only every so many of the images."""

@@ -11,8 +11,8 @@ from scipy.special import expit, softmax
 from est_cert._base.arguments import check_choice, check_number
 from est_cert._base.progress import progress_bar
 from est_cert._keras._graph.layers import final_chain
-from est_cert._keras._graph.logits import LogitView
-from est_cert._keras._running.heads import head_of_scores
+from est_cert._keras._graph.views import LogitView
+from est_cert._keras._running.checks import head_of_scores
 from est_cert._keras._running.inference import Inference
 from est_cert._keras.device import one_ahead
 from est_cert.training._examples import Batch, Examples, Rows, on_disk
@@ -37,11 +37,6 @@ class Task:
         if self.n_outputs == 1:
             return keras.losses.BinaryCrossentropy(from_logits=self.from_logits)
         return keras.losses.CategoricalCrossentropy(from_logits=self.from_logits)
-
-    @property
-    def digests(self) -> list[Any]:
-        parts = [part.digest for part in (self.training, self.validation) if part]
-        return [*parts, self.class_weights.tolist(), self.from_logits]
 
     def on_features_of(self, trunk: keras.Model, progress: bool) -> "Task":
         network, parts = Inference([trunk]), [self.training, self.validation]

@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from est_cert._keras._graph.depthwise import with_depthwise_layers
-from est_cert._keras._loading.model_entries import save_and_reopen
+from est_cert._keras._graph.fast_cpu import with_depthwise_layers
+from est_cert._keras._loading.keras_files import save_and_reopen
 from est_cert._keras.backbones import open_backbone
 
 X = np.random.default_rng(0).uniform(0, 255, (3, 8, 8, 3)).astype("float32")

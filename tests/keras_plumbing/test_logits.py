@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 from est_cert import CalibratedModel
-from est_cert._keras._graph.logits import LogitView
+from est_cert._keras._graph.views import LogitView
 from est_cert.calibration import TemperatureScaling
 from tests.support import overconfident
 

@@ -13,10 +13,9 @@ from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER
 
 import est_cert
 from est_cert._base.arguments import FLAGS
-from est_cert._keras._graph.features import checked_witness, feature_view_of
 from est_cert._keras._graph.layers import allows_xla
-from est_cert._keras._loading.keras_files import load_keras_model
-from est_cert._keras._loading.model_entries import save_and_reopen
+from est_cert._keras._graph.views import checked_witness, feature_view_of
+from est_cert._keras._loading.keras_files import load_keras_model, save_and_reopen
 from est_cert.model import UserJob
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

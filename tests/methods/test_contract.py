@@ -21,7 +21,7 @@ from est_cert.methods import (
     SWAGModel,
     VariationalModel,
 )
-from est_cert.model._user._formats import load_user_model
+from est_cert.model._user._job import load_user_model
 from tests.support import digits, small_cnn, state_of, trained_cnn
 
 pytestmark = pytest.mark.portable

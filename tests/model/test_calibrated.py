@@ -22,7 +22,7 @@ from est_cert.calibration import (
 )
 from est_cert.corruptions import corrupt
 from est_cert.methods import MCDropout
-from est_cert.model._companions import FeatureSample
+from est_cert.model._fit_parts import FeatureSample
 from tests.support import calibrated_cnn, digits, labels_for, small_cnn, state_of, trained_cnn
 
 CALIBRATION, TEST = digits().calibration, digits().test

@@ -8,7 +8,7 @@ from keras import layers
 
 import est_cert
 from est_cert import CalibratedModel
-from est_cert._keras._graph.features import feature_view_of
+from est_cert._keras._graph.views import feature_view_of
 from est_cert.calibration import ConformalSets, FeatureAwareCalibration
 from est_cert.corruptions import corrupt
 from est_cert.methods import DeepEnsemble

@@ -13,7 +13,7 @@ from est_cert import CalibratedModel
 from est_cert._keras.seeding import seeded
 from est_cert.model import UserJob
 from est_cert.model._export import _formats
-from est_cert.model._export._portable import portable
+from est_cert.model._export._deployment import portable
 from tests.runtimes import FILE_NAMES, run_export
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,7 +10,7 @@ import keras
 from est_cert._base.archives import open_zip
 from est_cert._base.files import PathLike, existing_file
 from est_cert._base.saving import MANIFEST, Saved, load
-from est_cert._keras._loading import litert_files, onnx_files, saved_models
+from est_cert._keras._loading import runtimes, saved_models
 from est_cert._keras._loading.keras_files import load_keras_model
 from est_cert._keras._loading.runtimes import Runtime, explained
 
@@ -33,8 +33,8 @@ FORMATS = {
     "keras": Format("Keras", (".keras", ".h5", ".hdf5"), load_keras_model),
     "estcert": Format("est_cert", (".estcert",), load),
     "saved_model": Format("SavedModel", (), saved_models.read, saved_models.start),
-    "onnx": Format("ONNX", (".onnx",), onnx_files.read, onnx_files.start),
-    "litert": Format("LiteRT", (".tflite", ".lite"), Path.read_bytes, litert_files.start),
+    "onnx": Format("ONNX", (".onnx",), runtimes.read_onnx, runtimes.start_onnx),
+    "litert": Format("LiteRT", (".tflite", ".lite"), Path.read_bytes, runtimes.start_litert),
 }
 _REFUSED = {
     (".pt", ".pth", ".pt2"): "a PyTorch file. Export the model to ONNX",

@@ -1,8 +1,11 @@
-"""What the files that run in a runtime of their own have in common."""
+"""Files that run in a runtime of their own: what they have in common, and LiteRT and ONNX."""
 
+import importlib.util
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,3 +94,75 @@ def cast(images: np.ndarray, dtype: Any) -> np.ndarray:
     if np.issubdtype(dtype, np.integer):
         images = np.clip(np.rint(images), np.iinfo(dtype).min, np.iinfo(dtype).max)
     return np.ascontiguousarray(images, dtype)
+
+
+def start_litert(content: bytes) -> Runtime:
+    """The file may be quantised at either end."""
+    if importlib.util.find_spec("ai_edge_litert"):
+        from ai_edge_litert.interpreter import Interpreter
+    else:  # its older copy inside TensorFlow
+        from tensorflow.lite.python.interpreter import Interpreter
+
+    with warnings.catch_warnings(action="ignore"):  # that copy says that it is deprecated
+        interpreter = Interpreter(model_content=content)
+    interpreter.allocate_tensors()
+    given = only(interpreter.get_input_details(), "inputs")
+    step, zero = given["quantization"]
+    outputs = {output["name"]: output for output in interpreter.get_output_details()}
+    for key in list(interpreter.get_signature_list())[:1]:
+        outputs = interpreter.get_signature_runner(key).get_output_details()
+
+    def dequantized(output: dict[str, Any]) -> np.ndarray:
+        values, (step, zero) = interpreter.get_tensor(output["index"]), output["quantization"]
+        return (values.astype(np.float32) - zero) * np.float32(step) if step else values
+
+    def run(images: np.ndarray) -> dict[str, np.ndarray]:
+        if images.shape != tuple(interpreter.get_input_details()[0]["shape"]):
+            interpreter.resize_tensor_input(given["index"], images.shape)
+            interpreter.allocate_tensors()
+        images = images / step + zero if step else images
+        interpreter.set_tensor(given["index"], cast(images, given["dtype"]))
+        interpreter.invoke()
+        return {name: dequantized(output) for name, output in outputs.items()}
+
+    shape = tuple(int(n) if n > 0 else None for n in given["shape_signature"])
+    return Runtime(shape, run, (step, zero) if given["dtype"] == np.uint8 else (0.0, 0))
+
+
+def require_onnx() -> None:
+    if not all(map(importlib.util.find_spec, ("tf2onnx", "onnxruntime"))):
+        raise ImportError("ONNX needs more packages. Install est_cert with its 'onnx' extra.")
+
+
+def read_onnx(path: Path) -> bytes:
+    """The whole model, with any weights that lie in files beside it."""
+    require_onnx()
+    import onnx
+
+    return onnx.load(path).SerializeToString()
+
+
+def start_onnx(content: bytes) -> Runtime:
+    require_onnx()
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # it would print each error that it also raises
+    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    given = only(session.get_inputs(), "inputs")
+    kind = given.type.removeprefix("tensor(").removesuffix(")")
+    dtype = np.dtype("float32" if kind == "float" else kind)
+    names = [output.name for output in session.get_outputs()]
+
+    def run(images: np.ndarray) -> dict[str, np.ndarray]:
+        outputs = session.run(names, {given.name: cast(images, dtype)})
+        return dict(zip(names, map(_as_array, outputs)))
+
+    return Runtime(tuple(n if isinstance(n, int) and n > 0 else None for n in given.shape), run)
+
+
+def _as_array(output: Any) -> np.ndarray:
+    """A ZipMap gives each image a dictionary from class to score."""
+    if isinstance(output, list) and isinstance(output[0], dict):
+        return np.array([[row[label] for label in sorted(row)] for row in output], np.float32)
+    return np.asarray(output)

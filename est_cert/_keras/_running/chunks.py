@@ -111,9 +111,7 @@ def read_weighted_chunks(
 
 def is_data_set(x: Images) -> bool:
     tf = sys.modules.get("tensorflow")  # if it was never imported, x is none of its types
-    return isinstance(x, keras.utils.PyDataset | _Renumbered) or bool(
-        tf and isinstance(x, tf.data.Dataset)
-    )
+    return isinstance(x, (keras.utils.PyDataset, _Renumbered, tf.data.Dataset if tf else ()))
 
 
 def _items_of_data_set(x: Images, rng: np.random.Generator | None) -> Iterable[Any] | None:

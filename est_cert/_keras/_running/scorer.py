@@ -17,10 +17,15 @@ from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import ValueRange
 from est_cert._base.progress import Advance
 from est_cert._base.scored import CLEAN, Scored, ShiftKey, Shifts
-from est_cert._keras._graph.features import checked_witness, feature_view_of
 from est_cert._keras._graph.layers import Shape, check_model, image_shape_of
-from est_cert._keras._graph.logits import LogitView
-from est_cert._keras._running.agreement import N_PROBED, check_own_predict, check_repeatable
+from est_cert._keras._graph.views import LogitView, checked_witness, feature_view_of
+from est_cert._keras._running.checks import (
+    N_PROBED,
+    check_claimed_logits,
+    check_own_predict,
+    check_repeatable,
+    checked_probabilities,
+)
 from est_cert._keras._running.chunks import (
     Images,
     joined_column,
@@ -28,7 +33,6 @@ from est_cert._keras._running.chunks import (
     read_weighted_chunks,
     regroup,
 )
-from est_cert._keras._running.heads import check_claimed_logits, checked_probabilities
 from est_cert._keras._running.inference import Inference, conform
 from est_cert._keras.device import one_ahead
 from est_cert.corruptions import corrupt
@@ -147,9 +151,8 @@ class Scorer:
 
     def scores(self, x: Images) -> np.ndarray:
         self.refresh()
-        return np.concatenate(
-            [self._of_chunk(images)[0] for images, _ in one_ahead(read_chunks(x))]
-        )
+        chunks = one_ahead(read_chunks(x))
+        return np.concatenate([self._of_chunk(images)[0] for images, _ in chunks])
 
     def verify(self, images: np.ndarray) -> None:
         """Refuse a model that is random, or whose own ``predict`` differs from what we run."""

@@ -17,7 +17,7 @@ from est_cert._base.progress import say
 from est_cert._base.saving import MANIFEST, load
 from est_cert.calibration import CALIBRATORS, Calibrator, PerLabel
 from est_cert.cli._commands._shared import COLUMN_FLAGS, IMAGE_FLAGS, refuse, say_notes
-from est_cert.cli._keras_start import start_keras
+from est_cert.cli._main import start_keras
 from est_cert.data import open_images, read_scores, read_some_labels
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from est_cert.cli._commands._shared import (
     refuse,
     say_notes,
 )
-from est_cert.cli._keras_start import start_keras
+from est_cert.cli._main import start_keras
 from est_cert.data import read_scores
 
 _MODEL_SUFFIXES = (".keras", ".h5", ".hdf5", ".estcert", ".onnx", ".tflite")

@@ -9,7 +9,7 @@ from est_cert._base import choices
 from est_cert._base.files import to_json
 from est_cert._base.progress import say
 from est_cert.cli._commands._saved import load_calibrated
-from est_cert.cli._keras_start import start_keras
+from est_cert.cli._main import start_keras
 from est_cert.report import Report
 
 _FAILED = _BREACHED = 1
@@ -28,9 +28,8 @@ def train(**options: Any) -> int:
     given = {name: options.pop(name) for name in names if name in options}
     is_pretrained = options.get("network", "lenet5") not in choices.NETWORKS
     defaults = choices.FINE_TUNINGS[options.get("fine_tune", "head")] if is_pretrained else {}
-    return run(
-        "train_and_calibrate", recipe=est_cert.training.Recipe(**defaults | given), **options
-    )
+    recipe = est_cert.training.Recipe(**defaults | given)
+    return run("train_and_calibrate", recipe=recipe, **options)
 
 
 def monitor(file: str, out: str | None = None, as_json: bool = False, **options: Any) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import math
 import re
 import zipfile
 from collections.abc import Callable
@@ -10,33 +11,50 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import keras
+import numpy as np
 from joblib.externals.loky import ProcessPoolExecutor
 
 from est_cert._base.arguments import check_choice
+from est_cert._base.blocks import row_blocks
 from est_cert._base.choices import EXPORT_SUFFIXES
 from est_cert._base.files import PathLike, atomic_path, scratch_folder
+from est_cert._base.pixels import ValueRange
 from est_cert._keras._graph.layers import Shape, own_objects
-from est_cert._keras._loading import litert_files, onnx_files
+from est_cert._keras._loading import runtimes
 from est_cert._keras._loading.formats import FORMATS
-from est_cert._keras._loading.model_entries import save_and_reopen
+from est_cert._keras._loading.keras_files import save_and_reopen
 from est_cert._keras._loading.saved_models import GRAPH_FILE
 from est_cert._keras._running.inference import conform
-from est_cert.model._export._checks import Run, check_export, trial_images
-from est_cert.model._export._portable import needs_fixed_size, portable
+from est_cert._keras.device import device_name
+from est_cert.model._export._deployment import has_low_precision, needs_fixed_size, portable
 
 if TYPE_CHECKING:
     from est_cert.model._calibrated import CalibratedModel
 
 _OUTPUT_NAMES = ("probabilities", "confidence")
 _CLASS_NAMES_FILE = "class_names.json"
+_N_IMAGES, _N_VALUES = (48, 256), 2**22  # small images are cheap, so there are more of them
+_BATCH_SIZE, _N_ALONE = 16, 3
+# The largest gap, and the share of images that rounding may move to a calibrator's next bin.
+_FINE, _COARSE = (2e-3, 0.025), (0.1, 0.1)
 
 Converter = Callable[[keras.Model, Shape, Path], None]
+Named = dict[str, np.ndarray]
+Run = Callable[[np.ndarray], Named]
 
 
 def export_model(
     calibrated: "CalibratedModel", path: PathLike, format: str, with_confidence: bool
 ) -> None:
-    _check_target(Path(path), format)
+    check_choice("format", format, EXPORT_SUFFIXES)
+    if (suffix := EXPORT_SUFFIXES[format]) and Path(path).suffix != suffix:
+        raise ValueError(f"The name of a {format} file must end in {suffix}; got {path}.")
+    if format == "onnx":
+        runtimes.require_onnx()
+    is_taken = (target := Path(path)).is_file() or any(target.glob("*"))
+    if format == "saved_model" and is_taken and not (target / GRAPH_FILE).exists():
+        raise FileExistsError(f"{target} exists and is not a SavedModel, so it is not replaced.")
+
     model = calibrated.to_keras(with_confidence=with_confidence)
     images = trial_images(calibrated.image_shape_, calibrated.pixel_range_)
     outputs = calibrated.observe(images)
@@ -57,17 +75,6 @@ def export_model(
             raise ValueError(f"The model can't be exported to {title}: {cause}") from error
 
 
-def _check_target(target: Path, format: str) -> None:
-    check_choice("format", format, EXPORT_SUFFIXES)
-    if (suffix := EXPORT_SUFFIXES[format]) and target.suffix != suffix:
-        raise ValueError(f"The name of a {format} file must end in {suffix}; got {target}.")
-    if format == "onnx":
-        onnx_files.require_onnx()
-    is_taken = target.is_file() or any(target.glob("*"))
-    if format == "saved_model" and is_taken and not (target / GRAPH_FILE).exists():
-        raise FileExistsError(f"{target} exists and is not a SavedModel, so it is not replaced.")
-
-
 def _append_names(path: Path, names: str | None) -> None:
     """A .keras file is a zip, and LiteRT's own convention is to put one behind the model."""
     if names is not None:
@@ -84,7 +91,8 @@ def _write_keras(model: keras.Model, fitted: Shape, path: Path, names: str | Non
 def _write_saved_model(model: keras.Model, fitted: Shape, folder: Path, names: str | None) -> Run:
     import tensorflow as tf
 
-    write_endpoints(model, model.input.shape[1:], folder, serve=lambda x: model(x, training=False))
+    shape = model.input.shape[1:]
+    write_endpoints(model, shape, folder, serve=lambda images: model(images, training=False))
     if names is not None:
         (extras := folder / "assets.extra").mkdir()
         (extras / _CLASS_NAMES_FILE).write_text(names, encoding="utf-8")
@@ -95,7 +103,7 @@ def _write_saved_model(model: keras.Model, fitted: Shape, folder: Path, names: s
 def _write_litert(model: keras.Model, fitted: Shape, path: Path, names: str | None) -> Run:
     convert(to_litert, model, fitted, path)
     _append_names(path, names)
-    return litert_files.start(path.read_bytes()).run
+    return runtimes.start_litert(path.read_bytes()).run
 
 
 def _write_onnx(model: keras.Model, fitted: Shape, path: Path, names: str | None) -> Run:
@@ -105,7 +113,7 @@ def _write_onnx(model: keras.Model, fitted: Shape, path: Path, names: str | None
     if names is not None:
         (whole := onnx.load(path)).metadata_props.add(key="class_names", value=names)
         onnx.save(whole, path)
-    return onnx_files.start(path.read_bytes()).run  # the converter only logs an op that it lacks
+    return runtimes.start_onnx(path.read_bytes()).run  # the converter only logs an op that it lacks
 
 
 # Each takes the model, the shape of the fit's images, the path, and the class names as JSON.
@@ -147,7 +155,7 @@ def write_endpoints(
     """Beside these, the default signature gives the outputs by name."""
     import tensorflow as tf
 
-    endpoints["serving_default"] = lambda x: named(model(x, training=False))
+    endpoints["serving_default"] = lambda images: named(model(images, training=False))
     archive = keras.export.ExportArchive()
     archive.track(model)
     for name, function in endpoints.items():
@@ -201,3 +209,55 @@ def _without_erfc(node: Any) -> list[Any]:
         make_node("Erf", node.input, [erf]),
         make_node("Sub", [one, erf], node.output),
     ]
+
+
+def trial_images(shape: tuple[int, ...], pixel_range: ValueRange) -> np.ndarray:
+    """A saved model holds none. From dark to bright, each with its own tint and noisiness."""
+    rng, n_images = np.random.default_rng(0), np.clip(_N_VALUES // math.prod(shape), *_N_IMAGES)
+    each = (n_images, *[1] * len(shape))
+    brightness = rng.permutation(np.linspace(0, 1, n_images)).reshape(each)
+    tint = rng.normal(0, 0.15, (*each[:-1], shape[-1]))
+    noise = rng.random(each) ** 2 * rng.uniform(-1, 1, (n_images, *shape))
+    return np.interp(brightness + tint + noise, (0, 1), pixel_range).astype(np.float32)
+
+
+def check_export(
+    run: Run, images: np.ndarray, expected: Named, model: keras.Model, multi_label: bool
+) -> None:
+    """``model`` has the layers that gave ``expected``, whose precision sets the tolerance."""
+    tolerance, odd_share = _COARSE if device_name() != "cpu" or has_low_precision(model) else _FINE
+    for size, n_images in ((_BATCH_SIZE, len(images)), (1, _N_ALONE)):
+        batches = [run(images[rows]) for rows in row_blocks(n_images, 1, size)]
+        found = {name: np.concatenate([batch[name] for batch in batches]) for name in expected}
+        for name, values in found.items():
+            wanted = expected[name][:n_images]
+            if values.shape != wanted.shape:
+                raise ValueError(f"its {name} have shape {values.shape}, and not {wanted.shape}.")
+            gaps = np.abs(values - wanted).reshape(n_images, -1).max(axis=1)
+            n_off = np.sum(gaps > tolerance)
+            if n_off > math.ceil(odd_share * n_images) or not np.isfinite(gaps).all():
+                raise ValueError(
+                    f"in batches of {size}, its output {name!r} is up to {gaps.max():.2g} away "
+                    f"from predict's, on {n_off} of {n_images} trial images."
+                )
+        proba = found["probabilities"], expected["probabilities"][:n_images]
+        if n_changed := np.sum(_changes_class(*proba, multi_label, tolerance)):
+            raise ValueError(
+                f"in batches of {size}, it gives another class than predict for {n_changed} of "
+                f"{n_images} trial images."
+            )
+
+
+def _changes_class(
+    found: np.ndarray, wanted: np.ndarray, multi_label: bool, tolerance: float
+) -> np.ndarray:
+    """Whether both are clear about their class, and disagree."""
+    if multi_label or found.shape[1] == 1:
+        is_clear = np.minimum(np.abs(found - 0.5), np.abs(wanted - 0.5)) > tolerance
+        return (is_clear & ((found > 0.5) != (wanted > 0.5))).any(axis=1)
+    rows = np.arange(len(found))
+    leads = [
+        one.max(axis=1) - one[rows, other.argmax(axis=1)]
+        for one, other in ((found, wanted), (wanted, found))
+    ]
+    return np.minimum(*leads) > 2 * tolerance

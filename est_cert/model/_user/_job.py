@@ -1,7 +1,7 @@
 """Bringing a user's model and images together, with the checks that catch the usual mix-ups."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,17 @@ import keras
 import numpy as np
 
 from est_cert._base.arguments import check_count
+from est_cert._base.blocks import row_blocks
 from est_cert._base.class_names import check_class_count
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_label_columns
 from est_cert._base.pixels import ImageShape
-from est_cert._keras._running.agreement import N_PROBED
+from est_cert._keras._graph.layers import check_model
+from est_cert._keras._loading.formats import FORMATS, RuntimeFile, open_model
+from est_cert._keras._loading.runtimes import explained
+from est_cert._keras._running.checks import N_PROBED
 from est_cert._keras._running.image_stream import ImageStream
+from est_cert._keras._running.inference import conform
 from est_cert._keras._running.pixel_scales import (
     preprocessing_for,
     scale_of_fit,
@@ -27,9 +32,16 @@ from est_cert._keras._running.scorer import Classifier, Scorer, networks_of
 from est_cert._keras.backbones import open_backbone
 from est_cert.calibration import Calibrator
 from est_cert.data import ImageSet, open_images
-from est_cert.model._fit_checks import check_answers
-from est_cert.model._user._evidence import N_TRIED, find_pixel_scale, settle_class_order
-from est_cert.model._user._formats import load_user_model
+from est_cert.methods import Predictor
+from est_cert.model._user._evidence import (
+    N_TRIED,
+    check_answers,
+    find_pixel_scale,
+    settle_class_order,
+)
+
+_BATCH_SIZE = 32
+_SCALED_STEP = 0.1  # bytes with finer steps than this stand for scaled pixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +158,15 @@ class UserJob:
         shape = shape_to_read(expected, images, image_size)
         first = images.read(shape, np.arange(min(len(images), N_PROBED)))
         n_classes = max(2, bare.scores(scaling_for(expected, "0-1", shape)(first)).shape[1])
-        _check_classes(images, n_classes, multi_label, data if is_path else "The data")
+        check_class_count(images.class_names, n_classes, source := data if is_path else "The data")
+        assert images.labels is not None
+        if multi_label:
+            check_label_columns(images.labels, (len(images), n_classes), f"{source}'s labels")
+        elif images.labels.max() >= n_classes:
+            raise ValueError(
+                f"{source} has the label {images.labels.max()}, but the model's classes are 0 to "
+                f"{n_classes - 1}."
+            )
         scale = find_pixel_scale(bare, images, shape, pixel_scale)
         if isinstance(witness, str | os.PathLike):
             witness = open_backbone(witness, shape)
@@ -166,7 +186,6 @@ class UserJob:
             settle_class_order(
                 images, lambda rows: scorer.score(ImageStream(images, shape, rows)).clean.top
             )
-        assert images.labels is not None
         found = images.labels, images.class_names, n_classes, shape, scale, scorer
         return cls(bare.model, images, *found, resize, model.from_logits, fit.get("calibrator_"))
 
@@ -248,13 +267,52 @@ class UserJob:
         return check_answers(scored, self.scorer, self.class_names)
 
 
-def _check_classes(images: ImageSet, n_classes: int, multi_label: bool, source: object) -> None:
-    assert images.labels is not None
-    check_class_count(images.class_names, n_classes, source)
-    if multi_label:
-        check_label_columns(images.labels, (len(images), n_classes), f"{source}'s labels")
-    elif images.labels.max() >= n_classes:
-        raise ValueError(
-            f"{source} has the label {images.labels.max()}, but the model's classes are 0 to "
-            f"{n_classes - 1}."
-        )
+def load_user_model(
+    path: PathLike, from_logits: bool = False, pixel_scale: str | None = None
+) -> Any:
+    """A Keras model or a calibrated one. A file for another runtime becomes a predictor."""
+    found = open_model(path)
+    if isinstance(found, Calibrator):
+        raise ValueError(f"{path} holds only a calibrator of scores. Pass the model itself.")
+    if not isinstance(found, RuntimeFile):
+        return check_model(found, str(path)) if isinstance(found, keras.Model) else found
+    content = np.frombuffer(found.content, np.uint8)
+    model = RuntimeModel(content, found.format, from_logits, name=path)
+    # Its bytes span the range that it was trained on, whatever that was, as raw pixels do.
+    step, _ = model._runtime.byte_scale
+    model.takes_bytes = pixel_scale in (None, "0-255") and 0 < step < _SCALED_STEP
+    return model
+
+
+class RuntimeModel(Predictor):
+    """A SavedModel, ONNX or LiteRT classifier, as a predictor of one sample.
+
+    With ``takes_bytes``, raw pixels go into a quantised uint8 input as they are.
+    """
+
+    key, saved_fields = "runtime_model", ("content", "format", "from_logits", "takes_bytes")
+    is_average = False
+    _why_no_graph = "it came as a SavedModel, ONNX or LiteRT file, which has no Keras layers"
+
+    def __init__(
+        self,
+        content: np.ndarray,
+        format: str,
+        from_logits: bool,
+        takes_bytes: bool = False,
+        name: PathLike = "The model",
+    ) -> None:
+        self.content, self.format, self.takes_bytes = content, format, takes_bytes
+        title, _, _, start = FORMATS[format]
+        with explained(f"{name} can't be run as {title}"):
+            assert start is not None
+            self._runtime = start(content.tobytes())
+        super().__init__(self._runtime.image_shape, 1, from_logits, self._runtime.input_shape[0])
+
+    def _draws(self, images: np.ndarray) -> Iterator[np.ndarray]:
+        images, (step, zero) = conform(images, self.image_shape), self._runtime.byte_scale
+        if self.takes_bytes and step:
+            images = (np.rint(images.astype(np.float32)) - zero) * step
+        blocks = row_blocks(len(images), 1, self.batch_size or _BATCH_SIZE)
+        scores = [self._runtime.scores(images[rows], self.from_logits) for rows in blocks]
+        yield np.concatenate(scores)[None]

@@ -1,16 +1,78 @@
-"""A model as a frozen trunk and a trainable head, so that the trunk can run once for many heads."""
+"""What networks can share: an architecture, and a frozen trunk that runs once for many heads."""
 
+import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from est_cert._keras._graph.architecture import architecture_of, is_fully_described, is_same_chain
-from est_cert._keras._graph.layers import all_layers, has_graph, producer_of, with_xla_of
+from est_cert._keras._graph.layers import (
+    all_layers,
+    has_graph,
+    own_objects,
+    producer_of,
+    with_xla_of,
+)
 from est_cert._keras.seeding import seeded
 
+_LINKS = ("keras_history", "input_layers", "output_layers")  # these refer to layers by name
 _MAX_FEATURES = 2**15  # beyond it, an image's features take more room than is worth keeping
+
+
+def architecture_of(model: keras.Model) -> str:
+    """A digest of the layers' settings and wiring, less the names that differ from run to run."""
+    names: dict[str, int] = {}
+
+    def plain(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            kept = sorted(value.keys() - {"shared_object_id"})
+            return [(one, plain(value[one], key if "dtype" in key else one)) for one in kept]
+        if isinstance(value, list | tuple):
+            return [plain(item, key) for item in value]
+        is_name = isinstance(value, str) and key in ("name", *_LINKS)
+        return names.setdefault(value, len(names)) if is_name else value
+
+    parts = all_layers(model)
+    if is_fully_described(model):
+        described: Any = plain(model.get_config())
+    else:
+        described = [
+            (type(part).__name__, plain(part.get_config()) if _is_stock_leaf(part) else None)
+            for part in parts
+        ]
+    weights = [(weight.shape, weight.trainable) for weight in model.weights]
+    # Normalization's statistics are constants in a traced graph.
+    baked = [
+        [weight.numpy().tobytes() for weight in part.weights]
+        for part in parts
+        if hasattr(part, "finalize_state")
+    ]
+    return hashlib.sha256(repr((described, weights, baked)).encode()).hexdigest()
+
+
+def is_fully_described(model: keras.Model) -> bool:
+    """Whether equal digests prove equal functions. A user's own code may do what no config says."""
+    return has_graph(model) and not own_objects(model)
+
+
+def _chain(model: keras.Model) -> list[Any] | None:
+    """Equal if two run the very same layers, or equal ones without weights, one after another."""
+    steps, tensor = [], model.outputs[0]
+    while tensor is not model.inputs[0]:
+        layer, index, output = tensor._keras_history
+        call = layer._inbound_nodes[index].arguments
+        if len(call.keras_tensors) != 1 or len(call.args) != 1:
+            return None
+        is_plain = isinstance(layer, keras.Layer) and not layer.weights and _is_stock_leaf(layer)
+        what = (type(layer), repr(layer.get_config() | {"name": ""})) if is_plain else id(layer)
+        steps.append((what, output, repr(call.kwargs)))
+        (tensor,) = call.keras_tensors
+    return [*steps, tensor.shape, tensor.dtype]
+
+
+def _is_stock_leaf(layer: keras.Layer) -> bool:
+    return not isinstance(layer, keras.Model) and not own_objects(layer)
 
 
 class Split(NamedTuple):
@@ -74,9 +136,9 @@ def is_same_trunk(first: keras.Model, second: keras.Model) -> bool:
     if list(map(id, first.weights)) != list(map(id, second.weights)):
         return False
     # A large backbone takes a second to describe, and is mostly one shared step of a chain.
-    return is_same_chain(first, second) or (
-        is_fully_described(first) and architecture_of(first) == architecture_of(second)
-    )
+    if (chain := _chain(first)) is not None and chain == _chain(second):
+        return True
+    return is_fully_described(first) and architecture_of(first) == architecture_of(second)
 
 
 def shared_trunk(models: Sequence[keras.Model]) -> tuple[keras.Model, list[keras.Model]] | None:
