@@ -77,7 +77,7 @@ def test_a_subclassed_model_with_logits():
     model(data)
     assert spread(model, data, from_logits=True) > 0.01
     with pytest.raises(ValueError, match="from_logits=True"):
-        MCDropout(model).predict(data)
+        MCDropout(model, seed=0).predict(data)  # a mask that drops every unit would give zeros
 
 
 def test_only_dropout_varies():
