@@ -29,32 +29,32 @@ class Guess:
 
 GUESSES = {
     "mixed": Guess(
-        evidence={"own_recentred": 0.09, "recentred": 0.81, "self_trained": 0.44},
-        sharpness={"familiarity": 0.24, "smoothness": 0.04},
+        evidence={"own_recentred": 0.08, "recentred": 0.76, "self_trained": 0.46},
+        sharpness={"familiarity": 0.21, "smoothness": 0.05},
     ),
     "few classes": Guess(
-        evidence={"as_seen": 1.22, "own": 0.2, "presence": 1.09, "self_trained": -0.15},
-        sharpness={"familiarity": 0.23, "spread": 0.06},
+        evidence={"as_seen": 1.32, "own": 0.17, "presence": 1.05, "self_trained": -0.19},
+        sharpness={"familiarity": 0.16, "spread": 0.03},
     ),
     "one class": Guess(
-        evidence={"own": 0.0, "likeness": 0.75, "mean_score": 0.74, "presence": 1.49},
-        sharpness={"alignment": -0.35, "familiarity": 0.22},
+        evidence={"likeness": 0.43, "mean_score": 0.52, "own": 0.27, "presence": 1.6},
+        sharpness={"alignment": -0.75, "familiarity": 0.32},
     ),
 }
 # What each sign adds to the log odds of "few classes" and of "one class", against "mixed".
 PLAUSIBILITY = {
-    "constant": (-1.56, -1.67),
-    "variety": (-0.51, -0.31),
-    "sureness": (-0.43, -0.63),
-    "unexplained": (-1.08, -1.27),
-    "familiarity": (0.26, 0.66),
-    "directions": (-1.3, 0.26),
-    "smoothness": (0.76, -1.13),
-    "alignment": (-0.04, -0.6),
-    "move": (0.95, 1.68),
-    "distortion": (-0.12, -0.09),
-    "recentring_harms": (2.98, 3.18),
-    "recentring_mends": (-1.46, -0.05),
+    "constant": (-1.89, -1.56),
+    "variety": (-0.58, -0.22),
+    "sureness": (-0.49, -0.74),
+    "unexplained": (-1.19, -1.31),
+    "familiarity": (0.25, 1.19),
+    "directions": (-1.42, 0.58),
+    "smoothness": (0.84, -1.62),
+    "alignment": (0.41, -1.09),
+    "move": (0.96, 2.02),
+    "distortion": (-0.0, -0.16),
+    "recentring_harms": (3.0, 3.0),
+    "recentring_mends": (-3.0, -3.0),
 }
 
 
