@@ -32,6 +32,8 @@ N_ROWS = 48  # of each batch, on which the loss is taken
 TRUE_GUESSES = {"skewed 10:1": (1, 1, 0), "three classes": (0, 1, 0), "one class": (0, 0, 1)}
 # Recentring mends only a mixed batch, and never plainly harms one. Too few real batches show that.
 SETTLED = {"recentring_harms": np.array([3.0, 3.0]), "recentring_mends": np.array([-3.0, -3.0])}
+# Off the fitted log odds of "few classes", or errors that pile up on a few classes pass for that.
+FEW_CLASSES_DISCOUNT = 1.0
 COLUMNS = ["ece", "top_label_brier", "accuracy_error", "harmed", "covered", "width", "accuracy"]
 Family = dict[str, Domain]
 Pair = tuple[Domain, Domain]
@@ -158,6 +160,7 @@ class Fitter:
         found = jax.tree.map(lambda one: np.float64(one).round(2).tolist(), self._unravel(best.x))
         GUESSES.update((name, Guess(*one)) for name, one in zip(list(GUESSES), found["guesses"]))
         odds = found["plausibility"] | {name: one.tolist() for name, one in SETTLED.items()}
+        odds["constant"][0] = round(odds["constant"][0] - FEW_CLASSES_DISCOUNT, 2)
         PLAUSIBILITY.update((name, tuple(one)) for name, one in odds.items())
 
 

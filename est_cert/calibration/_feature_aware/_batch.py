@@ -37,9 +37,9 @@ _LARGE_MOVE, _STRANGE = 0.6, 0.55  # past these, a move that all images share te
 _HEAD_GAIN = 2.0  # which quarters the ridge's penalty
 _COVERED = 0.3  # of a class's usual share: enough answers of it to speak for later ones
 _ERRORS = {
-    "constant": 0.015,
+    "constant": 0.03,
     "doubt": 0.1,
-    "correction": 0.2,
+    "correction": 0.3,
     "few classes": 0.5,
     "weak features": 0.1,
 }

@@ -43,7 +43,7 @@ GUESSES = {
 }
 # What each sign adds to the log odds of "few classes" and of "one class", against "mixed".
 PLAUSIBILITY = {
-    "constant": (-1.89, -1.56),
+    "constant": (-2.89, -1.56),
     "variety": (-0.58, -0.22),
     "sureness": (-0.49, -0.74),
     "unexplained": (-1.19, -1.31),
