@@ -27,11 +27,15 @@ def means(data_folder, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != UNSHIFTED])
-def test_every_kind_gains_and_its_intervals_hold(means, kind):
+def test_every_kind_gains(means, kind):
     ours, plain = (table.loc[kind] for table in means)
     assert ours.top_label_brier < 0.9 * plain.top_label_brier
     assert ours.reclassified >= ours.accuracy
-    assert ours.covered >= 0.85 and ours.harmed <= 0.1
+
+
+def test_intervals_hold_and_few_batches_are_harmed(means):
+    """Over all kinds, since the aerial family has only two whole domains."""
+    assert means[0].covered.mean() >= 0.9 and means[0].harmed.mean() <= 0.05
 
 
 def test_whole_domains_gain_much_and_unshifted_ones_stay_as_they_were(means):
