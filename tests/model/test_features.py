@@ -80,7 +80,8 @@ def test_an_ensemble_and_corruptions_combine_with_it():
 
 
 def test_sets_come_from_scores_that_no_fit_has_touched():
-    model, (x, y) = calibrated_cnn("vector"), digits().calibration
+    x, y = digits().calibration
+    model = CalibratedModel(trained_cnn(), method="vector").fit(x, y)
     expected = ConformalSets(from_logits=True).fit(model.scores(x), y)
     found = model.predict_set(digits().test.x, 0.95)
     np.testing.assert_array_equal(found, expected.predict_set(model.scores(digits().test.x), 0.95))
