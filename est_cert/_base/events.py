@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import map_blocks, row_blocks
-from est_cert._base.class_names import class_indices, column_names, in_class_order
+from est_cert._base.class_names import class_indices, column_names, in_class_order, outputs_of
 from est_cert._base.inputs import check_labels, check_probabilities, check_weights
 
 Pair = tuple[np.ndarray, np.ndarray]
@@ -25,6 +25,31 @@ def checked(y_true: ArrayLike, y_proba: ArrayLike) -> Pair:
     y_true, y_proba = matched(y_true, y_proba)
     proba = check_probabilities(y_proba, "y_proba")
     return check_labels(y_true, proba.shape, "y_true"), proba
+
+
+def score_of(proba: np.ndarray, positive: int) -> np.ndarray:
+    """One class's probability, in float64."""
+    if positive not in range(n_classes := max((2, *proba.shape[1:]))):
+        raise ValueError(f"positive must be a class from 0 to {n_classes - 1}; got {positive!r}.")
+    if proba.ndim == 2:
+        return proba[:, int(positive)].astype(np.float64)
+    return proba.astype(np.float64) if positive else 1 - proba.astype(np.float64)
+
+
+def against_the_rest(
+    y_true: ArrayLike, y_proba: ArrayLike, positive: int | str
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Which rows are of this class, their scores for it, and its number."""
+    labels, proba = checked(y_true, y_proba)
+    if isinstance(positive, str) and (names := column_names(in_class_order(y_proba, None))):
+        positive = int(outputs_of([positive], names, "positive")[0])
+    scores, is_positive = score_of(proba, positive), labels == positive  # type: ignore[arg-type]
+    if is_positive.all() or not is_positive.any():
+        raise ValueError(
+            f"This needs positives (class {positive}) and negatives, but y_true has "
+            f"{is_positive.sum():,} positives in {len(labels):,} rows."
+        )
+    return is_positive, scores, int(positive)
 
 
 def weighted(pair: Pair, sample_weight: ArrayLike | None) -> tuple[np.ndarray, np.ndarray, Weights]:

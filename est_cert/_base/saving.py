@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
 from est_cert._base.archives import open_zip, read_array
 from est_cert._base.files import PathLike, atomic_path
@@ -61,6 +60,8 @@ class SavedEstimator(Saved):
         path : path
             An old file there survives a failed write.
         """
+        from sklearn.utils.validation import check_is_fitted  # `metrics` loads without it
+
         check_is_fitted(self)
         save(path, self)
 

@@ -27,7 +27,12 @@ _KEYS_OF_VERSION_1 = {
 }
 # By key, the fields that version 3 added, with the values that keep an older file's numbers.
 _ADDED_IN_3: dict[str, Node] = {
-    "conformal_sets": {"drawn_": None, "labelled_": None, "as_in_format_2_": True},
+    "conformal_sets": {
+        "drawn_": None,
+        "labelled_": None,
+        "as_in_format_2_": True,
+        "group_sizes_": None,
+    },
     "foreign_detector": {"adapted_": None, "moved_": None},
     "feature_aware.reference": {"logits": None},
     "feature_aware.opinion": {"covered": None},

@@ -1,9 +1,10 @@
 """Accuracy, estimated without labels or with a few."""
 
 import math
-from dataclasses import InitVar, dataclass
+from dataclasses import InitVar, dataclass, replace
 
 import numpy as np
+from scipy.optimize import brentq
 
 from est_cert._base.events import Weights
 from est_cert._base.saving import Saved
@@ -14,6 +15,7 @@ _KOLMOGOROV_99 = 1.63
 _NEGLIGIBLE_DISTANCE = 0.01
 _ERROR_PER_DISTANCE = 1.5
 _UNSEEN_MISTAKES = 4  # about as many as rows without one can hide, at 97.5%
+_BELIEFS_WORTH = 10  # in labels, for each predicted class
 
 
 @dataclass(frozen=True)
@@ -67,15 +69,25 @@ class DoubtProfile(Saved):
     edges: np.ndarray
     shares: np.ndarray  # of the rows, up to each edge
     n_rows: float  # that the weighted rows are worth
+    by_class: np.ndarray | None = None  # each true class's rows up to each edge, and in all
 
     @classmethod
-    def fit(cls, doubt: np.ndarray, weights: Weights) -> "DoubtProfile":
+    def fit(cls, doubt: np.ndarray, labels: np.ndarray, weights: Weights, k: int) -> "DoubtProfile":
         counts = np.ones(len(doubt)) if weights is None else weights
         quantiles = np.quantile(doubt, np.linspace(0, 1, 21), weights=counts, method="inverted_cdf")
         # On either side of each, so that a runtime's rounding doesn't move a tie across it.
         edges = np.unique(np.outer(quantiles, [0.999, 1.001]))
         n_rows = counts.sum() ** 2 / (counts @ counts)
-        return cls(edges, _shares_up_to(edges, doubt, counts), n_rows)
+        by_class = np.zeros((k, len(edges) + 1))
+        np.add.at(by_class, (labels, np.searchsorted(edges, doubt)), counts)
+        return cls(edges, _shares_up_to(edges, doubt, counts), n_rows, by_class.cumsum(axis=1))
+
+    def at(self, mix: np.ndarray) -> "DoubtProfile":
+        """For this class mix, which is then no sign of a shift."""
+        assert self.by_class is not None
+        sizes = np.maximum(self.by_class[:, -1], 1)
+        totals = mix / sizes @ self.by_class + 1e-12
+        return replace(self, shares=totals[:-1] / totals[-1], n_rows=1 / np.sum(mix**2 / sizes))
 
     def error(self, doubt: np.ndarray) -> float:
         """How far off the mean confidence may be, beyond chance. Under a shift, a rule of thumb."""
@@ -136,3 +148,28 @@ def labelled_estimate(
     mean = np.clip(mean, *limits)
     low, high = np.clip([mean - reach(correct, 1), mean + reach(1 - correct, -1)], *limits)
     return AccuracyEstimate(float(mean), float(low), float(high), 0)
+
+
+def expected_confusion(
+    beliefs: np.ndarray, predicted: np.ndarray, labels: np.ndarray | None, accuracy: float | None
+) -> np.ndarray:
+    """True class by predicted. Labelled rows count as they are, and correct the others' beliefs."""
+    identity = np.eye(n_classes := beliefs.shape[1])
+
+    def total(values: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
+        return np.stack([np.bincount(predicted[rows], one, n_classes) for one in values.T])
+
+    if labels is None or accuracy is None:
+        return total(beliefs, slice(None))
+    known = labels >= 0
+    seen, rest = total(identity[labels[known]], known), total(beliefs[~known], ~known)
+    n_rest, errors = rest.sum(axis=0), seen - total(beliefs[known], known)
+    rest = np.maximum(rest + errors * n_rest / (seen.sum(axis=0) + _BELIEFS_WORTH), 1e-9)
+
+    def with_odds(log_odds: float) -> np.ndarray:
+        tilted = rest * np.exp(log_odds * identity)
+        return seen + tilted / tilted.sum(axis=0) * n_rest
+
+    # All the labels together say more about the diagonal than each column's few do.
+    wanted = np.clip(accuracy * len(labels), *(with_odds(end).trace() for end in (-40, 40)))
+    return with_odds(brentq(lambda log_odds: with_odds(log_odds).trace() - wanted, -40, 40))

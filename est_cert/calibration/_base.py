@@ -1,5 +1,6 @@
 """The calls that every calibrator takes. What each one supplies for them is in _hooks.py."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Self
@@ -17,8 +18,14 @@ from est_cert._base.inputs import check_weights
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import is_registered
 from est_cert._base.scored import ShiftKey
-from est_cert.calibration._accuracy import AccuracyEstimate, labelled_estimate, sampling_estimate
-from est_cert.calibration._hooks import OPTIONAL_FIELDS, Hooks
+from est_cert.calibration._accuracy import (
+    AccuracyEstimate,
+    expected_confusion,
+    labelled_estimate,
+    sampling_estimate,
+)
+from est_cert.calibration._decisions import Decisions
+from est_cert.calibration._hooks import CONFIDENCE_MARGIN, OPTIONAL_FIELDS
 from est_cert.calibration._hooks import Shifted as Shifted
 from est_cert.calibration._zeros import Zeros
 from est_cert.metrics import summarize, summarize_confidence
@@ -29,7 +36,7 @@ if TYPE_CHECKING:
 MIN_BATCH = 10  # with fewer, one odd image would pass for a shift
 
 
-class Calibrator(Hooks, ClassifierMixin, BaseEstimator):
+class Calibrator(Decisions, ClassifierMixin, BaseEstimator):
     """The calibrators' base: a scikit-learn classifier of scores, which treats each row alone.
 
     All take the same calls. Each declares what it supports, and is refused the rest by `require`.
@@ -59,7 +66,8 @@ class Calibrator(Hooks, ClassifierMixin, BaseEstimator):
     multi_label : bool
         Whether it is for several sigmoids, rather than for a softmax or one sigmoid.
     keeps_class : bool
-        Whether the predicted class is always the network's own. Reclassifying turns it off.
+        Whether the predicted class is always the network's own. Reclassifying, or a stated class
+        mix, turns it off.
     n_rows_, n_classes_ : int
         The size of the fit.
     misfit_ : float
@@ -72,6 +80,10 @@ class Calibrator(Hooks, ClassifierMixin, BaseEstimator):
         features, which way. The direction is not saved.
     conformal_sets_ : ConformalSets, or None
         What ``est-cert calibrate`` keeps with a calibrator of scores.
+    class_mix_ : object or None
+        After `for_class_mix`; its ``shares`` are the stated ones.
+    operating_point_ : OperatingPoint, or None
+        From `with_operating_point`. Apply it with `predict_flag`.
 
     Examples
     --------
@@ -171,7 +183,8 @@ class Calibrator(Hooks, ClassifierMixin, BaseEstimator):
         Returns
         -------
         Calibrator
-            It always starts from the fitted state. The original is left as it was.
+            It always starts from the fitted state. The original is left as it was. A stated class
+            mix stays unless the batch has shifted or has labels; then the batch's own is read.
         """
         self.require("adapts")
         if reclassify:
@@ -186,9 +199,22 @@ class Calibrator(Hooks, ClassifierMixin, BaseEstimator):
                 stacklevel=2,
             )
         adapted = self._adapted(outputs, labels, bool(reclassify))
+        if self.class_mix_:
+            if not self.detects_shift:
+                raise ValueError(f"The method {self.key!r} can't adapt with a stated class mix.")
+            if labels is None and not adapted.is_shifted_:
+                kept = copy.copy(self)
+                kept.shift_score_, kept.shift_direction_ = (
+                    adapted.shift_score_,
+                    adapted.shift_direction_,
+                )
+                return kept
+            warnings.warn("The batch's own class mix replaces the stated one.", stacklevel=2)
+            adapted.class_mix_, adapted.keeps_class = None, True
         if self.reclassifies:
             adapted.keeps_class = not reclassify
-        return adapted
+        adapted.balance_ = None  # it was measured on the fit's probabilities
+        return self._with_same_flags(adapted)
 
     def predict(self, scores: Scores, *, features: Features | None = None) -> np.ndarray:
         """The predicted classes, which `predict_confidence` speaks of.
@@ -203,7 +229,8 @@ class Calibrator(Hooks, ClassifierMixin, BaseEstimator):
         array of shape (N,)
         """
         read = self._read_new if self.keeps_class else self._read_rows
-        return self._classes(self._remapped(read(scores, features))).copy()
+        outputs = self._remapped(read(scores, features))
+        return self._in_mix(outputs).top if self.class_mix_ else self._classes(outputs).copy()
 
     def predict_confidence(self, scores: Scores, *, features: Features | None = None) -> np.ndarray:
         """The chance that each predicted class is right.
@@ -219,8 +246,10 @@ class Calibrator(Hooks, ClassifierMixin, BaseEstimator):
             Strictly between 0 and 1. Under heavy shift it can be below 1/K, which
             `predict_proba` can't express.
         """
-        outputs = self._read_rows(scores, features)
-        return self._bounded_confidence(self._remapped(outputs))
+        outputs = self._remapped(self._read_rows(scores, features))
+        if self.class_mix_:
+            return 1 - np.maximum(self._in_mix(outputs).doubt(), CONFIDENCE_MARGIN)
+        return self._bounded_confidence(outputs)
 
     def predict_proba(self, scores: Scores, *, features: Features | None = None) -> np.ndarray:
         """Calibrated probabilities.
@@ -238,6 +267,8 @@ class Calibrator(Hooks, ClassifierMixin, BaseEstimator):
         array of the same shape as ``scores``
         """
         outputs = self._remapped(self._read_rows(scores, features))
+        if self.class_mix_:
+            return (mixed := self._in_mix(outputs)).finish(mixed.proba())
         return outputs.finish(self._proba(outputs))
 
     def predict_top_k_confidence(self, scores: Scores) -> np.ndarray:
@@ -273,7 +304,38 @@ class Calibrator(Hooks, ClassifierMixin, BaseEstimator):
             show a shift; one that `detects_shift` also corrects for that.
         """
         outputs = self._read_new(scores, features, self.takes_features)
-        return self._estimate(outputs, outputs.partial_labels(y, self.class_names_))
+        labels = outputs.partial_labels(y, self.class_names_)
+        if self.class_mix_:  # it is the answers for that mix which are judged, as they stand
+            return self._judge(outputs, labels, self)
+        return self._estimate(outputs, labels)
+
+    def estimate_confusion(
+        self, scores: Scores, *, features: Features | None = None, y: ArrayLike | None = None
+    ) -> np.ndarray:
+        """The expected confusion matrix of rows that have no labels, or only a few.
+
+        One that adapts does so first. Any other takes its probabilities at face value.
+
+        Parameters
+        ----------
+        scores, features, y : arrays
+            As in `estimate_accuracy`, which the diagonal agrees with.
+
+        Returns
+        -------
+        array of shape (K, K)
+            Counts, by true class (rows) and predicted class (columns). The diagonal over the rows'
+            sums is each class's recall, and over the columns' sums its precision.
+        """
+        outputs, judge = self._read_new(scores, features, self.takes_features), self
+        outputs.require_one_label()
+        labels = outputs.partial_labels(y, self.class_names_)
+        if self.adapts and not self.class_mix_:
+            judge = self._adapted(outputs, labels if self.learns_from_labels else None)
+            judge.keeps_class = self.keeps_class
+        accuracy = None if labels is None else self.estimate_accuracy(outputs, y=labels).accuracy
+        beliefs = judge._final_beliefs(outputs)
+        return expected_confusion(beliefs, judge.predict(outputs), labels, accuracy)
 
     def evaluate(
         self,
@@ -332,10 +394,16 @@ class Calibrator(Hooks, ClassifierMixin, BaseEstimator):
         """
         if not is_registered(self):  # it may differ from the class whose graph it inherits
             raise ValueError(f"{type(self).__name__} can't be exported: it is not est_cert's own.")
-        return self._graph(self.zeros_.fill_graph(outputs) if self.zeros_ else outputs)
+        proba, confidence = self._graph(self.zeros_.fill_graph(outputs) if self.zeros_ else outputs)
+        if self.class_mix_:
+            proba = self.class_mix_.graph(outputs, proba)
+            confidence = outputs.ops.minimum(outputs.ops.max(proba, -1, keepdims=True), 1 - 1e-7)
+        return proba, confidence
 
     def _estimate(self, outputs: Outputs, labels: np.ndarray | None) -> AccuracyEstimate:
-        judge = self._adapted(outputs) if self.adapts else self
+        return self._judge(outputs, labels, self._adapted(outputs) if self.adapts else self)
+
+    def _judge(self, outputs: Outputs, labels: np.ndarray | None, judge: Self) -> AccuracyEstimate:
         # Means of rows, since the labels of a multi-label head may all go wrong together.
         confidence = judge.predict_confidence(outputs).reshape(len(outputs), -1).mean(axis=1)
         if labels is None:

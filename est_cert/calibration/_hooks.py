@@ -17,6 +17,7 @@ from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import SavedEstimator
 from est_cert._base.scored import Needs, ShiftKey
 from est_cert.calibration._accuracy import DoubtProfile
+from est_cert.calibration._class_balance import ClassBalance
 from est_cert.calibration._zeros import Zeros
 
 Shifted = dict[ShiftKey, Outputs]
@@ -25,7 +26,10 @@ CHANCE_MARGIN = 1e-5  # how far, as a share of 1/K, a row's top entry stays abov
 _FLOAT32_MARGIN = 1e-7
 _PROFILE_ROWS = 5000
 # These have a default in the class, and are saved only by an instance that has its own.
-OPTIONAL_FIELDS = ("keeps_class", "class_names_", "conformal_sets_", "zeros_", "profile_")
+OPTIONAL_FIELDS = (
+    *("keeps_class", "class_names_", "conformal_sets_", "zeros_", "profile_"),
+    *("balance_", "class_mix_", "operating_point_", "flagger_"),
+)
 _ABILITIES = {
     "adapts": "adapt to a batch",
     "detects_shift": "tell whether a batch has shifted",
@@ -55,6 +59,8 @@ class Hooks(SavedEstimator):
     profile_: DoubtProfile | None = None
     class_names_: list[str] | None = None
     zeros_: Zeros | None = None
+    balance_: ClassBalance | None = None
+    class_mix_: ClassBalance | None = None
     from_logits: bool
 
     @property
@@ -225,6 +231,16 @@ class Hooks(SavedEstimator):
         proba[top_entries] = confidence
         return proba
 
+    def _in_mix(self, outputs: Outputs) -> Outputs:
+        """From `_remapped` outputs to the logits for the stated class mix."""
+        assert self.class_mix_ is not None
+        return self.class_mix_.applied(self._proba(outputs), outputs.given_shape)
+
+    def _final_beliefs(self, outputs: Outputs) -> np.ndarray:
+        """`_beliefs`, from the network's outputs and with any stated class mix."""
+        outputs = self._remapped(outputs)
+        return self._in_mix(outputs).proba() if self.class_mix_ else self._beliefs(outputs)
+
     def _row_temperature(self) -> float:
         """The temperature of the rows that `predict_proba` mixes."""
         return 1.0
@@ -278,7 +294,15 @@ class Hooks(SavedEstimator):
         self.misfit_ = self._misfit(outputs, labels, weights)
         if not outputs.multi_label:
             rows = sample_rows(len(outputs), _PROFILE_ROWS)
-            self.profile_ = DoubtProfile.fit(outputs[rows].doubt(), weights_of(rows, weights))
+            self.profile_ = DoubtProfile.fit(
+                outputs[rows].doubt(), labels[rows], weights_of(rows, weights), self.n_classes_
+            )
+            self.balance_ = ClassBalance.fit(
+                lambda some: self._proba(self._remapped(outputs[some])),
+                labels,
+                weights,
+                self.n_classes_,
+            )
         return self
 
     def _misfit(self, outputs: Outputs, labels: Labels, weights: Weights) -> float:

@@ -1,16 +1,20 @@
 """Calibration of a multi-label head."""
 
+import copy
 import warnings
 from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
 from sklearn.base import clone
+from sklearn.utils.validation import check_is_fitted
 
 from est_cert._base.arguments import check_choice
 from est_cert._base.events import Labels, Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import Outputs
 from est_cert.calibration._base import Calibrator, Shifted
+from est_cert.calibration._class_balance import Shares
 from est_cert.calibration._registry import CALIBRATORS
 from est_cert.calibration._temperature import TemperatureScaling
 
@@ -50,6 +54,27 @@ class PerLabel(Calibrator):
     def __init__(self, method: str | Calibrator = "platt", *, from_logits: bool = False) -> None:
         self.method = method
         self.from_logits = from_logits
+
+    def for_class_mix(self, shares: Shares) -> Self:
+        """A new calibrator for a place where the labels have these prevalences.
+
+        Parameters
+        ----------
+        shares : array of shape (L,)
+
+        Returns
+        -------
+        PerLabel
+        """
+        check_is_fitted(self, "n_classes_")
+        if (given := np.asarray(shares)).shape != (self.n_classes_,):
+            raise ValueError(f"Give a prevalence for each of the {self.n_classes_} labels.")
+        mixed = copy.copy(self)
+        mixed.calibrators_ = [
+            one.for_class_mix(share) for one, share in zip(self.calibrators_, given)
+        ]
+        mixed.keeps_class, mixed.misfit_ = False, 0.0
+        return mixed
 
     def _fit(self, outputs: Outputs, labels: Labels, weights: Weights, shifted: Shifted) -> None:
         if isinstance(self.method, Calibrator):

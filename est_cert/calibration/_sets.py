@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from est_cert._base.arguments import check_choice, check_count, check_fraction, option
 from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.features import Features
+from est_cert._base.groups import check_groups, groups_of, sizes_of
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import SavedEstimator
 from est_cert.calibration._base import Calibrator
@@ -64,6 +65,8 @@ class ConformalSets(SavedEstimator, BaseEstimator):
     ----------
     scores_, labels_ : arrays of shape (N,)
         The nonconformity of each fitted row's true class, from low to high, and that class.
+    group_sizes_ : array of shape (N,), or None
+        How many rows each of those shares its group with; within its class, if ``per_class``.
     rank_penalty_ : (int, float)
         How many ranks are free, and the cost of each later one.
     drawn_, labelled_ : tuple or None
@@ -82,7 +85,7 @@ class ConformalSets(SavedEstimator, BaseEstimator):
     saved_fields = (
         *("score", "per_class", "from_logits", "seed"),
         *("scores_", "labels_", "rank_penalty_", "n_classes_", "drawn_", "labelled_"),
-        "as_in_format_2_",
+        *("as_in_format_2_", "group_sizes_"),
     )
 
     def __init__(
@@ -98,7 +101,7 @@ class ConformalSets(SavedEstimator, BaseEstimator):
         self.from_logits = from_logits
         self.seed = seed
 
-    def fit(self, scores: Scores, y: ArrayLike) -> Self:
+    def fit(self, scores: Scores, y: ArrayLike, *, groups: ArrayLike | None = None) -> Self:
         """Fit on held-out scores. One fit serves every coverage.
 
         Parameters
@@ -107,6 +110,9 @@ class ConformalSets(SavedEstimator, BaseEstimator):
             The network's outputs.
         y : array of shape (N,), or one-hot
             The true classes.
+        groups : array of shape (N,), optional
+            Each row's patient or other unit. Groups are then counted, the guarantee is for the
+            images of new groups, and "raps" is not tuned.
 
         Returns
         -------
@@ -117,7 +123,10 @@ class ConformalSets(SavedEstimator, BaseEstimator):
         outputs = Outputs.of_user(scores, self.from_logits)
         outputs.require_one_label()
         labels = outputs.checked_labels(y)
-        self.as_in_format_2_ = False
+        units = check_groups(groups, len(labels))
+        if units is not None and self.per_class:
+            units = np.unique(units * outputs.n_classes + labels, return_inverse=True)[1]
+        self.as_in_format_2_, self.group_sizes_ = False, None if units is None else sizes_of(units)
         self.rank_penalty_ = UNTUNED_PENALTY if self.score == "raps" else NO_PENALTY
         if self._would_tune(len(labels)):
             shuffled = np.random.default_rng(self.seed).permutation(len(labels))
@@ -125,7 +134,10 @@ class ConformalSets(SavedEstimator, BaseEstimator):
             self.rank_penalty_ = best_penalty(outputs[tuning], labels[tuning], self.seed)
             outputs, labels = outputs[rest], labels[rest]
 
-        self.scores_, self.labels_ = self._ranked(outputs, labels)
+        order = np.argsort(found := self._true_scores(outputs, labels))
+        self.scores_, self.labels_ = found[order], labels[order]
+        if self.group_sizes_ is not None:
+            self.group_sizes_ = self.group_sizes_[order]
         self.drawn_: Ranked | None = None
         self.labelled_: Ranked | None = None
         self.n_classes_ = outputs.n_classes
@@ -183,7 +195,7 @@ class ConformalSets(SavedEstimator, BaseEstimator):
         rng = np.random.default_rng(self.seed)
         rows = np.resize(rng.permutation(len(outputs)), _DRAWN_LABELS)
         some = calibrator._read_rows(outputs[rows[: len(outputs)]], None)
-        beliefs = calibrator._beliefs(calibrator._remapped(some)).cumsum(axis=1)
+        beliefs = calibrator._final_beliefs(some).cumsum(axis=1)
         beliefs = np.resize(beliefs[:, :-1], (len(rows), self.n_classes_ - 1))
         drawn = (beliefs < rng.random((len(rows), 1))).sum(axis=1)
         outputs = replace(outputs, features=())
@@ -193,7 +205,8 @@ class ConformalSets(SavedEstimator, BaseEstimator):
         return adapted
 
     def _would_tune(self, n_rows: int) -> bool:
-        return self.score == "raps" and not self.per_class and n_rows >= _MIN_ROWS_TO_TUNE
+        is_plain = not self.per_class and self.group_sizes_ is None
+        return self.score == "raps" and is_plain and n_rows >= _MIN_ROWS_TO_TUNE
 
     def _scores(self, outputs: Outputs) -> np.ndarray:
         """(N, K): how badly each class fits each row. A set holds the classes up to a threshold.
@@ -215,41 +228,49 @@ class ConformalSets(SavedEstimator, BaseEstimator):
         scores[np.arange(len(scores)), outputs.top] = -1
         return scores
 
-    def _ranked(self, outputs: Outputs, labels: np.ndarray) -> Ranked:
+    def _true_scores(self, outputs: Outputs, labels: np.ndarray) -> np.ndarray:
         def of_true_class(rows: slice) -> np.ndarray:
             block = self._scores(outputs[rows])
             return block[np.arange(len(block)), labels[rows]]
 
-        found = np.concatenate(map_blocks(of_true_class, row_blocks(*outputs.values.shape)))
-        order = np.argsort(found)
+        return np.concatenate(map_blocks(of_true_class, row_blocks(*outputs.values.shape)))
+
+    def _ranked(self, outputs: Outputs, labels: np.ndarray) -> Ranked:
+        order = np.argsort(found := self._true_scores(outputs, labels))
         return found[order], labels[order]
 
-    def _limits(self, ranked: Ranked | None, coverage: float) -> np.ndarray:
+    def _limits(
+        self, ranked: Ranked | None, coverage: float, sizes: np.ndarray | None = None
+    ) -> np.ndarray:
         """One for all classes, or one for each. Infinite where the rows are too few."""
         scores, labels = ranked or (np.empty(0), np.empty(0, int))
-        groups = [scores]
+        parts: list = [slice(None)]
         if self.per_class:
             ends = np.bincount(labels, minlength=self.n_classes_).cumsum()
-            groups = np.split(scores[np.argsort(labels, kind="stable")], ends[:-1])
-        return np.array([threshold(group, coverage) for group in groups])
+            parts = np.split(np.argsort(labels, kind="stable"), ends[:-1])
+        return np.array([threshold(scores[one], coverage, groups_of(one, sizes)) for one in parts])
 
     def _thresholds(self, coverage: float) -> np.ndarray:
-        own, drawn, labelled = (
-            self._limits(ranked, coverage)
-            for ranked in ((self.scores_, self.labels_), self.drawn_, self.labelled_)
-        )
+        own = self._limits((self.scores_, self.labels_), coverage, self.group_sizes_)
+        drawn, labelled = (self._limits(one, coverage) for one in (self.drawn_, self.labelled_))
         widened = np.where(np.isinf(drawn), own, np.maximum(own, drawn))
         limits = np.where(np.isinf(labelled), widened, labelled)
         if np.isfinite(limits).all():
             return limits
-        needed, whose = rows_needed(coverage), f", but the fit had {len(self.labels_):,}"
-        if self.per_class:
-            short = int(limits.argmax())
-            whose = f" of each class, but class {short} had {np.sum(self.labels_ == short):,}"
+        needed, short, sizes = rows_needed(coverage), int(limits.argmax()), self.group_sizes_
+        rows = (self.labels_ == short) | (not self.per_class)
+        unit, had = "images", f"{rows.sum():,}"
+        if sizes is not None and rows.any():
+            unit, had = (
+                "groups",
+                f"the worth of {int(rows.sum() / sizes[rows].mean()):,} equal ones",
+            )
+        whose = f" of each class, but class {short}" if self.per_class else ", but the fit"
+        whose += f" had {had}"
         if self._would_tune(needed + _TUNING_ROWS):
             whose = f" beside the {_TUNING_ROWS} that tune RAPS{whose}"
         raise ValueError(
-            f"A coverage of {100 * coverage:g}% needs at least {needed:,} held-out images{whose}. "
+            f"A coverage of {100 * coverage:g}% needs at least {needed:,} held-out {unit}{whose}. "
             f"Fit on more, or lower {option('coverage')}."
         )
 
@@ -310,7 +331,15 @@ def rows_needed(coverage: float) -> int:
     return max(1, math.ceil(coverage / (1 - coverage) * (1 - 1e-12)))
 
 
-def threshold(ascending: np.ndarray, coverage: float) -> float:
-    """What a new row's score stays within, with at least this chance. Infinite for too few rows."""
+def threshold(ascending: np.ndarray, coverage: float, sizes: np.ndarray | None = None) -> float:
+    """What a new row's score stays within, with at least this chance. Infinite for too few rows.
+
+    Given the ``sizes`` of the rows' groups, what is new is a whole group. Both the groups' mean
+    coverage (Lee et al., "Distribution-Free Inference with Hierarchical Data") and the rows' count.
+    """
     rank = math.ceil((len(ascending) + 1) * coverage * (1 - 1e-14))
+    if sizes is not None and len(sizes):
+        n_groups = np.cumsum(1 / sizes)
+        by_group = 1 + np.searchsorted(n_groups, (n_groups[-1] + 1) * coverage * (1 - 1e-10))
+        rank = max(int(by_group), math.ceil((len(sizes) + sizes.mean()) * coverage * (1 - 1e-14)))
     return float(ascending[rank - 1]) if rank <= len(ascending) else math.inf

@@ -10,15 +10,13 @@ from scipy.optimize import minimize_scalar
 from est_cert._base.events import Labels, Weights
 from est_cert._base.features import sample_rows
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
+from est_cert._base.logistic import fit_line
 from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs, softmax
 from est_cert.calibration._base import Calibrator, Shifted
 from est_cert.calibration._temperature_solver import solve_temperature
 
 _MAX_GUARD_VALUES = 2**21
 _NEGLIGIBLE_HARM = 0.002
-
-_MAX_STEPS = 100
-_TOLERANCE = 1e-10  # in nats for each row
 
 
 class SoftmaxCalibrator(Calibrator):
@@ -158,7 +156,9 @@ class PlattScaling(SoftmaxCalibrator):
             )
             self.slope_, self.intercept_ = 1 / fit_temperature(outputs, labels, weights), 0.0
         else:
-            self.slope_, self.intercept_ = _fit_line(_log_odds(outputs), labels, weights)
+            n_negative, n_positive = np.bincount(labels, weights)
+            targets = np.where(labels, (n_positive + 1) / (n_positive + 2), 1 / (n_negative + 2))
+            self.slope_, self.intercept_ = fit_line(_log_odds(outputs), targets, weights)
             share = harmless_share(outputs, labels, weights, lambda one: self._remapped(one).logits)
             self.slope_, self.intercept_ = 1 - share + share * self.slope_, share * self.intercept_
 
@@ -174,35 +174,3 @@ class PlattScaling(SoftmaxCalibrator):
 def _log_odds(outputs: Outputs) -> np.ndarray:
     odds = np.subtract(outputs.logits[:, 1], outputs.logits[:, 0], dtype=np.float64)
     return odds if outputs.are_logits else np.clip(odds, LOWEST_GRAPH_LOGIT, -LOWEST_GRAPH_LOGIT)
-
-
-def _fit_line(odds: np.ndarray, labels: Labels, weights: Weights) -> tuple[float, float]:
-    """Newton's method, halving any step that doesn't lower the loss."""
-    n_negative, n_positive = np.bincount(labels, weights)
-    targets = np.where(labels, (n_positive + 1) / (n_positive + 2), 1 / (n_negative + 2))
-    shares = (np.ones(len(odds)) if weights is None else weights) / (n_negative + n_positive)
-    centre = shares @ odds
-    spread = math.sqrt(shares @ (odds - centre) ** 2) if np.ptp(odds) else math.inf
-    features = np.stack([(odds - centre) / spread, np.ones(len(odds))])
-    weighted_features = features * shares
-    aim = weighted_features @ targets
-
-    def loss_and_proba(line: np.ndarray) -> tuple[float, np.ndarray]:
-        logits = line @ features
-        softplus = np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits)))
-        return shares @ softplus - line @ aim, np.exp(logits - softplus)
-
-    line = np.array([0, math.log((n_positive + 1) / (n_negative + 1))])
-    loss, proba = loss_and_proba(line)
-    for _ in range(_MAX_STEPS):
-        gradient = weighted_features @ proba - aim
-        curvature = (weighted_features * (proba * (1 - proba))) @ features.T
-        step = np.linalg.solve(curvature + 1e-14 * np.eye(2), gradient)
-        while step @ gradient > _TOLERANCE and (tried := loss_and_proba(line - step))[0] > loss:
-            step /= 2
-        line -= step
-        if step @ gradient <= _TOLERANCE:
-            break
-        loss, proba = tried
-    slope = float(line[0] / spread)
-    return slope, float(line[1] - slope * centre)

@@ -9,6 +9,7 @@ from est_cert.data._named import (
     load_splits,
     read_published_corruption,
 )
+from est_cert.data._splits import split_groups
 from est_cert.data._tables._labels import read_some_labels
 from est_cert.data._tables._predictions import (
     Predictions,
@@ -31,4 +32,5 @@ __all__ = [
     "read_published_corruption",
     "read_scores",
     "read_some_labels",
+    "split_groups",
 ]

@@ -1,4 +1,4 @@
-"""Measures of how far a confidence can be believed. Arrays in, numbers out; NumPy only.
+"""Measures of how far a confidence can be believed. Arrays in, numbers out.
 
 ``y_proba`` of shape (N, K) is judged on its top label. Of shape (N,) or (N, 1) it is the
 probability of one event, and ``y_true`` says whether that happened: a sigmoid output with its
@@ -24,6 +24,8 @@ from est_cert.metrics._calibration_error import (
     maximum_calibration_error,
     smooth_calibration_error,
 )
+from est_cert.metrics._clinical import calibration_line, summarize_binary, summarize_sites
+from est_cert.metrics._operating_point import OperatingPoint, operating_point
 from est_cert.metrics._reliability import ReliabilityCurve, reliability_curve
 from est_cert.metrics._sampling_noise import (
     Interval,
@@ -40,10 +42,12 @@ from est_cert.metrics._scores import (
     summarize_confidence,
     summarize_labels,
 )
+from est_cert.metrics._suspects import suspect_labels
 
 __all__ = [
     "AbstentionThreshold",
     "Interval",
+    "OperatingPoint",
     "ReliabilityCurve",
     "RiskCoverageCurve",
     "abstention_threshold",
@@ -51,6 +55,7 @@ __all__ = [
     "adaptive_maximum_calibration_error",
     "bootstrap_interval",
     "brier_score",
+    "calibration_line",
     "calibration_p_value",
     "classwise_calibration_error",
     "ece_noise_floor",
@@ -60,11 +65,15 @@ __all__ = [
     "maximum_calibration_error",
     "mutual_information",
     "negative_log_likelihood",
+    "operating_point",
     "predictive_entropy",
     "reliability_curve",
     "risk_coverage_curve",
     "smooth_calibration_error",
     "summarize",
+    "summarize_binary",
     "summarize_confidence",
     "summarize_labels",
+    "summarize_sites",
+    "suspect_labels",
 ]

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_fraction
 from est_cert._base.events import checked_confidence, checked_outcomes
+from est_cert._base.groups import check_groups, highest_rate
 
 _CANDIDATE_COVERAGES = np.arange(1, 21) / 20
 
@@ -86,7 +87,12 @@ def risk_coverage_curve(correct: ArrayLike, confidence: ArrayLike) -> RiskCovera
 
 
 def abstention_threshold(
-    correct: ArrayLike, confidence: ArrayLike, *, max_error: float, level: float = 0.95
+    correct: ArrayLike,
+    confidence: ArrayLike,
+    *,
+    max_error: float,
+    level: float = 0.95,
+    groups: ArrayLike | None = None,
 ) -> AbstentionThreshold:
     """The lowest threshold whose error rate is at most ``max_error``, with probability ``level``.
 
@@ -103,6 +109,8 @@ def abstention_threshold(
         The highest acceptable error rate among the answered rows.
     level : float, default=0.95
         The probability with which the bound holds.
+    groups : array of shape (N,), optional
+        As in `operating_point`.
 
     Returns
     -------
@@ -115,15 +123,13 @@ def abstention_threshold(
     >>> abstention_threshold(confidence > 0.6, confidence, max_error=0.05).coverage
     0.8
     """
-    from scipy.special import betaincinv
-
     check_fraction("max_error", max_error)
     miss_chance = (1 - check_fraction("level", level)) / len(_CANDIDATE_COVERAGES)
     thresholds, answered, errors = _tally(correct, confidence)
-    coverage = answered / answered[-1]
+    right, values = checked_outcomes(correct, confidence)
+    coverage, units = answered / answered[-1], check_groups(groups, len(right))
     for i in np.searchsorted(coverage, _CANDIDATE_COVERAGES)[::-1]:
-        n_right = answered[i] - errors[i]
-        bound = betaincinv(errors[i] + 1, n_right, 1 - miss_chance) if n_right else 1.0
+        bound = highest_rate(~right, units, miss_chance, values >= thresholds[i])
         if bound <= max_error:
             figures = (thresholds[i], coverage[i], errors[i] / answered[i], bound)
             return AbstentionThreshold(*map(float, figures))

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from est_cert._base.arguments import check_choice, check_count, check_fraction
 from est_cert._base.blocks import row_blocks
 from est_cert._base.events import checked, events
+from est_cert._base.groups import check_groups, sizes_of
 from est_cert._base.inputs import check_probabilities, half_step
 from est_cert.metrics._reliability import BINNINGS
 
@@ -43,6 +44,7 @@ def bootstrap_interval(
     level: float = 0.95,
     n_resamples: int = 1000,
     seed: int | None = 0,
+    groups: ArrayLike | None = None,
 ) -> Interval:
     """The bootstrap interval of any ``metric(y_true, y_proba)``. It always holds the metric itself.
 
@@ -62,6 +64,8 @@ def bootstrap_interval(
         At least 2.
     seed : int or None, default=0
         Repeats the draws; None gives new ones.
+    groups : array of shape (N,), optional
+        Each row's patient or other unit. Whole groups are then drawn, and few widen the interval.
 
     Returns
     -------
@@ -80,18 +84,33 @@ def bootstrap_interval(
     rng, n_rows = np.random.default_rng(seed), len(labels)
     check_count("n_resamples", n_resamples, minimum=2)
     chances = proba if proba.ndim == 2 else np.column_stack([1 - proba, proba])
+    mistakes = np.flatnonzero(chances.argmax(axis=1) != labels)
+    tails = wider = np.array([1 - level, 1 + level]) / 2
+    if (units := check_groups(groups, n_rows)) is not None:
+        from scipy.special import ndtr, stdtrit
+
+        mistakes, order, sizes = np.unique(units[mistakes]), units.argsort(), np.bincount(units)
+        # Hesterberg's expanded percentiles, for as many groups as these are worth.
+        freedom = max(n_rows / sizes_of(units).mean() - 1, 1)
+        wider = ndtr(math.sqrt(1 + 1 / freedom) * stdtrit(freedom, tails))
 
     def draw(n_surprises: int) -> float:
-        rows = rng.integers(n_rows, size=n_rows)
+        if units is None:
+            rows = rng.integers(n_rows, size=n_rows)
+        else:
+            picked = rng.integers(len(sizes), size=len(sizes))
+            counts = sizes[picked]
+            offsets = np.repeat(sizes.cumsum()[picked] - counts.cumsum(), counts)
+            rows, n_surprises = order[offsets + np.arange(len(offsets))], counts[:n_surprises].sum()
         drawn = labels[rows]
         drawn[:n_surprises] = chances[rows[:n_surprises]].argsort(axis=1)[:, -2]
         return metric(drawn, proba[rows])
 
-    estimate, tails = metric(labels, proba), [(1 - level) / 2, (1 + level) / 2]
+    estimate = metric(labels, proba)
     draws = np.array([draw(0) for _ in range(n_resamples)])
-    ends = [estimate, *np.quantile(draws, tails)]
+    ends = [estimate, *np.quantile(draws, wider)]
     ends.append(ends[1] - _BIAS_FACTOR * max(draws.mean() - estimate, 0))
-    if np.count_nonzero(chances.argmax(axis=1) != labels) < _FEW_MISTAKES:
+    if len(mistakes) < _FEW_MISTAKES:
         ends.extend(np.quantile([draw(rng.poisson()) for _ in range(n_resamples)], tails))
     low = max(min(ends), 0) if draws.min() >= 0 else min(ends)
     return Interval(float(low), float(max(ends)))
@@ -146,13 +165,15 @@ def ece_noise_floor(
     return float(np.quantile(errors, check_fraction("quantile", quantile))) / len(index)
 
 
-def calibration_p_value(y_true: ArrayLike, y_proba: ArrayLike, *, seed: int | None = 0) -> float:
+def calibration_p_value(
+    y_true: ArrayLike, y_proba: ArrayLike, *, seed: int | None = 0, groups: ArrayLike | None = None
+) -> float:
     """The chance that a perfectly calibrated model would stray at least as far as this one.
 
     With the rows in order of confidence, the statistic is the range of the running sum of
     (correct - confidence): Kuiper's, from Arrieta-Ibarra et al., "Metrics of Calibration for
-    Probabilistic Predictions". The rows must be independent, so it takes no weights, and the
-    calibrator must not have been fitted on them.
+    Probabilistic Predictions". The rows or groups must be independent, so it takes no weights, and
+    the calibrator must not have been fitted on them.
 
     Parameters
     ----------
@@ -160,6 +181,9 @@ def calibration_p_value(y_true: ArrayLike, y_proba: ArrayLike, *, seed: int | No
         As in `expected_calibration_error`.
     seed : int or None, default=0
         For few or very sure rows the chance is simulated, and is then at least 0.001.
+    groups : array of shape (N,), optional
+        Each row's patient or other unit. With many, the test allows for how alike a group's rows
+        are. With few, it takes them to be as alike as they can be.
 
     Returns
     -------
@@ -179,8 +203,18 @@ def calibration_p_value(y_true: ArrayLike, y_proba: ArrayLike, *, seed: int | No
     levels = np.clip(hits / counts, levels - slack, levels + slack)
     expected = counts * levels
     observed, variance = _range_of(hits - expected), float(np.sum(expected * (1 - levels)))
-    if variance >= _MIN_VARIANCE:
+    units = check_groups(groups, len(happened))
+    n_alike = 1.0 if units is None else sizes_of(units).mean()
+    if variance >= _MIN_VARIANCE * n_alike:
+        if units is not None:
+            totals = np.bincount(units, happened - confidence - np.mean(happened - confidence))
+            variance = max(variance, float(totals @ totals))
         return _brownian_tail(float(observed) / math.sqrt(variance))
+    if n_alike > 1:  # as if each group were copies of one row
+        n_groups = int(len(happened) / n_alike + 1e-9)
+        merged = np.arange(len(happened)) * n_groups // len(happened)
+        expected = levels = np.bincount(merged, levels.repeat(counts)) / np.bincount(merged)
+        counts, observed = np.ones(n_groups, int), observed * n_groups / len(happened)
     rng, n_as_far = np.random.default_rng(seed), 0
     for draws in row_blocks(_N_SIMULATIONS, len(levels)):
         simulated = rng.binomial(counts, levels, (draws.stop - draws.start, len(levels)))

@@ -1,5 +1,6 @@
 """Matplotlib pictures. Each draws on the axes or figure that it is given, or on a new one."""
 
+from est_cert.plots._decision import decision_curve_plot
 from est_cert.plots._pictures import (
     confidence_histograms,
     confidence_under_shift,
@@ -12,6 +13,7 @@ __all__ = [
     "confidence_histograms",
     "confidence_under_shift",
     "contact_sheet",
+    "decision_curve_plot",
     "reliability_diagram",
     "risk_coverage_plot",
 ]

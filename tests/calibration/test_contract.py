@@ -9,13 +9,14 @@ import pytest
 from scipy.special import expit, softmax
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics import confusion_matrix
 from sklearn.model_selection import cross_validate
 
 import est_cert
 from est_cert._base.graph_outputs import GraphOutputs
 from est_cert._base.outputs import Outputs
 from est_cert.calibration import CALIBRATORS, SurrogateCalibration
-from est_cert.metrics import expected_calibration_error, negative_log_likelihood
+from est_cert.metrics import expected_calibration_error, negative_log_likelihood, operating_point
 from tests.support import overconfident
 
 pytestmark = pytest.mark.usefixtures("few_simulated_batches")  # but not for `fitted`
@@ -224,6 +225,46 @@ def test_its_graph_gives_its_results(fitted, data):
         seen = seen_by(calibrator, rows)
         np.testing.assert_allclose(proba, calibrator.predict_proba(seen), atol=1e-4)
         np.testing.assert_allclose(confidence[:, 0], calibrator.predict_confidence(seen), atol=1e-4)
+
+
+def deciding(fitted, data):
+    """With a threshold, and then for a mix in which class 0 is common; and that mix."""
+    point = operating_point(data.new_y, fitted.predict_proba(data.new), sensitivity=0.9)
+    shares = np.r_[0.9, np.full(data.k - 1, 0.1 / (data.k - 1))]
+    return fitted.with_operating_point(point).for_class_mix(shares), shares
+
+
+def test_a_class_mix_sets_the_mean_keeps_the_flags_and_is_saved(fitted, data, tmp_path):
+    mixed, shares = deciding(fitted, data)
+    mixed.save(tmp_path / "mixed")
+    proba = (mixed := est_cert.load(tmp_path / "mixed")).predict_proba(data.new)
+    weights = (shares / np.bincount(data.new_y))[data.new_y]
+    np.testing.assert_allclose(weights @ proba, shares, atol=0.03)  # chance alone gives 0.01
+    assert (mixed.predict(data.new) == proba.argmax(axis=1)).all() and fitted.class_mix_ is None
+    np.testing.assert_allclose(mixed.predict_confidence(data.new), proba.max(axis=1))
+    flags = mixed.operating_point_.flag(fitted.predict_proba(data.new))
+    assert (mixed.predict_flag(data.new) == flags).all()
+
+
+@pytest.mark.slow
+def test_its_graph_gives_the_class_mix_and_the_flags(fitted, data):
+    import keras
+
+    rows, mixed = data.new[:500].astype("float32"), deciding(fitted, data)[0]
+    outputs = GraphOutputs(keras, logits := keras.Input((data.k,)))
+    model = keras.Model(logits, [*mixed.to_graph(outputs), mixed.flag_graph(outputs)])
+    proba, confidence, flags = map(np.asarray, model(rows))
+    np.testing.assert_allclose(proba, mixed.predict_proba(rows), atol=1e-4)
+    np.testing.assert_allclose(confidence[:, 0], mixed.predict_confidence(rows), atol=1e-4)
+    assert (flags[:, 0] == mixed.predict_flag(rows)).all()
+
+
+def test_it_estimates_the_confusion_matrix(fitted, data):
+    found = fitted.estimate_confusion(rows := seen_by(fitted, data.new))
+    truth = confusion_matrix(data.new_y, fitted.predict(rows))
+    np.testing.assert_allclose(found.sum(axis=0), truth.sum(axis=0))
+    assert np.abs(found - truth).sum() < 0.12 * len(rows)
+    assert found.trace() / len(rows) == pytest.approx(fitted.estimate_accuracy(rows).accuracy)
 
 
 def test_a_subclass_is_not_saved_or_exported_as_its_parent(fitted, tmp_path):

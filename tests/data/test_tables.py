@@ -134,7 +134,7 @@ def test_it_reads_right(tmp_path, columns, expected, from_logits, delimiter):
         ({"y": Y, "margin": LOSS, **scores(PETS)}, False, {"score_columns": PETS.split()}),
         ({"y": Y, **scores("a0 a1 a2", P[::-1]), **NUMBERED}, False, {"score_columns": ["p*"]}),
         ({"label": Y, "target": TOP, **NUMBERED}, False, {"label_column": "label"}),
-        ({"kind": Y, "site": TOP, **NUMBERED}, False, {"label_column": "Kind"}),
+        ({"kind": Y, "ward": TOP, **NUMBERED}, False, {"label_column": "Kind"}),
     ],
 )
 def test_a_doubt_names_the_option_that_settles_it(tmp_path, columns, from_logits, remedy):

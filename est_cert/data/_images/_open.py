@@ -28,7 +28,14 @@ from est_cert.data._images._files import (
     read_image,
     white_of,
 )
-from est_cert.data._tables._labels import numbered, read_class_names, read_labels, read_marks
+from est_cert.data._tables._labels import (
+    numbered,
+    read_class_names,
+    read_columns,
+    read_labels,
+    read_marks,
+)
+from est_cert.data._tables._text import handed_over, naming
 
 _CHECKED_AT_ONCE = 64
 
@@ -65,6 +72,8 @@ class ImageSet:
         Whether the pixels have more than 8 bits. ``read`` keeps them if not ``rounded``.
     is_order_assumed : bool
         Whether ``class_names`` are in alphabetical order only because no other was given.
+    other_columns : dict of str to array of shape (N,)
+        The text of each column that was asked for.
 
     Examples
     --------
@@ -86,6 +95,7 @@ class ImageSet:
     unreadable: dict[int, str] | None = None
     is_deep: bool = False
     is_order_assumed: bool = False
+    other_columns: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -188,6 +198,7 @@ def open_images(
     resize: str = "bilinear",
     skip_unreadable: bool = False,
     multi_label: bool = False,
+    other_columns: Sequence[str] = (),
 ) -> ImageSet:
     """Find the images in a folder, an .npz file, one image file, or a pair of arrays (x, y).
 
@@ -213,6 +224,8 @@ def open_images(
     multi_label : bool, default=False
         Read a 0 or 1 for each image and label: from a ``y`` of shape (N, L), or from a CSV with a
         column for each label, or with each file's labels in one cell, as in "cat|dog".
+    other_columns : list of str, default=()
+        Columns of ``labels`` to hand over, such as the patient. They are never taken for a label.
 
     Returns
     -------
@@ -235,6 +248,9 @@ def open_images(
     folder = source if source and source.is_dir() else None
     if labels is not None and not (folder and isinstance(labels, str | os.PathLike)):
         raise ValueError(f"{option('labels')} must be a table's path, for a folder of images.")
+    apart = [other_columns] if isinstance(other_columns, str) else list(other_columns)
+    if apart and not (labels and labelled):
+        raise ValueError(f"The column {apart[0]!r} needs a table: give {option('labels')}.")
     notes: list[str] = []
     if isinstance(path, tuple):
         arrays = dict(zip("xy", map(np.asarray, path)))
@@ -246,11 +262,15 @@ def open_images(
         images = _of_files(files, notes, skip_unreadable)
     elif folder:
         files = _images_under(folder, notes)
-        y, classes = _labels_of(folder, [*files], names, labels, multi_label, notes)
+        y, classes = _labels_of(folder, [*files], names, labels, multi_label, notes, apart)
         why = f"that {labels} has no label for" if labels else "outside the class folders"
         notes += _skipped(sorted(files[name] for name in files.keys() - {*y.index}), why)
         images = _of_files({name: files[name] for name in y.index}, notes, skip_unreadable)
         images.labels, images.class_names = y.to_numpy(copy=True), classes
+        if labels:
+            with naming(labels):
+                columns = read_columns(labels, images.names, apart)
+                images.other_columns = handed_over(columns, np.ones(len(images), bool))
     else:
         raise ValueError(f"{path} is neither an .npz file nor a folder of images.")
     images.resize, images.unreadable = resize, {} if skip_unreadable else None
@@ -285,12 +305,13 @@ def _labels_of(
     table: PathLike | None,
     multi_label: bool,
     notes: list[str],
+    apart: list[str],
 ) -> tuple["pd.Series[int] | pd.DataFrame", list[str] | None]:
     """The labels of the files that have one, by the files' names; and the classes."""
     if table and multi_label:
-        return (marks := read_marks(table, files, class_names, notes)), [*marks]
+        return (marks := read_marks(table, files, class_names, notes, apart)), [*marks]
     if table:
-        found = read_labels(table, files, class_names, notes)
+        found = read_labels(table, files, class_names, notes, apart)
         if found.dtype == "category":
             class_names = class_names or [name for name in found.cat.categories if name]
         return numbered(found, class_names, table, notes)

@@ -17,13 +17,20 @@ from est_cert._base.class_names import find, folded, listed
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_labels
 from est_cert.data._images._open import open_images
-from est_cert.data._tables._labels import of_files, read_class_names, read_labels, read_marks
+from est_cert.data._tables._labels import (
+    of_files,
+    read_class_names,
+    read_columns,
+    read_labels,
+    read_marks,
+)
 from est_cert.data._tables._text import Column, naming, read_table, role_of
 
 _WORD = r"(?:logits?|prob(?:s|a|ability)?|scores?|(?:y_)?pred|class|out(?:put)?|p)"
 _SCORE_WORD = re.compile(rf"^{_WORD}[\W_]+|[\W_]+{_WORD}$", re.IGNORECASE)
 _LOGITS = re.compile(r"(test_?)?logits(_?test)?", re.IGNORECASE)
 _SCORES = re.compile(r"(y_?)?(prob(s|a|ability|abilities)?|scores?|logit)", re.IGNORECASE)
+_ARRAYS = (".npy", ".npz")
 _MOST_ROUNDING = 0.05  # of a row's sum
 
 
@@ -39,6 +46,7 @@ class Contents:
     columns: list[Column] = field(default_factory=list)  # of the scores, if they are a table's
     are_vouched_for: bool = True  # by the user, their sum or their headers' form
     multi_label: bool = False
+    apart: dict[str, Column] = field(default_factory=dict)  # asked for by name, and given no role
 
 
 def read_contents(
@@ -49,15 +57,19 @@ def read_contents(
     label_column: str | None,
     score_columns: Sequence[str] | None,
     class_names: PathLike | Sequence[str] | None,
+    other_columns: Sequence[str],
 ) -> Contents:
     found = Contents(from_logits, None if class_names is None else read_class_names(class_names))
     wanted = [score_columns] if isinstance(score_columns, str) else list(score_columns or ())
-    holds_labels, columns = labelled and not labels, []
+    holds_labels, columns, present = labelled and not labels, [], []
+    apart = [other_columns] if isinstance(other_columns, str) else list(other_columns)
     with naming(path):
         if (suffix := Path(path).suffix.lower()) == ".npz":
-            _take_arrays(found, read_npz(path), label_column, wanted)
+            present = [*(arrays := read_npz(path))]
+            found.apart = {k: Column(k, arrays.pop(k).ravel()) for k in present if k in apart}
+            _take_arrays(found, arrays, label_column, wanted)
         elif suffix != ".npy":
-            columns = read_table(path, found.notes)
+            columns = read_table(path, found.notes, as_text=apart)
         elif (array := read_npy(path)).dtype.names:
             columns = [Column(name, array[name]) for name in array.dtype.names or ()]
         elif array.ndim == 2 and array.size and (holds_labels or wanted):
@@ -65,9 +77,22 @@ def read_contents(
         else:
             found.scores = array
         if columns:
+            present = [column.name for column in columns]
+            found.apart = {column.name: column for column in columns if column.name in apart}
+            columns = [column for column in columns if column.name not in apart]
+        missing = [name for name in apart if name not in found.apart]
+        is_table = labels and Path(labels).is_file() and Path(labels).suffix.lower() not in _ARRAYS
+        if missing and not is_table:
+            raise ValueError(
+                f"there is no column {missing[0]!r}, only {listed(present) or 'scores'}."
+            )
+        if columns:
             _take_columns(found, columns, label_column, wanted, holds_labels)
         if labels:
-            _join_labels(found, Path(labels))
+            _join_labels(found, Path(labels), apart)
+            found.apart |= (
+                read_columns(labels, found.roles["file"].texts(), missing) if missing else {}
+            )
     return found
 
 
@@ -213,11 +238,11 @@ def _take_arrays(found: Contents, arrays: dict, label: str | None, wanted: list[
         found.scores, found.from_logits = arrays[keys[0]], found.from_logits or keys[0] in logits
 
 
-def _join_labels(found: Contents, source: Path) -> None:
+def _join_labels(found: Contents, source: Path, apart: list[str]) -> None:
     """Add labels that lie elsewhere: an array's by row, and others by the files' names."""
     names, notes = found.class_names, found.notes
     notes.append(f"Took the true labels from {source}.")
-    if (suffix := source.suffix.lower()) in (".npy", ".npz"):
+    if (suffix := source.suffix.lower()) in _ARRAYS:
         arrays = read_npz(source) if suffix == ".npz" else {"y": read_npy(source)}
         if len(keys := [key for key in arrays if role_of(key) == "label"]) != 1:
             raise ValueError(f"{source} must hold one array of labels, named y or labels.")
@@ -230,9 +255,9 @@ def _join_labels(found: Contents, source: Path) -> None:
         paths = open_images(source, skip_unreadable=True).names
         labels = of_files(rows, pd.Series([p.split("/")[0] for p in paths], paths), source, notes)
     elif found.multi_label:
-        labels = read_marks(source, rows, names if is_numbered else headers, notes)
+        labels = read_marks(source, rows, names if is_numbered else headers, notes, apart)
     else:
-        labels = read_labels(source, rows, names, notes)
+        labels = read_labels(source, rows, names, notes, apart)
         if labels.dtype == "category" and found.columns and is_numbered and not names:
             labels = labels.cat.codes  # one-hot columns are in the model's order
     files.require(pd.Index(rows).isin(labels.index), f"a file that {source} lists")

@@ -57,12 +57,30 @@ def labelled_rows(labels: Column, classes: Sequence[str] | None, notes: list[str
     return ~is_none[codes]
 
 
+def read_columns(path: PathLike, files: Sequence[str], names: Sequence[str]) -> dict[str, Column]:
+    """Other columns of a table of labels, with a cell for each of these files."""
+    if not names:
+        return {}
+    with naming(path):
+        columns = {column.name: column for column in read_table(path, [], all_text=True)}
+        if unknown := [name for name in names if name not in columns]:
+            raise ValueError(f"there is no column {unknown[0]!r}, only {listed(columns)}.")
+        listed_files = _file_column([one for name, one in columns.items() if name not in names])
+    places = pd.Series(range(len(listed_files.cells)), listed_files.texts())
+    rows = of_files(files, places[~places.index.duplicated()], path, []).loc[list(files)]
+    return {name: columns[name].take(rows.to_numpy()) for name in names}
+
+
 def read_labels(
-    path: PathLike, files: Sequence[str], class_names: list[str] | None, notes: list[str]
+    path: PathLike,
+    files: Sequence[str],
+    class_names: list[str] | None,
+    notes: list[str],
+    apart: Sequence[str] = (),
 ) -> "pd.Series[str]":
     """The text of each listed file's class. A one-hot table's columns are the categories."""
     with naming(path):
-        names, columns, marks = _label_columns(path, class_names, notes)
+        names, columns, marks = _label_columns(path, class_names, notes, apart)
         is_one_hot = marks.shape[1] > 1 and marks.sum(axis=1).max() == 1
         if is_one_hot and (len(columns) != 1 or columns[0].name in marks):
             labels = pd.Series(pd.Categorical(marks.idxmax(axis=1), [*marks, ""]))
@@ -95,11 +113,15 @@ def numbered(
 
 
 def read_marks(
-    path: PathLike, files: Sequence[str], class_names: list[str] | None, notes: list[str]
+    path: PathLike,
+    files: Sequence[str],
+    class_names: list[str] | None,
+    notes: list[str],
+    apart: Sequence[str] = (),
 ) -> pd.DataFrame:
     """For a multi-label head: a 0 or 1 for each listed file and each label."""
     with naming(path):
-        names, columns, marks = _label_columns(path, class_names, notes)
+        names, columns, marks = _label_columns(path, class_names, notes, apart)
         if len(columns) == 1 and columns[0].name not in marks:
             marks = _from_tags(columns[0], class_names)
         elif marks.empty:
@@ -110,16 +132,21 @@ def read_marks(
     return of_files(files, marks.groupby(names.texts()).max(), path, notes)
 
 
-def _label_columns(
-    path: PathLike, class_names: list[str] | None, notes: list[str]
-) -> tuple[Column, list[Column], pd.DataFrame]:
-    """The files; the columns that may hold their labels; and the columns of 0 and 1."""
-    columns = read_table(path, notes, all_text=True)
+def _file_column(columns: list[Column]) -> Column:
     files = [column for column in columns if column.names_files]
     if len(files := files or [c for c in columns if role_of(c.name) == "file"]) != 1:
         raise ValueError(f"expected one column of files, named 'file'; found {listed(columns)}.")
     files[0].require(np.array(files[0].texts()) != "", "a file")
-    others = [column for column in columns if column is not files[0]]
+    return files[0]
+
+
+def _label_columns(
+    path: PathLike, class_names: list[str] | None, notes: list[str], apart: Sequence[str]
+) -> tuple[Column, list[Column], pd.DataFrame]:
+    """The files; the columns that may hold their labels; and the columns of 0 and 1."""
+    columns = [one for one in read_table(path, notes, all_text=True) if one.name not in apart]
+    files = _file_column(columns)
+    others = [column for column in columns if column is not files]
     classes = [c for c, k in zip(others, find(others, class_names or [])) if k >= 0]
     if len(classes) < max(2, len(class_names or ())):
         classes = [column for column in others if role_of(column.name) not in ("file", "other")]
@@ -130,7 +157,7 @@ def _label_columns(
         if len(classes) > 1:
             column.require(marks[column] >= 0, "0 or 1")
         del marks[column]
-    return files[0], classes, pd.DataFrame({column.name: marks[column] for column in marks})
+    return files, classes, pd.DataFrame({column.name: marks[column] for column in marks})
 
 
 def _from_tags(column: Column, class_names: list[str] | None) -> pd.DataFrame:

@@ -19,7 +19,7 @@ from est_cert._base.inputs import (
 from est_cert._base.outputs import Outputs, logits_advice
 from est_cert.data._tables._contents import Contents, are_numbers, classes_in, read_contents
 from est_cert.data._tables._labels import labelled_rows
-from est_cert.data._tables._text import Column, naming
+from est_cert.data._tables._text import Column, handed_over, naming
 from est_cert.metrics import summarize, summarize_confidence, summarize_labels
 
 _FEW_ROWS = 10
@@ -39,12 +39,15 @@ class Predictions:
         If so, ``y_true`` says whether each prediction was right, and ``y_proba`` is its confidence.
     notes : list of str
         What the reader took, skipped or assumed.
+    other_columns : dict of str to array of shape (N,)
+        The text of each column that was asked for.
     """
 
     y_true: np.ndarray
     y_proba: np.ndarray
     top_label_only: bool
     notes: list[str] = field(default_factory=list)
+    other_columns: dict[str, np.ndarray] = field(default_factory=dict)
 
     def summarize(self, n_bins: int = 15) -> dict[str, float]:
         """`summarize`, `summarize_confidence` or `summarize_labels`, whichever suits the file.
@@ -73,6 +76,7 @@ def read_predictions(
     label_column: str | None = None,
     score_columns: Sequence[str] | None = None,
     class_names: PathLike | Sequence[str] | None = None,
+    other_columns: Sequence[str] = (),
 ) -> Predictions:
     """Read an .npz, .npy or delimited text file. docs/files.md lists the layouts.
 
@@ -91,6 +95,9 @@ def read_predictions(
         Likewise for the scores, in the classes' order. A name may hold ``*``.
     class_names : list of str, path or None, default=None
         The classes in the model's order, where one side has names and the other numbers.
+    other_columns : list of str, default=()
+        Columns to hand over, such as the patient and the site, from this file or the table of
+        ``labels``. They are never taken for a score or a label.
 
     Returns
     -------
@@ -103,20 +110,22 @@ def read_predictions(
     >>> read_predictions("run.npz").summarize()["accuracy"]
     0.5
     """
-    found = read_contents(path, True, from_logits, labels, label_column, score_columns, class_names)
+    options = (from_logits, labels, label_column, score_columns, class_names, other_columns)
+    found = read_contents(path, True, *options)
     with naming(path):
         if found.scores is None or found.roles.keys() & {"label", "correct"} == {"correct"}:
             return _from_top_label(found)
         if multi_label := "label" in found.roles and found.roles["label"].cells.ndim == 2:
             proba = Outputs.of_user(found.scores, found.from_logits, multi_label=True).values
             y = check_label_columns(found.roles["label"].cells, proba.shape, "the label array")
+            others = handed_over(found.apart, np.ones(len(y), bool))
         else:
             scores = _scores_in(found, True)
-            proba, y = scores.values, np.asarray(scores.labels)
+            proba, y, others = scores.values, np.asarray(scores.labels), scores.other_columns
         if found.from_logits:
             outputs = Outputs.of_user(proba, True, multi_label=multi_label)
             proba = expit(proba) if multi_label else outputs.finish(outputs.proba())
-        return Predictions(y, proba, False, found.notes)
+        return Predictions(y, proba, False, found.notes, others)
 
 
 def _from_top_label(found: Contents) -> Predictions:
@@ -133,15 +142,15 @@ def _from_top_label(found: Contents) -> Predictions:
     classes = class_names or (roles["predicted"].classes[1] if has_both else ["0", "1"])
     rows = labelled_rows(roles["label" if has_both else "correct"], classes, notes)
     roles = roles if rows.all() else {role: column.take(rows) for role, column in roles.items()}
-    sure = roles["confidence"]
+    sure, others = roles["confidence"], handed_over(found.apart, rows)
     confidence = _checked_scores(Contents(False, None, notes, {}, sure.checked_numbers(), [sure]))
     if not has_both:
         roles["correct"].require((marks := roles["correct"].among(["0", "1"])) >= 0, "1 or 0")
-        return Predictions(marks == 1, confidence, True, notes)
+        return Predictions(marks == 1, confidence, True, notes, others)
     correct = _agreement(roles["label"], roles["predicted"], class_names)
     (codes, said), is_high = roles["predicted"].classes, confidence > 0.5
     if len(said) != 2 or len(roles["label"].classes[1]) > 2 or confidence.min() >= 0.5:
-        return Predictions(correct, confidence, True, notes)
+        return Predictions(correct, confidence, True, notes, others)
     # The top one of two classes is never below a half, so this is one class's probability.
     if len(np.unique((codes ^ is_high)[confidence != 0.5])) > 1:
         raise ValueError(
@@ -149,7 +158,7 @@ def _from_top_label(found: Contents) -> Predictions:
             f"If it is the probability of class 1, give it as {option('score_columns')}."
         )
     notes.append("The confidence is one class's probability, so it was read as that.")
-    return Predictions((correct == is_high).astype(np.intp), confidence, False, notes)
+    return Predictions((correct == is_high).astype(np.intp), confidence, False, notes, others)
 
 
 def _agreement(truth: Column, guess: Column, class_names: list[str]) -> np.ndarray:
@@ -197,6 +206,8 @@ class SavedScores:
         Each row's file or id. They are read only with ``labelled=False``.
     notes : list of str
         What the reader took, skipped or assumed.
+    other_columns : dict of str to array of shape (N,)
+        The text of each column that was asked for.
     """
 
     values: np.ndarray
@@ -205,6 +216,7 @@ class SavedScores:
     class_names: list[str] | None
     names: list[str] | None
     notes: list[str]
+    other_columns: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def read_scores(
@@ -216,6 +228,7 @@ def read_scores(
     label_column: str | None = None,
     score_columns: Sequence[str] | None = None,
     class_names: PathLike | Sequence[str] | None = None,
+    other_columns: Sequence[str] = (),
 ) -> SavedScores:
     """Read the files of `read_predictions`, but keep logits as logits, and the classes' names.
 
@@ -224,7 +237,7 @@ def read_scores(
     path : path
     labelled : bool, default=True
         Whether to require and read labels.
-    from_logits, labels, label_column, score_columns : optional
+    from_logits, labels, label_column, score_columns, other_columns : optional
         As in `read_predictions`.
     class_names : list of str, path or None, default=None
         Score columns that name their classes are put in this order.
@@ -240,7 +253,7 @@ def read_scores(
     >>> scores.values.shape, scores.from_logits
     ((2, 2), True)
     """
-    options = (from_logits, labels, label_column, score_columns, class_names)
+    options = (from_logits, labels, label_column, score_columns, class_names, other_columns)
     found = read_contents(path, labelled, *options)
     with naming(path):
         return _scores_in(found, labelled)
@@ -263,7 +276,7 @@ def _scores_in(found: Contents, labelled: bool) -> SavedScores:
     by_name = class_names and names and not (are_numbers(names) and -1 in find(names, class_names))
     if (order := class_names if by_name else {*names} == {*numbers} and numbers) and order != names:
         values, names = values[:, column_order(names, order)], order
-    names = class_names or names
+    names, rows = class_names or names, np.ones(len(values), bool)
     if column and not (rows := labelled_rows(column, names, notes)).all():
         values, column = values[rows], column.take(rows)
     if values.ndim == 1 and (names or (column and -1 in column.among(numbers))):
@@ -274,7 +287,8 @@ def _scores_in(found: Contents, labelled: bool) -> SavedScores:
             _check_every_column_is_a_class(found.columns, labels)
     files = found.roles["file"].texts() if "file" in found.roles and not labelled else None
     names_or_none = names if names and names != numbers else None
-    return SavedScores(values, found.from_logits, labels, names_or_none, files, notes)
+    others = handed_over(found.apart, rows)
+    return SavedScores(values, found.from_logits, labels, names_or_none, files, notes, others)
 
 
 def _checked_scores(found: Contents) -> np.ndarray:

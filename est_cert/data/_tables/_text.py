@@ -28,7 +28,8 @@ _HEADERS = {
     "correct": "correct iscorrect",
     "file": "file files filename filenames filepath fname path image img imagepath imagename "
     "imageid sampleid id",
-    "other": "unnamed0 index idx row no epoch step batch fold seed loss nll entropy weight time",
+    "other": "unnamed0 index idx row no epoch step batch fold seed loss nll entropy weight time "
+    "patient site",
 }
 _ROLES = {name: role for role, names in _HEADERS.items() for name in names.split()}
 _ID = re.compile(r"(?i:(?!class|label|categ|p[\W_]|prob|logit|score)).*([\W_](?i:id)|[a-z]I[dD])")
@@ -128,6 +129,17 @@ class Column:
         return not self.is_numeric and bool(_FILE_NAME.fullmatch(_text(self.cells[0])))
 
 
+def handed_over(columns: dict[str, Column], rows: np.ndarray) -> dict[str, np.ndarray]:
+    """The text of the marked rows, in columns such as a patient's. No cell may be empty."""
+    for name, column in columns.items():
+        if len(column.cells) != len(rows):
+            raise ValueError(f"{name!r} has {len(column.cells):,} values for {len(rows):,} rows.")
+    taken = {name: column.take(rows) for name, column in columns.items()}
+    for column in taken.values():
+        column.require(np.array(column.texts()) != "", "a value")
+    return {name: np.array(column.texts()) for name, column in taken.items()}
+
+
 @contextmanager
 def naming(path: PathLike) -> Iterator[None]:
     try:
@@ -147,7 +159,9 @@ def read_text(path: PathLike) -> str:
     return text.rstrip("\x1a")  # DOS ends a file so
 
 
-def read_table(path: PathLike, notes: list[str], *, all_text: bool = False) -> list[Column]:
+def read_table(
+    path: PathLike, notes: list[str], *, all_text: bool = False, as_text: Sequence[str] = ()
+) -> list[Column]:
     """The columns that have content. The first rows give the layout, and pandas parses."""
     stream = io.BytesIO(read_text(path).encode())
     head = (stream.read(_SAMPLE_BYTES) + b"".join(islice(stream, 4))).splitlines(keepends=True)
@@ -160,7 +174,7 @@ def read_table(path: PathLike, notes: list[str], *, all_text: bool = False) -> l
     stream.seek(sum(map(len, head[: first_line - 1])))
     has_commas = delimiter != "," and any(re.fullmatch(r"-?\d*,\d+", c) for c in rows[max(rows)])
     # The file 007 is not the file 7. Given even an empty dict, pandas 2 takes much more memory.
-    file_columns = {i: object for i, name in enumerate(header) if role_of(name) == "file"} or None
+    texts = [i for i, name in enumerate(header) if role_of(name) == "file" or name in as_text]
     try:
         with stream, warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
             frame = pd.read_csv(
@@ -168,7 +182,7 @@ def read_table(path: PathLike, notes: list[str], *, all_text: bool = False) -> l
                 sep=r"\s+" if delimiter == " " else delimiter,
                 decimal="," if has_commas else ".",
                 names=range(max(map(len, rows.values()))),
-                dtype=object if all_text else file_columns,
+                dtype=object if all_text else dict.fromkeys(texts, object) or None,
                 keep_default_na=False,  # "None" and "NA" can be classes
                 na_values=[""],
                 skip_blank_lines=False,  # so that the rows keep their line numbers

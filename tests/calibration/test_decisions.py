@@ -1,0 +1,120 @@
+"""A stated class mix, a carried threshold, and the expected confusion matrix."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import logit, softmax
+from sklearn.metrics import confusion_matrix
+
+import est_cert
+from est_cert.calibration import FeatureAwareCalibration, PerLabel, TemperatureScaling
+from est_cert.metrics import operating_point
+from tests.patients import screening
+from tests.support import overconfident
+
+OLD_FILE = Path(__file__).parents[1] / "cli" / "scores_v2.estcert"
+
+
+def biased(n_rows, prevalence, seed=0):
+    """An overconfident network that favours class 1: its logits, the labels, and the truth."""
+    y, truth, _ = screening(np.random.default_rng(seed), n_rows, prevalence=prevalence)
+    return 2 * (logit(truth) - logit(prevalence)) + 3, y, truth
+
+
+@pytest.mark.parametrize(("n_rows", "error"), [(30, 0.06), (300, 0.015), (3000, 0.005)])
+def test_a_biased_model_gets_the_true_probabilities_of_the_new_mix(n_rows, error):
+    (new, new_y, truth), errors = biased(5000, 0.05, seed=99), []
+    for seed in range(15):
+        fitted = TemperatureScaling(from_logits=True).fit(*biased(n_rows, 0.5, seed)[:2])
+        errors.append(
+            np.abs((mixed := fitted.for_class_mix(0.05)).predict_proba(new) - truth).mean()
+        )
+    assert np.median(errors) < error and fitted.predict_proba(new).mean() > 0.3
+    estimate = mixed.estimate_accuracy(new)
+    assert estimate.low < mixed.score(new, new_y) < estimate.high
+    assert n_rows < 3000 or estimate.high - estimate.low < 0.04
+
+
+def test_weights_and_a_rare_class_count_in_the_mix_of_the_fit():
+    logits, y, _ = biased(30_000, 0.1)
+    new, _, truth = biased(2000, 0.4, seed=1)
+    fitted = TemperatureScaling(from_logits=True).fit(logits, y, sample_weight=1 + 2 * y)
+    assert np.abs(fitted.for_class_mix([0.6, 0.4]).predict_proba(new) - truth).mean() < 0.01
+    both = PerLabel(from_logits=True).fit(np.c_[logits, -logits], np.c_[y, 1 - y])
+    proba = both.for_class_mix([0.4, 0.6]).predict_proba(np.c_[new, -new])
+    assert np.abs(proba - np.c_[truth, 1 - truth]).mean() < 0.01
+
+
+def test_shares_by_name_and_bad_shares():
+    logits, y = overconfident(300, 3)
+    fitted = TemperatureScaling(from_logits=True).fit(pd.DataFrame(logits, columns=[*"abc"]), y)
+    mixed = fitted.for_class_mix(pd.Series({"c": 0, "b": 0.75, "a": 0.25}))
+    assert mixed.class_mix_.shares.tolist() == [0.25, 0.75, 0] and mixed.predict(logits).max() == 1
+    bad = {
+        "sum to 1.5": [0.5] * 3,
+        "each of the 3": 0.05,
+        "from 0 to 1": [-1, 1, 1],
+        "'d'": {"d": 1},
+    }
+    for message, shares in bad.items():
+        with pytest.raises(ValueError, match=message):
+            fitted.for_class_mix(shares)
+    with pytest.raises(ValueError, match="no row of class 2"):
+        fitted.fit(logits[y < 2], y[y < 2]).for_class_mix([0.2, 0.3, 0.5])
+    with pytest.raises(ValueError, match="older est_cert"):
+        est_cert.load(OLD_FILE).for_class_mix([0.5, 0.5])
+
+
+def test_a_threshold_that_depends_on_the_prevalence_is_not_moved_to_another():
+    logits, y, _ = biased(1000, 0.5)
+    fitted = TemperatureScaling(from_logits=True).fit(logits, y)
+    with pytest.raises(ValueError, match="has no threshold"):
+        fitted.predict_flag(logits)
+    point = operating_point(y, fitted.predict_proba(logits), costs=(1, 9), prevalence=0.1)
+    flagging = fitted.with_operating_point(point)
+    assert (flagging.for_class_mix(0.1).predict_flag(logits) == flagging.predict_flag(logits)).all()
+    with pytest.raises(ValueError, match=r"set for costs at a prevalence of 0\.1"):
+        flagging.for_class_mix(0.05)
+    assert flagging.fit(logits, y).operating_point_ is None
+
+
+def test_adapting_never_corrects_the_mix_twice_and_keeps_the_flags():
+    rng = np.random.default_rng(0)
+
+    def batch(shares, shift=0):
+        y = rng.choice(3, 400, p=shares)
+        features = 2.5 * np.eye(3, 9)[y] + rng.normal(size=(400, 9)) + shift
+        return {"scores": features[:, :3], "features": features}, y
+
+    (old, y), shares = batch([1 / 3] * 3), [0.8, 0.1, 0.1]
+    fitted = FeatureAwareCalibration(from_logits=True).fit(y=y, **old)
+    point = operating_point(y, fitted.predict_proba(**old), sensitivity=0.9)
+    mixed = fitted.with_operating_point(point).for_class_mix(shares)
+    same, moved = batch(shares)[0], batch(shares, np.array([0, 2, 0] + [3] * 6))[0]
+    kept = mixed.adapted_to(**same)
+    assert kept.is_shifted_ is False
+    assert (kept.predict_proba(**same) == mixed.predict_proba(**same)).all()
+    with pytest.warns(UserWarning, match="replaces the stated one"):
+        adapted = mixed.adapted_to(**moved)
+    assert (
+        adapted.predict_proba(**moved) == fitted.adapted_to(**moved).predict_proba(**moved)
+    ).all()
+    assert (adapted.predict_flag(**moved) == point.flag(fitted.predict_proba(**moved))).all()
+    with pytest.raises(ValueError, match="adapted to a batch"):
+        adapted.for_class_mix(shares)
+    with pytest.warns(UserWarning, match="so it has none"):
+        assert adapted.with_operating_point(point).adapted_to(**same).operating_point_ is None
+
+
+def test_a_few_labels_correct_the_confusion_and_all_give_it_exactly():
+    fitted = TemperatureScaling().fit(softmax((old := overconfident())[0], axis=1), old[1])
+    logits, y = overconfident(5000, seed=1)
+    y[(y == 0) & (np.arange(5000) % 2 == 0)] = 1  # which no score shows
+    proba, truth = softmax(logits, axis=1), confusion_matrix(y, logits.argmax(axis=1))
+    some = np.where(np.arange(5000) < 500, y, -1)
+    blind, taught = (fitted.estimate_confusion(proba, y=one) for one in (None, some))
+    assert np.abs(taught - truth).sum() < 0.7 * np.abs(blind - truth).sum()
+    assert taught.trace() / 5000 == pytest.approx(fitted.estimate_accuracy(proba, y=some).accuracy)
+    np.testing.assert_allclose(fitted.estimate_confusion(proba, y=y), truth, atol=1e-6)
