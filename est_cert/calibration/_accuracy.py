@@ -51,13 +51,7 @@ class AccuracyEstimate:
         return self.accuracy
 
     def __str__(self) -> str:
-        text = f"{self.accuracy:.1%} (95% interval {self.low:.1%} to {self.high:.1%})"
-        if not self.labels_needed:
-            return text
-        return (
-            f"{text}, which is too wide to settle much: about {self.labels_needed} labelled "
-            f"images would bring it within {USABLE_WIDTH * 50:g} points either way"
-        )
+        return f"{self.accuracy:.1%} (95% interval {self.low:.1%} to {self.high:.1%})"
 
 
 @dataclass(frozen=True, eq=False)

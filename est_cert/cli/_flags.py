@@ -3,6 +3,7 @@
 import argparse
 from argparse import ArgumentTypeError
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from est_cert._base.choices import PIXEL_SCALES, PRESETS, RESIZINGS
@@ -18,14 +19,30 @@ FILE_HELP = "a file written by est-cert calibrate, or by CalibratedModel.save"
 SCORES_HELP = "a .csv, .npz or .npy file with each class's score"
 
 
+class _Formatter(argparse.HelpFormatter):
+    """The usage line names only what is required, or it would push the flags off the screen."""
+
+    def add_usage(self, usage: Any, actions: Any, groups: Any, prefix: Any = None) -> None:
+        super().add_usage(usage, [action for action in actions if action.required], [], prefix)
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # Without abbreviations, a flag that is added later can't break a command.
-        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+        options |= {"allow_abbrev": False, "formatter_class": _Formatter}
+        super().__init__(argument_default=argparse.SUPPRESS, **options)
+        self.section: Any = self
+
+    def start_section(self, title: str, description: str | None = None) -> None:
+        """The flags that are added from now on stand under this title."""
+        self.section = self.add_argument_group(title, description)
+
+    def add(self, flag: str, **options: Any) -> None:
+        self.section.add_argument(flag, **options)
 
     def add_shared(self, *flags: str, **changes: Any) -> None:
         for flag in flags:
-            self.add_argument(flag, **SHARED[flag] | changes)
+            self.add(flag, **SHARED[flag] | changes)
 
     def flags(self) -> dict[tuple[str, object], str]:
         """Each flag, by its Python argument and the value that it sets."""
@@ -46,6 +63,20 @@ def fraction(text: str) -> float:
     if not 0 <= (value := float(text)) <= 1:
         raise ArgumentTypeError(f"must be from 0 to 1; got {text!r}")
     return value
+
+
+def class_mix(text: str) -> str | list[float] | dict[str, float]:
+    if text in ("unknown", "stable"):
+        return text
+    names, _, shares = zip(*(part.rpartition("=") for part in text.split(",")))
+    with suppress(ValueError):
+        if not any(names):
+            return [*map(float, shares)]
+        if all(names) and len(set(names)) == len(names):
+            return dict(zip(map(str.strip, names), map(float, shares)))
+    raise ArgumentTypeError(
+        f"must be each class's share, as in 0.9,0.1 or cat=0.9,dog=0.1; got {text!r}"
+    )
 
 
 class Calibrations:
@@ -81,6 +112,13 @@ SHARED = {
         "NAME",
         choices=Calibrations(),
     ),
+    "--groups": _flag(
+        "a column of the table that names each image's patient or other unit. Its images stay "
+        "together, and count as one",
+        "COLUMN",
+    ),
+    "--by": _flag("give results for each site, camera or other value of this column", "COLUMN"),
+    "--positive": _flag("the class to flag, by name or number (default: class 1 of two)", "CLASS"),
     "--reclassify": _switch("for feature_aware: adapt, and give the class that is then likeliest"),
     "--pixel-scale": _flag(
         f"what the model expects. {_meanings(PIXEL_SCALES)}. Left out, it is taken from a "

@@ -173,7 +173,7 @@ def test_the_labelled_interval_covers_whatever_the_confidence(quality, width, n_
 
 
 def test_a_wide_interval_says_how_many_labels_would_settle_it():
-    assert "97 labelled images" in str(AccuracyEstimate(0.5, 0.2, 0.8))  # 1.96^2 / 4 / 0.1^2
+    assert AccuracyEstimate(0.5, 0.2, 0.8).labels_needed == 97  # 1.96^2 / 4 / 0.1^2
     assert AccuracyEstimate(0.5, 0.45, 0.55).labels_needed == 0
 
 

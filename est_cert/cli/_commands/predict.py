@@ -46,7 +46,10 @@ def run(
     write_csv(out, [name for name, _ in columns], zip(*(cells for _, cells in columns)))
     print(f"Wrote {len(batch.names):,} predictions to {out}.", *remarks, sep="\n")
     if batch.is_adapted:
-        print(f"Estimated accuracy: {batch.judge.estimate_accuracy(batch.outputs, y=batch.labels)}")
+        estimate = batch.judge.estimate_accuracy(batch.outputs, y=batch.labels)
+        print(f"Estimated accuracy: {estimate}")
+        if estimate.labels_needed and batch.calibrator.learns_from_labels and to_label is None:
+            say(f"About {estimate.labels_needed} labels would narrow that. See --to-label.")
     if save_adapted is not None:
         batch.judge.save(save_adapted)
     elif batch.is_adapted and batch.judge is not batch.calibrator and batch.calibrator.is_shifted_:

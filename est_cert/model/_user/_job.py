@@ -100,6 +100,7 @@ class UserJob:
         labels: PathLike | None = None,
         multi_label: bool = False,
         witness: PathLike | keras.Model | None = None,
+        other_columns: Sequence[str] = (),
     ) -> "UserJob":
         """Open a model and its images, and check that their shapes and classes agree.
 
@@ -131,6 +132,8 @@ class UserJob:
         witness : keras.Model, str or None, default=None
             From raw pixels to embeddings: a model or its file, a name in ``keras.applications``, or
             a KerasHub preset such as "hf://facebook/dinov2-small".
+        other_columns : list of str, default=()
+            As in `est_cert.data.open_images`.
 
         Returns
         -------
@@ -149,7 +152,12 @@ class UserJob:
         pixel_scale = scale_of_fit(model.value_range, fit.get("pixel_range_"), pixel_scale)
         class_names, resize = class_names or model.class_names, resize or model.resize
         images = open_images(
-            data, class_names=class_names, resize=resize, labels=labels, multi_label=multi_label
+            data,
+            class_names=class_names,
+            resize=resize,
+            labels=labels,
+            multi_label=multi_label,
+            other_columns=other_columns,
         )
         expected = fit.get("image_shape_") or bare.image_shape
         # Arrays go in as they are.
