@@ -154,7 +154,8 @@ def test_the_temperature_is_a_layer_on_the_logits():
 def test_pixel_statistics_of_colour_images_survive_export(format, tmp_path):
     x = np.random.default_rng(0).uniform(-1, 1, (4, 11, 14, 3)).astype("float32")
     images = keras.Input(x.shape[1:])
-    model = keras.Model(images, statistics_with(keras.ops, images, (-1, 1)))
+    statistics = statistics_with(keras.ops, images, (-1, 1))
+    model = keras.Model(images, layers.Identity(name="probabilities")(statistics))
     name, run = RUNTIMES[format]
     convert(to_litert if format == "litert" else to_onnx, model, x.shape[1:], tmp_path / name)
     np.testing.assert_allclose(run(tmp_path / name, x)[0], pixel_statistics(x, (-1, 1)), atol=1e-4)

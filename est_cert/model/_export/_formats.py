@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import math
 import re
 import zipfile
@@ -17,8 +16,9 @@ from joblib.externals.loky import ProcessPoolExecutor
 from est_cert._base.arguments import check_choice
 from est_cert._base.blocks import row_blocks
 from est_cert._base.choices import EXPORT_SUFFIXES
-from est_cert._base.files import PathLike, atomic_path, scratch_folder
-from est_cert._base.pixels import ValueRange
+from est_cert._base.files import PathLike, atomic_path, scratch_folder, to_json
+from est_cert._base.outputs import Outputs
+from est_cert._base.pixels import BYTE_RANGE, ValueRange
 from est_cert._keras._graph.layers import Shape, own_objects
 from est_cert._keras._loading import runtimes
 from est_cert._keras._loading.formats import FORMATS
@@ -26,25 +26,31 @@ from est_cert._keras._loading.keras_files import save_and_reopen
 from est_cert._keras._loading.saved_models import GRAPH_FILE
 from est_cert._keras._running.inference import conform
 from est_cert._keras.device import device_name
+from est_cert.data import open_images
 from est_cert.model._export._deployment import has_low_precision, needs_fixed_size, portable
+from est_cert.model._export._preparation import preprocessing_of, with_resizing_first
+from est_cert.model._passes import observe_files
 
 if TYPE_CHECKING:
     from est_cert.model._calibrated import CalibratedModel
 
-_OUTPUT_NAMES = ("probabilities", "confidence")
-_CLASS_NAMES_FILE = "class_names.json"
 _N_IMAGES, _N_VALUES = (48, 256), 2**22  # small images are cheap, so there are more of them
 _BATCH_SIZE, _N_ALONE = 16, 3
 # The largest gap, and the share of images that rounding may move to a calibrator's next bin.
 _FINE, _COARSE = (2e-3, 0.025), (0.1, 0.1)
 
 Converter = Callable[[keras.Model, Shape, Path], None]
+Metadata = dict[str, str]  # JSON, by its name
 Named = dict[str, np.ndarray]
 Run = Callable[[np.ndarray], Named]
 
 
 def export_model(
-    calibrated: "CalibratedModel", path: PathLike, format: str, with_confidence: bool
+    calibrated: "CalibratedModel",
+    path: PathLike,
+    format: str,
+    with_confidence: bool,
+    with_resizing: bool = False,
 ) -> None:
     check_choice("format", format, EXPORT_SUFFIXES)
     if (suffix := EXPORT_SUFFIXES[format]) and Path(path).suffix != suffix:
@@ -56,17 +62,22 @@ def export_model(
         raise FileExistsError(f"{target} exists and is not a SavedModel, so it is not replaced.")
 
     model = calibrated.to_keras(with_confidence=with_confidence)
-    images = trial_images(calibrated.image_shape_, calibrated.pixel_range_)
-    outputs = calibrated.observe(images)
+    model = with_resizing_first(calibrated, model) if with_resizing else model
+    images, outputs = _trial(calibrated, with_resizing)
     confidence = [calibrated.predict_confidence(outputs)] if with_confidence else []
-    expected = named([calibrated.predict(outputs), *confidence])
+    expected = named(model, [calibrated.predict(outputs), *confidence])
     images = conform(images, model.input.shape[1:])
-    names = calibrated.class_names and json.dumps(calibrated.class_names, ensure_ascii=False)
+    shape = model.input.shape[1:] if with_resizing else images.shape[1:]
+    facts = {
+        "class_names": calibrated.class_names,
+        "preprocessing": preprocessing_of(calibrated, model, with_resizing),
+    }
+    metadata = {name: to_json(value) for name, value in facts.items() if value}
     title, write = FORMATS[format].title, _WRITERS[format]
     with atomic_path(path, folder=format == "saved_model") as draft:
         try:
             with contextlib.redirect_stdout(io.StringIO()):  # the converters print despite verbose
-                run = write(model, images.shape[1:], draft, names or None)
+                run = write(model, shape, draft, metadata)
             check_export(run, images, expected, model, calibrated.multi_label)
         except (OSError, ImportError, MemoryError):
             raise
@@ -75,48 +86,59 @@ def export_model(
             raise ValueError(f"The model can't be exported to {title}: {cause}") from error
 
 
-def _append_names(path: Path, names: str | None) -> None:
+def _trial(calibrated: "CalibratedModel", with_resizing: bool) -> tuple[np.ndarray, Outputs]:
+    """Images for the export to answer, and what the calibrated model makes of them."""
+    if not with_resizing:
+        images = trial_images(calibrated.image_shape_, calibrated.pixel_range_)
+        return images, calibrated.observe(images)
+    height, width, channels = (*calibrated.image_shape_, 1)[:3]
+    # At most other sizes Pillow's rounding has ties, which float32 settles in its own way.
+    images = trial_images((2 * height, width, channels), BYTE_RANGE).round()
+    files = open_images((images.astype(np.uint8), ()), labelled=False)
+    return images, observe_files(calibrated, files)
+
+
+def _append(path: Path, metadata: Metadata) -> None:
     """A .keras file is a zip, and LiteRT's own convention is to put one behind the model."""
-    if names is not None:
-        with zipfile.ZipFile(path, "a") as archive:
-            archive.writestr(_CLASS_NAMES_FILE, names)
+    with zipfile.ZipFile(path, "a") as archive:
+        for name, text in metadata.items():
+            archive.writestr(f"{name}.json", text)
 
 
-def _write_keras(model: keras.Model, fitted: Shape, path: Path, names: str | None) -> Run:
+def _write_keras(model: keras.Model, fitted: Shape, path: Path, metadata: Metadata) -> Run:
     reopened = save_and_reopen(model, path)
-    _append_names(path, names)
-    return lambda images: named(reopened(images))
+    _append(path, metadata)
+    return lambda images: named(model, reopened(images))
 
 
-def _write_saved_model(model: keras.Model, fitted: Shape, folder: Path, names: str | None) -> Run:
+def _write_saved_model(model: keras.Model, fitted: Shape, folder: Path, metadata: Metadata) -> Run:
     import tensorflow as tf
 
     shape = model.input.shape[1:]
     write_endpoints(model, shape, folder, serve=lambda images: model(images, training=False))
-    if names is not None:
-        (extras := folder / "assets.extra").mkdir()
-        (extras / _CLASS_NAMES_FILE).write_text(names, encoding="utf-8")
+    (extras := folder / "assets.extra").mkdir()
+    for name, text in metadata.items():
+        (extras / f"{name}.json").write_text(text, encoding="utf-8")
     loaded = tf.saved_model.load(str(folder))
     return lambda images: loaded.signatures["serving_default"](images=tf.constant(images))
 
 
-def _write_litert(model: keras.Model, fitted: Shape, path: Path, names: str | None) -> Run:
+def _write_litert(model: keras.Model, fitted: Shape, path: Path, metadata: Metadata) -> Run:
     convert(to_litert, model, fitted, path)
-    _append_names(path, names)
+    _append(path, metadata)
     return runtimes.start_litert(path.read_bytes()).run
 
 
-def _write_onnx(model: keras.Model, fitted: Shape, path: Path, names: str | None) -> Run:
+def _write_onnx(model: keras.Model, fitted: Shape, path: Path, metadata: Metadata) -> Run:
     import onnx
 
     convert(to_onnx, model, fitted, path)
-    if names is not None:
-        (whole := onnx.load(path)).metadata_props.add(key="class_names", value=names)
-        onnx.save(whole, path)
+    onnx.helper.set_model_props(whole := onnx.load(path), metadata)
+    onnx.save(whole, path)
     return runtimes.start_onnx(path.read_bytes()).run  # the converter only logs an op that it lacks
 
 
-# Each takes the model, the shape of the fit's images, the path, and the class names as JSON.
+# Each takes the model, the images' shape in case it can't be left open, the path and the metadata.
 _WRITERS = {
     "keras": _write_keras,
     "saved_model": _write_saved_model,
@@ -125,8 +147,8 @@ _WRITERS = {
 }
 
 
-def named(outputs: Any) -> dict[str, Any]:
-    return dict(zip(_OUTPUT_NAMES, keras.tree.flatten(outputs)))
+def named(model: keras.Model, outputs: Any) -> dict[str, Any]:
+    return dict(zip(model.output_names, keras.tree.flatten(outputs)))
 
 
 def convert(converter: Converter, model: keras.Model, fitted: Shape, path: Path) -> None:
@@ -155,7 +177,7 @@ def write_endpoints(
     """Beside these, the default signature gives the outputs by name."""
     import tensorflow as tf
 
-    endpoints["serving_default"] = lambda images: named(model(images, training=False))
+    endpoints["serving_default"] = lambda images: named(model, model(images, training=False))
     archive = keras.export.ExportArchive()
     archive.track(model)
     for name, function in endpoints.items():
@@ -187,7 +209,7 @@ def to_onnx(model: keras.Model, shape: Shape, path: Path) -> None:
     model.export(str(path), "onnx", input_signature=signature, verbose=False)
     graph = (whole := onnx.load(path)).graph
     nodes = [part for node in graph.node for part in _without_erfc(node)]
-    for output, name in zip(graph.output, _OUTPUT_NAMES):
+    for output, name in zip(graph.output, model.output_names):
         if output.name != name:
             nodes.append(onnx.helper.make_node("Identity", [output.name], [name]))
             output.name = name
