@@ -83,6 +83,10 @@ def _format_cell(value: Any) -> str:
     return f"{float(value):.4f}" if isinstance(value, Real) else str(value)
 
 
+def _printable(value: Any) -> str:
+    return _CONTROL_CHARACTERS.sub("?", _format_cell(value))
+
+
 def _csv_fields(cell: Any) -> dict[str, Any]:
     """By what each adds to its column's title."""
     if not isinstance(cell, Number):
@@ -108,6 +112,8 @@ class Table:
         give a `Number`.
     n_label_columns : int, default=1
         How many of the first columns are labels. These are aligned left.
+    max_rows : int or None, default=None
+        How many of the first rows are shown. The CSV file has all.
 
     Examples
     --------
@@ -122,21 +128,18 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
     n_label_columns: int = 1
+    max_rows: int | None = None
 
     def __str__(self) -> str:
-        lines = [
-            [_CONTROL_CHARACTERS.sub("?", _format_cell(cell)) for cell in row]
-            for row in (self.header, *self.rows)
-        ]
-        widths = [max(map(len, column)) for column in zip(*lines)]
-        body = [
-            "  ".join(
-                cell.ljust(width) if index < self.n_label_columns else cell.rjust(width)
-                for index, (cell, width) in enumerate(zip(line, widths))
-            ).rstrip()
-            for line in lines
-        ]
-        return "\n".join([self.caption, *body])
+        from rich.cells import cell_len  # a Chinese letter is two cells wide
+
+        rows = (self.header, *self.rows[: self.max_rows])
+        columns = []
+        for index, cells in enumerate(zip(*([_printable(cell) for cell in row] for row in rows))):
+            width, is_label = max(map(cell_len, cells)), index < self.n_label_columns
+            gaps = [(cell, " " * (width - cell_len(cell))) for cell in cells]
+            columns.append([cell + gap if is_label else gap + cell for cell, gap in gaps])
+        return "\n".join([self.caption, *("  ".join(line).rstrip() for line in zip(*columns))])
 
     def _write(self, folder: Path) -> None:
         """With one plain number in each cell that shows any."""
@@ -224,6 +227,27 @@ class Thumbnail:
 
 
 @dataclass(frozen=True)
+class Commands:
+    """What to run next.
+
+    Attributes
+    ----------
+    caption : str
+        What they achieve.
+    lines : sequence of str
+    """
+
+    caption: str
+    lines: Sequence[str]
+
+    def __str__(self) -> str:
+        return "\n  ".join(map(_printable, [self.caption, *self.lines]))
+
+
+Part = str | Table | Picture | Commands | Sequence[Thumbnail]
+
+
+@dataclass(frozen=True)
 class Section:
     """A titled part of the page.
 
@@ -232,11 +256,11 @@ class Section:
     title : str
         Its heading.
     parts : sequence
-        In order: paragraphs (str), `Table`, `Picture`, and galleries (sequences of `Thumbnail`).
+        In order: paragraphs (str), `Table`, `Picture`, `Commands` and lists of `Thumbnail`.
     """
 
     title: str
-    parts: Sequence[str | Table | Picture | Sequence[Thumbnail]]
+    parts: Sequence[Part]
 
 
 @dataclass(frozen=True, repr=False)
@@ -247,12 +271,15 @@ class Report:
     ----------
     title : str
         The page's heading.
-    summary : sequence of str or Table
-        The paragraphs and tables that open the page.
+    summary : sequence
+        What opens the page; parts as in `Section`.
     sections : sequence of Section
         The rest of the page.
     results : dict
         As written to results.json.
+    folded : bool, default=False
+        Whether the summary is a first screen, with a picture beside its sentences, and each
+        section stays closed until it is clicked.
 
     Examples
     --------
@@ -263,12 +290,14 @@ class Report:
     """
 
     title: str
-    summary: Sequence[str | Table]
+    summary: Sequence[str | Table | Picture | Commands]
     sections: Sequence[Section]
     results: dict[str, Any]
+    folded: bool = False
 
     def __str__(self) -> str:
-        return "\n\n".join(map(str, self.summary))
+        texts = [part for part in self.summary if not isinstance(part, Picture)]
+        return "\n\n".join(_printable(one) if isinstance(one, str) else str(one) for one in texts)
 
     def __repr__(self) -> str:
         return f"<Report {self.title!r}>"
@@ -299,6 +328,7 @@ class Report:
         pages.tests.update(
             table=lambda part: isinstance(part, Table),
             picture=lambda part: isinstance(part, Picture),
+            commands=lambda part: isinstance(part, Commands),
         )
         return pages.get_template("report.html").render(report=self, versions=_versions())
 
