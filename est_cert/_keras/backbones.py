@@ -13,6 +13,7 @@ import numpy as np
 from keras import KerasTensor, layers, ops
 
 from est_cert._base.files import PathLike
+from est_cert._base.model_files import SUFFIXES
 from est_cert._base.pixels import ImageShape
 from est_cert._keras._graph.fast_cpu import with_depthwise_layers
 from est_cert._keras._graph.layers import (
@@ -23,7 +24,7 @@ from est_cert._keras._graph.layers import (
     with_preprocessor,
     with_xla_of,
 )
-from est_cert._keras._loading.formats import FORMATS, open_model
+from est_cert._keras._loading.formats import open_model
 from est_cert._keras._loading.runtimes import explained
 from est_cert._keras.seeding import seeded
 
@@ -41,7 +42,7 @@ def open_backbone(name_or_file: PathLike, image_shape: ImageShape) -> keras.Mode
     name = str(name_or_file)
     with seeded(0):
         images = keras.Input(tuple(image_shape), name="images")
-        if Path(name).is_file() or name.lower().endswith(FORMATS["keras"].suffixes):
+        if Path(name).is_file() or name.lower().endswith(SUFFIXES["keras"]):
             saved = open_model(name)
             features = _pooled(_called(_headless(saved, name), images))
             return with_xla_of(saved, keras.Model(images, features, name="backbone"))

@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from est_cert._base.arguments import FLAGS
+from est_cert._base.commands import IMPORTS
 from est_cert._base.process import configure_process
 from est_cert._base.progress import one_line, say
 from est_cert.cli._parser import build_parser
@@ -43,13 +44,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     2
     """
     options = vars(build_parser().parse_args(arguments))
-    run, imports = options.pop("run"), options.pop("import_modules", ())
+    run, parser = options.pop("run"), options.pop("parser")
     configure_process()
-    spelling = FLAGS.set(options.pop("parser").flags())
+    spelling = FLAGS.set(parser.flags())
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            with own_layers(imports):
+            if (command := parser.prog.split()[1]) != "evaluate" or "data" in options:
+                # Only here, since it loads scikit-learn, which a table of predictions is spared.
+                from est_cert.cli._checks import check_before_keras
+
+                check_before_keras(command, options)
+            with own_layers(options.pop("import_modules", ())):
                 return resolve_name(run)(**options) or 0
         except BrokenPipeError:  # as with `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -119,14 +125,16 @@ def own_layers(modules: Sequence[str]) -> Iterator[None]:
     import keras
 
     objects = {name: value for one in modules for name, value in _defined_in(_imported(one))}
-    with keras.saving.custom_object_scope(objects):
-        yield
+    token = IMPORTS.set(modules)
+    try:
+        with keras.saving.custom_object_scope(objects):
+            yield
+    finally:
+        IMPORTS.reset(token)
 
 
 def _imported(given: str) -> ModuleType:
     path, is_file = Path(given).resolve(), given.endswith(".py")
-    if is_file and not path.is_file():
-        raise FileNotFoundError(f"{given} does not exist.")
     # As `python FILE` and `python -m MODULE` do, so that the module finds its neighbours.
     sys.path.insert(0, folder := str(path.parent if is_file else Path.cwd()))
     try:

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from est_cert._base.files import scratch_folder
+from est_cert._base.model_files import GRAPH_FILE
 from est_cert._keras._loading.runtimes import Runtime, cast, only
-
-GRAPH_FILE = "saved_model.pb"
 
 _FROM_JAX = "XlaCallModule"  # this one op holds all that the JAX backend computes
 _HARMLESS_STATE = {"Assert", "StatefulPartitionedCall", "If", "While", _FROM_JAX}

@@ -13,17 +13,15 @@ import keras
 import numpy as np
 from joblib.externals.loky import ProcessPoolExecutor
 
-from est_cert._base.arguments import check_choice
 from est_cert._base.blocks import row_blocks
-from est_cert._base.choices import EXPORT_SUFFIXES
 from est_cert._base.files import PathLike, atomic_path, scratch_folder, to_json
+from est_cert._base.model_files import check_export_path
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import BYTE_RANGE, ValueRange
 from est_cert._keras._graph.layers import Shape, own_objects
 from est_cert._keras._loading import runtimes
 from est_cert._keras._loading.formats import FORMATS
 from est_cert._keras._loading.keras_files import save_and_reopen
-from est_cert._keras._loading.saved_models import GRAPH_FILE
 from est_cert._keras._running.inference import conform
 from est_cert._keras.device import device_name
 from est_cert.data import open_images
@@ -52,14 +50,9 @@ def export_model(
     with_confidence: bool,
     with_resizing: bool = False,
 ) -> None:
-    check_choice("format", format, EXPORT_SUFFIXES)
-    if (suffix := EXPORT_SUFFIXES[format]) and Path(path).suffix != suffix:
-        raise ValueError(f"The name of a {format} file must end in {suffix}; got {path}.")
+    check_export_path(Path(path), format)
     if format == "onnx":
         runtimes.require_onnx()
-    is_taken = (target := Path(path)).is_file() or any(target.glob("*"))
-    if format == "saved_model" and is_taken and not (target / GRAPH_FILE).exists():
-        raise FileExistsError(f"{target} exists and is not a SavedModel, so it is not replaced.")
 
     model = calibrated.to_keras(with_confidence=with_confidence)
     model = with_resizing_first(calibrated, model) if with_resizing else model
