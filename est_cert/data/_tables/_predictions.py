@@ -41,6 +41,8 @@ class Predictions:
         What the reader took, skipped or assumed.
     other_columns : dict of str to array of shape (N,)
         The text of each column that was asked for.
+    class_names : list of str, or None
+        If the file or the caller names them.
     """
 
     y_true: np.ndarray
@@ -48,6 +50,7 @@ class Predictions:
     top_label_only: bool
     notes: list[str] = field(default_factory=list)
     other_columns: dict[str, np.ndarray] = field(default_factory=dict)
+    class_names: list[str] | None = None
 
     def summarize(self, n_bins: int = 15) -> dict[str, float]:
         """`summarize`, `summarize_confidence` or `summarize_labels`, whichever suits the file.
@@ -118,14 +121,15 @@ def read_predictions(
         if multi_label := "label" in found.roles and found.roles["label"].cells.ndim == 2:
             proba = Outputs.of_user(found.scores, found.from_logits, multi_label=True).values
             y = check_label_columns(found.roles["label"].cells, proba.shape, "the label array")
-            others = handed_over(found.apart, np.ones(len(y), bool))
+            others, names = handed_over(found.apart, np.ones(len(y), bool)), None
         else:
             scores = _scores_in(found, True)
-            proba, y, others = scores.values, np.asarray(scores.labels), scores.other_columns
+            proba, y = scores.values, np.asarray(scores.labels)
+            others, names = scores.other_columns, scores.class_names
         if found.from_logits:
             outputs = Outputs.of_user(proba, True, multi_label=multi_label)
             proba = expit(proba) if multi_label else outputs.finish(outputs.proba())
-        return Predictions(y, proba, False, found.notes, others)
+        return Predictions(y, proba, False, found.notes, others, names)
 
 
 def _from_top_label(found: Contents) -> Predictions:
