@@ -82,8 +82,11 @@ def _runs_on_scores(command: str, options: Options) -> bool:
         return "data" not in options
     if command == "evaluate" and Path(options["file"]).suffix.lower() in _TABLES:
         return True
-    saved = _content_of(options["file"]) if "file" in options else {}
-    return saved.get("key") in (*CALIBRATORS, PerLabel.key)
+    return "file" in options and holds_calibrator(options["file"])
+
+
+def holds_calibrator(file: str) -> bool:
+    return _content_of(file).get("key") in (*CALIBRATORS, PerLabel.key)
 
 
 def _check_models(options: Options) -> None:
