@@ -89,6 +89,22 @@ def outputs_of(names: Sequence[object], class_names: Sequence[str], source: obje
     return places
 
 
+def positive_class(
+    given: int | str | None, n_classes: int, class_names: Sequence[str] | None
+) -> int:
+    """The output that a name or a number means. Text is a name, if any class has it."""
+    if given is None and n_classes == 2:
+        return 1
+    numbers = [*map(str, range(n_classes))]
+    for names in (class_names if isinstance(given, str) else None, numbers):
+        if (place := find([given], names or [])[0]) >= 0 and given is not None:
+            return int(place)
+    raise ValueError(
+        f"{option('positive')} must name the class to flag, one of "
+        f"{listed(class_names or numbers)}; got {'none' if given is None else repr(given)}."
+    )
+
+
 def number_classes(
     labels: Any, class_names: list[str] | None, source: object, *, may_be_indices: bool = False
 ) -> tuple[np.ndarray, list[str] | None]:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.blocks import map_blocks, row_blocks
-from est_cert._base.class_names import class_indices, column_names, in_class_order, outputs_of
+from est_cert._base.class_names import class_indices, column_names, in_class_order, positive_class
 from est_cert._base.inputs import check_labels, check_probabilities, check_weights
 
 Pair = tuple[np.ndarray, np.ndarray]
@@ -27,29 +27,20 @@ def checked(y_true: ArrayLike, y_proba: ArrayLike) -> Pair:
     return check_labels(y_true, proba.shape, "y_true"), proba
 
 
-def score_of(proba: np.ndarray, positive: int) -> np.ndarray:
-    """One class's probability, in float64."""
-    if positive not in range(n_classes := max((2, *proba.shape[1:]))):
-        raise ValueError(f"positive must be a class from 0 to {n_classes - 1}; got {positive!r}.")
-    if proba.ndim == 2:
-        return proba[:, int(positive)].astype(np.float64)
-    return proba.astype(np.float64) if positive else 1 - proba.astype(np.float64)
-
-
 def against_the_rest(
     y_true: ArrayLike, y_proba: ArrayLike, positive: int | str
 ) -> tuple[np.ndarray, np.ndarray, int]:
-    """Which rows are of this class, their scores for it, and its number."""
+    """Which rows are of this class, their probabilities of it in float64, and its number."""
     labels, proba = checked(y_true, y_proba)
-    if isinstance(positive, str) and (names := column_names(in_class_order(y_proba, None))):
-        positive = int(outputs_of([positive], names, "positive")[0])
-    scores, is_positive = score_of(proba, positive), labels == positive  # type: ignore[arg-type]
+    proba = proba if proba.ndim == 2 else np.column_stack([1 - proba.astype(np.float64), proba])
+    positive = positive_class(positive, proba.shape[1], column_names(in_class_order(y_proba, None)))
+    scores, is_positive = proba[:, positive].astype(np.float64), labels == positive
     if is_positive.all() or not is_positive.any():
         raise ValueError(
-            f"This needs positives (class {positive}) and negatives, but y_true has "
+            f"This needs positives (class {positive}) and negatives, but there are "
             f"{is_positive.sum():,} positives in {len(labels):,} rows."
         )
-    return is_positive, scores, int(positive)
+    return is_positive, scores, positive
 
 
 def weighted(pair: Pair, sample_weight: ArrayLike | None) -> tuple[np.ndarray, np.ndarray, Weights]:

@@ -32,6 +32,7 @@ _ADDED_IN_3: dict[str, Node] = {
         "labelled_": None,
         "as_in_format_2_": True,
         "group_sizes_": None,
+        "class_weights_": None,
     },
     "foreign_detector": {"adapted_": None, "moved_": None},
     "feature_aware.reference": {"logits": None},

@@ -3,7 +3,8 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Self
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,9 +30,6 @@ from est_cert.calibration._hooks import CONFIDENCE_MARGIN, OPTIONAL_FIELDS
 from est_cert.calibration._hooks import Shifted as Shifted
 from est_cert.calibration._zeros import Zeros
 from est_cert.metrics import summarize, summarize_confidence
-
-if TYPE_CHECKING:
-    from est_cert.calibration import ConformalSets
 
 MIN_BATCH = 10  # with fewer, one odd image would pass for a shift
 
@@ -83,7 +81,7 @@ class Calibrator(Decisions, ClassifierMixin, BaseEstimator):
     class_mix_ : object or None
         After `for_class_mix`; its ``shares`` are the stated ones.
     operating_point_ : OperatingPoint, or None
-        From `with_operating_point`. Apply it with `predict_flag`.
+        From `with_operating_point`. Its threshold is on the network's own probability.
 
     Examples
     --------
@@ -92,7 +90,6 @@ class Calibrator(Decisions, ClassifierMixin, BaseEstimator):
     (True, False)
     """
 
-    conformal_sets_: "ConformalSets | None" = None
     shift_score_: float | None = None
     shift_direction_: np.ndarray | None = None
 
@@ -185,6 +182,7 @@ class Calibrator(Decisions, ClassifierMixin, BaseEstimator):
         Calibrator
             It always starts from the fitted state. The original is left as it was. A stated class
             mix stays unless the batch has shifted or has labels; then the batch's own is read.
+            A threshold flags the same rows as before, but after a shift it promises nothing.
         """
         self.require("adapts")
         if reclassify:
@@ -214,7 +212,14 @@ class Calibrator(Decisions, ClassifierMixin, BaseEstimator):
         if self.reclassifies:
             adapted.keeps_class = not reclassify
         adapted.balance_ = None  # it was measured on the fit's probabilities
-        return self._with_same_flags(adapted)
+        if self.operating_point_ and adapted.is_shifted_ is not False:
+            warnings.warn(
+                "The flag's threshold was set on images of the old source, and promises nothing "
+                "for these. Set it again, on labelled new ones.",
+                stacklevel=2,
+            )
+            adapted.operating_point_ = replace(self.operating_point_, level=0.0)
+        return adapted
 
     def predict(self, scores: Scores, *, features: Features | None = None) -> np.ndarray:
         """The predicted classes, which `predict_confidence` speaks of.

@@ -4,15 +4,13 @@ From Alexandari et al., "Maximum Likelihood with Bias-Corrected Calibration is H
 Shift Adaptation": Bayes' rule moves the odds correctly only once each class's bias is gone.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import cast
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.optimize import minimize
 
-from est_cert._base.class_names import outputs_of
+from est_cert._base.class_mix import weights_for_mix
 from est_cert._base.events import Labels, Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import Outputs, log_of, log_softmax
@@ -20,9 +18,6 @@ from est_cert._base.saving import Saved
 
 _MOST_VALUES, _MOST_OF_A_CLASS = 2**19, 5000
 _FLOOR = 1e-30  # float32 runtimes can still take its logarithm
-_ROUNDING = 0.0101  # in the shares' sum, as from three thirds of 0.33
-
-Shares = ArrayLike | Mapping[str, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,15 +57,9 @@ class ClassBalance(Saved):
         found = minimize(loss, np.zeros(k + 1), jac=True, bounds=bounds, tol=1e-6).x / scales
         return cls(float(1 + found[0]), found[1:], shares)
 
-    def at(self, shares: Shares, class_names: list[str] | None) -> "ClassBalance":
-        wanted = _checked_shares(shares, class_names or [*map(str, range(len(self.shares)))])
-        if (unseen := (wanted > 0) & (self.shares == 0)).any():
-            raise ValueError(
-                f"The fit had no row of class {unseen.argmax()}, so its bias is unknown. Fit on "
-                "rows of every class."
-            )
-        moved = log_of(wanted) - np.log(np.where(self.shares > 0, self.shares, 1))
-        return replace(self, bias=self.bias + moved, shares=wanted)
+    def at(self, shares: np.ndarray) -> "ClassBalance":
+        moved = log_of(weights_for_mix(shares, self.shares))
+        return replace(self, bias=self.bias + moved, shares=shares)
 
     def applied(self, proba: np.ndarray, given_shape: tuple[int, ...]) -> Outputs:
         return Outputs(
@@ -80,21 +69,3 @@ class ClassBalance(Saved):
     def graph(self, outputs: GraphOutputs, proba: Tensor) -> Tensor:
         logs = outputs.ops.log(outputs.ops.maximum(proba, _FLOOR))
         return outputs.ops.softmax(self.power * logs + outputs.constant(self.bias))
-
-
-def _checked_shares(shares: Shares, class_names: list[str]) -> np.ndarray:
-    n_classes = len(class_names)
-    if hasattr(shares, "keys"):  # also a pandas Series, whose order is its own
-        named, shares = dict(cast(Mapping, shares)), np.full(n_classes, np.nan)
-        shares[outputs_of([*named], class_names, "the shares")] = [*named.values()]
-    given = np.asarray(shares, np.float64).ravel()
-    if len(given) == 1 and n_classes == 2:
-        given = np.r_[1 - given, given]
-    if len(given) != n_classes or not (given >= 0).all():
-        raise ValueError(
-            f"The class mix must have a share from 0 to 1 for each of the {n_classes} classes; got "
-            f"{np.asarray(shares).tolist()}."
-        )
-    if abs(given.sum() - 1) > _ROUNDING:
-        raise ValueError(f"The classes' shares must sum to 1, but sum to {given.sum():g}.")
-    return given / given.sum()

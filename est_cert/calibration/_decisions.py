@@ -1,31 +1,36 @@
 """The calls that lead from a confidence to a decision, which every calibrator takes."""
 
 import copy
-import math
-import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import expit, logit, logsumexp
 from sklearn.utils.validation import check_is_fitted
 
-from est_cert._base.events import score_of
-from est_cert._base.features import Features
+from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.class_mix import Shares, check_shares, weights_for_mix
+from est_cert._base.class_names import class_indices, in_class_order, positive_class
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
-from est_cert._base.outputs import Scores
-from est_cert.calibration._class_balance import Shares
+from est_cert._base.groups import check_groups, groups_of
+from est_cert._base.outputs import Outputs, Scores
 from est_cert.calibration._hooks import Hooks
-from est_cert.metrics import OperatingPoint
+from est_cert.metrics import OperatingPoint, operating_point
 
 if TYPE_CHECKING:
-    from est_cert.calibration import Calibrator
+    from est_cert.calibration import ConformalSets
+
+_WIDEST_LOG_ODDS = 10  # probabilities within this never round to a tie
+_LEFT_OUT = 1e30  # a logit this far below the others adds nothing to their sum
 
 
 class Decisions(Hooks):
     """`Calibrator` describes the attributes."""
 
+    conformal_sets_: "ConformalSets | None" = None
     operating_point_: OperatingPoint | None = None
-    flagger_: "Calibrator | None" = None  # the earlier self, which the threshold was set on
+    flag_log_odds_: float  # its threshold, in a form that can't round to 1
 
     def for_class_mix(self, shares: Shares) -> Self:
         """A new calibrator for a place where the classes have these shares.
@@ -40,7 +45,7 @@ class Decisions(Hooks):
         Returns
         -------
         Calibrator
-            It flags the same rows as before. The original is left as it was.
+            The original is left as it was.
         """
         check_is_fitted(self, "n_classes_")
         if self.balance_ is None:
@@ -48,59 +53,74 @@ class Decisions(Hooks):
                 "This calibrator doesn't know its classes' bias: it was saved by an older "
                 "est_cert, or is adapted to a batch. Fit it again, or use the one before adapting."
             )
-        mix, point = self.balance_.at(shares, self.class_names_), self.operating_point_
-        needs_prevalence = point and point.aim in ("precision", "costs")
-        if (
-            point
-            and needs_prevalence
-            and not math.isclose(point.prevalence, mix.shares[point.positive])
-        ):
+        at_any_mix = ("sensitivity", "specificity") if self.n_classes_ == 2 else ("sensitivity",)
+        if (point := self.operating_point_) and point.aim not in at_any_mix:
             raise ValueError(
-                f"The threshold was set for {point.aim} at a prevalence of {point.prevalence:.3g}, "
-                "and is wrong at another. Give the class mix first, and then set the threshold."
+                f"The threshold was set for {point.aim}, and is wrong at another class mix. Give "
+                "the class mix first, and then set the threshold."
             )
-        mixed = copy.copy(self)
-        mixed.class_mix_, mixed.keeps_class, mixed.misfit_ = mix, False, 0.0
-        mixed.profile_ = self.profile_ and self.profile_.at(mix.shares)
-        return self._with_same_flags(mixed)
+        mixed, mix = copy.copy(self), check_shares(shares, self.n_classes_, self.class_names_)
+        mixed.class_mix_, mixed.keeps_class, mixed.misfit_ = self.balance_.at(mix), False, 0.0
+        mixed.profile_ = self.profile_ and self.profile_.at(mix)
+        mixed.conformal_sets_ = self.conformal_sets_ and self.conformal_sets_.for_class_mix(mix)
+        return mixed
 
-    def with_operating_point(self, point: OperatingPoint) -> Self:
-        """A new calibrator that carries this threshold, saves it, and gives `predict_flag`.
+    def with_operating_point(
+        self,
+        scores: Scores,
+        y: ArrayLike,
+        *,
+        positive: int | str | None = None,
+        groups: ArrayLike | None = None,
+        **aim: Any,
+    ) -> Self:
+        """A new calibrator that also gives `predict_flag`, for one aim, at any stated class mix.
+
+        The threshold is set on the network's own scores, which no fit touched. So the rows of the
+        fit may serve again, and no later change of the confidence changes a flag.
 
         Parameters
         ----------
-        point : OperatingPoint
-            From `est_cert.metrics.operating_point`, on this calibrator's `predict_proba`.
+        scores, y : arrays of N rows
+            As in `fit`.
+        positive : int or str, optional
+            The class to flag. Of two, the default is class 1.
+        groups, **aim : options
+            As in `est_cert.metrics.operating_point`, such as ``sensitivity=0.95``.
 
         Returns
         -------
         Calibrator
+            The original is left as it was.
         """
-        check_is_fitted(self, "n_classes_")
-        if self.multi_label:
-            raise ValueError("A threshold needs one class for each image, not a multi-label head.")
-        score_of(np.empty((0, self.n_classes_)), point.positive)  # it refuses an unknown class
-        flagging = copy.copy(self)
-        flagging.operating_point_, flagging.flagger_ = point, None
+        outputs = self._read_own(scores)
+        labels = outputs.checked_labels(class_indices(y, self.class_names_))
+        positive = positive_class(positive, self.n_classes_, self.class_names_)
+        odds, units = _log_odds(outputs, positive), check_groups(groups, len(labels))
+        if self.class_mix_:
+            rows = _rows_for_mix(labels, positive, self.class_mix_.shares)
+            odds, labels, units = odds[rows], labels[rows], groups_of(rows, units)
+            aim.setdefault("prevalence", self.class_mix_.shares[positive])
+        scale = max(np.abs(odds).max() / _WIDEST_LOG_ODDS, 1)
+        point = operating_point(labels == positive, expit(odds / scale), groups=units, **aim)
+        flagging, cut = copy.copy(self), float(scale * logit(point.threshold))
+        flagging.operating_point_ = replace(point, threshold=float(expit(cut)), positive=positive)
+        flagging.flag_log_odds_ = cut
         return flagging
 
-    def predict_flag(self, scores: Scores, *, features: Features | None = None) -> np.ndarray:
+    def predict_flag(self, scores: Scores) -> np.ndarray:
         """Which rows reach the threshold of `with_operating_point`.
-
-        The threshold belongs to the probabilities that it was set on, so this goes on using those
-        after `for_class_mix` or `adapted_to`. Its promise does not hold under a shift.
 
         Parameters
         ----------
         scores : array
-        features : array, or a list of them
 
         Returns
         -------
         booleans of shape (N,)
         """
-        point, flagger = self._flagging()
-        return point.flag(flagger.predict_proba(scores, features=features))
+        positive = self._flagged_class()
+        return _log_odds(self._read_own(scores), positive) >= self.flag_log_odds_
 
     def flag_graph(self, outputs: GraphOutputs) -> Tensor:
         """`predict_flag` in stock ops, beside `to_graph`.
@@ -114,31 +134,36 @@ class Decisions(Hooks):
         tensor of shape (N, 1)
             1.0 or 0.0.
         """
-        (point, flagger), ops = self._flagging(), outputs.ops
-        proba = flagger.to_graph(replace(outputs, prefix="flag_"))[0]
-        is_own = outputs.constant(np.arange(self.n_classes_) == point.positive)
-        if point.threshold <= 0.5:
-            is_flagged = ops.greater_equal(outputs.row_sum(proba * is_own), point.threshold)
-        else:  # float32 tells small values apart, but not those near 1
-            is_flagged = ops.less_equal(outputs.row_sum(proba * (1 - is_own)), 1 - point.threshold)
-        return ops.cast(is_flagged, "float32")
+        ops, positive = outputs.ops, self._flagged_class()
+        others = outputs.logits - outputs.constant(_LEFT_OUT * np.eye(1, self.n_classes_, positive))
+        largest = ops.max(others, axis=-1, keepdims=True)
+        lead = outputs.logits[:, positive : positive + 1] - largest
+        odds = lead - ops.log(outputs.row_sum(ops.exp(others - largest)))
+        return ops.cast(ops.greater_equal(odds, self.flag_log_odds_), "float32")
 
-    def _flagging(self) -> tuple[OperatingPoint, "Calibrator"]:
-        if self.operating_point_ is None:
-            raise ValueError(
-                "This calibrator has no threshold. Give one with with_operating_point."
-            )
-        return self.operating_point_, self.flagger_ or cast("Calibrator", self)
+    def _read_own(self, scores: Scores) -> Outputs:
+        check_is_fitted(self, "n_classes_")
+        outputs = self._read(in_class_order(scores, self.class_names_))
+        outputs.require_one_label()
+        outputs.require_classes(self.n_classes_)
+        return outputs
 
-    def _with_same_flags(self, changed: Self) -> Self:
+    def _flagged_class(self) -> int:
         if self.operating_point_ is None:
-            return changed
-        changed.flagger_ = flagger = self._flagging()[1]
-        if flagger.needs != changed.needs or flagger.reads_features > changed.reads_features:
-            warnings.warn(
-                "The threshold was set on probabilities that the adapted calibrator can't give, so "
-                "it has none. Set one on labelled images from the new source.",
-                stacklevel=3,
-            )
-            changed.operating_point_ = changed.flagger_ = None
-        return changed
+            raise ValueError("There is no threshold. Set one with with_operating_point.")
+        return self.operating_point_.positive
+
+
+def _log_odds(outputs: Outputs, positive: int) -> np.ndarray:
+    def of_block(rows: slice) -> np.ndarray:
+        logits = outputs[rows].logits.astype(np.float64)
+        return logits[:, positive] - logsumexp(np.delete(logits, positive, axis=1), axis=1)
+
+    return np.concatenate(map_blocks(of_block, row_blocks(*outputs.values.shape)))
+
+
+def _rows_for_mix(labels: np.ndarray, positive: int, shares: np.ndarray) -> np.ndarray:
+    """The positives, and a draw of the others in the mix's proportions: some alarm more often."""
+    weights = weights_for_mix(shares, np.bincount(labels, minlength=len(shares)))
+    lots = np.random.default_rng(0).random(len(labels)) * np.delete(weights, positive).max()
+    return (labels == positive) | (lots <= weights[labels])

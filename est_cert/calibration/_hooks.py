@@ -28,7 +28,7 @@ _PROFILE_ROWS = 5000
 # These have a default in the class, and are saved only by an instance that has its own.
 OPTIONAL_FIELDS = (
     *("keeps_class", "class_names_", "conformal_sets_", "zeros_", "profile_"),
-    *("balance_", "class_mix_", "operating_point_", "flagger_"),
+    *("balance_", "class_mix_", "operating_point_", "flag_log_odds_"),
 )
 _ABILITIES = {
     "adapts": "adapt to a batch",

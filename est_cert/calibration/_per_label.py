@@ -10,11 +10,11 @@ from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
 from est_cert._base.arguments import check_choice
+from est_cert._base.class_mix import Shares
 from est_cert._base.events import Labels, Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.outputs import Outputs
 from est_cert.calibration._base import Calibrator, Shifted
-from est_cert.calibration._class_balance import Shares
 from est_cert.calibration._registry import CALIBRATORS
 from est_cert.calibration._temperature import TemperatureScaling
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Self
@@ -13,8 +14,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from est_cert._base.arguments import check_choice, check_count, check_fraction, option
 from est_cert._base.blocks import map_blocks, row_blocks
+from est_cert._base.class_mix import check_shares, weights_for_mix
 from est_cert._base.features import Features
-from est_cert._base.groups import check_groups, groups_of, sizes_of
+from est_cert._base.groups import check_groups, sizes_of
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import SavedEstimator
 from est_cert.calibration._base import Calibrator
@@ -67,6 +69,8 @@ class ConformalSets(SavedEstimator, BaseEstimator):
         The nonconformity of each fitted row's true class, from low to high, and that class.
     group_sizes_ : array of shape (N,), or None
         How many rows each of those shares its group with; within its class, if ``per_class``.
+    class_weights_ : array of shape (K,), or None
+        After `for_class_mix`: how much a row of each class counts.
     rank_penalty_ : (int, float)
         How many ranks are free, and the cost of each later one.
     drawn_, labelled_ : tuple or None
@@ -85,7 +89,7 @@ class ConformalSets(SavedEstimator, BaseEstimator):
     saved_fields = (
         *("score", "per_class", "from_logits", "seed"),
         *("scores_", "labels_", "rank_penalty_", "n_classes_", "drawn_", "labelled_"),
-        *("as_in_format_2_", "group_sizes_"),
+        *("as_in_format_2_", "group_sizes_", "class_weights_"),
     )
 
     def __init__(
@@ -138,6 +142,7 @@ class ConformalSets(SavedEstimator, BaseEstimator):
         self.scores_, self.labels_ = found[order], labels[order]
         if self.group_sizes_ is not None:
             self.group_sizes_ = self.group_sizes_[order]
+        self.class_weights_: np.ndarray | None = None
         self.drawn_: Ranked | None = None
         self.labelled_: Ranked | None = None
         self.n_classes_ = outputs.n_classes
@@ -204,6 +209,26 @@ class ConformalSets(SavedEstimator, BaseEstimator):
             adapted.labelled_ = self._ranked(outputs[labels >= 0], labels[labels >= 0])
         return adapted
 
+    def for_class_mix(self, shares: ArrayLike) -> Self:
+        """New sets that keep their coverage where the classes have these shares.
+
+        From Podkopaev and Ramdas, "Distribution-Free Uncertainty Quantification for Classification
+        under Label Shift".
+
+        Parameters
+        ----------
+        shares : K numbers that sum to 1
+
+        Returns
+        -------
+        ConformalSets
+            The original is left as it was.
+        """
+        check_is_fitted(self, "n_classes_")
+        mixed, counts = copy.copy(self), np.bincount(self.labels_, minlength=self.n_classes_)
+        mixed.class_weights_ = weights_for_mix(check_shares(shares, self.n_classes_), counts)
+        return mixed
+
     def _would_tune(self, n_rows: int) -> bool:
         is_plain = not self.per_class and self.group_sizes_ is None
         return self.score == "raps" and is_plain and n_rows >= _MIN_ROWS_TO_TUNE
@@ -239,32 +264,42 @@ class ConformalSets(SavedEstimator, BaseEstimator):
         order = np.argsort(found := self._true_scores(outputs, labels))
         return found[order], labels[order]
 
-    def _limits(
-        self, ranked: Ranked | None, coverage: float, sizes: np.ndarray | None = None
-    ) -> np.ndarray:
+    def _worth(self, rows: slice | np.ndarray) -> list[np.ndarray]:
+        """For `threshold`. What is new may be a whole group, and of the class that weighs most.
+
+        It keeps both the rows' coverage and the groups' mean (Lee et al., "Distribution-Free
+        Inference with Hierarchical Data").
+        """
+        weights = np.ones(len(self.labels_[rows]))
+        if self.class_weights_ is not None and not self.per_class:
+            weights = self.class_weights_[self.labels_] / self.class_weights_.max()
+        if self.group_sizes_ is None or not len(weights):
+            return [weights]
+        return [weights / self.group_sizes_[rows], weights / self.group_sizes_[rows].mean()]
+
+    def _limits(self, ranked: Ranked | None, coverage: float, is_fit: bool = False) -> np.ndarray:
         """One for all classes, or one for each. Infinite where the rows are too few."""
         scores, labels = ranked or (np.empty(0), np.empty(0, int))
         parts: list = [slice(None)]
         if self.per_class:
             ends = np.bincount(labels, minlength=self.n_classes_).cumsum()
             parts = np.split(np.argsort(labels, kind="stable"), ends[:-1])
-        return np.array([threshold(scores[one], coverage, groups_of(one, sizes)) for one in parts])
+        return np.array(
+            [threshold(scores[one], coverage, self._worth(one) if is_fit else ()) for one in parts]
+        )
 
     def _thresholds(self, coverage: float) -> np.ndarray:
-        own = self._limits((self.scores_, self.labels_), coverage, self.group_sizes_)
+        own = self._limits((self.scores_, self.labels_), coverage, is_fit=True)
         drawn, labelled = (self._limits(one, coverage) for one in (self.drawn_, self.labelled_))
         widened = np.where(np.isinf(drawn), own, np.maximum(own, drawn))
         limits = np.where(np.isinf(labelled), widened, labelled)
         if np.isfinite(limits).all():
             return limits
-        needed, short, sizes = rows_needed(coverage), int(limits.argmax()), self.group_sizes_
+        needed, short = rows_needed(coverage), int(limits.argmax())
         rows = (self.labels_ == short) | (not self.per_class)
-        unit, had = "images", f"{rows.sum():,}"
-        if sizes is not None and rows.any():
-            unit, had = (
-                "groups",
-                f"the worth of {int(rows.sum() / sizes[rows].mean()):,} equal ones",
-            )
+        worth = int(min(map(np.sum, self._worth(rows))) + 1e-9)
+        unit = "images" if self.group_sizes_ is None else "groups"
+        had = f"{worth:,}" if worth == rows.sum() else f"the worth of {worth:,}"
         whose = f" of each class, but class {short}" if self.per_class else ", but the fit"
         whose += f" had {had}"
         if self._would_tune(needed + _TUNING_ROWS):
@@ -331,15 +366,13 @@ def rows_needed(coverage: float) -> int:
     return max(1, math.ceil(coverage / (1 - coverage) * (1 - 1e-12)))
 
 
-def threshold(ascending: np.ndarray, coverage: float, sizes: np.ndarray | None = None) -> float:
+def threshold(ascending: np.ndarray, coverage: float, worth: Sequence[np.ndarray] = ()) -> float:
     """What a new row's score stays within, with at least this chance. Infinite for too few rows.
 
-    Given the ``sizes`` of the rows' groups, what is new is a whole group. Both the groups' mean
-    coverage (Lee et al., "Distribution-Free Inference with Hierarchical Data") and the rows' count.
+    Each of ``worth`` says what share of a new unit each row counts as. The chance holds for all.
     """
-    rank = math.ceil((len(ascending) + 1) * coverage * (1 - 1e-14))
-    if sizes is not None and len(sizes):
-        n_groups = np.cumsum(1 / sizes)
-        by_group = 1 + np.searchsorted(n_groups, (n_groups[-1] + 1) * coverage * (1 - 1e-10))
-        rank = max(int(by_group), math.ceil((len(sizes) + sizes.mean()) * coverage * (1 - 1e-14)))
-    return float(ascending[rank - 1]) if rank <= len(ascending) else math.inf
+    rank = 0
+    for totals in map(np.cumsum, worth or [np.ones(len(ascending))]):
+        wanted = (totals[-1:].sum() + 1) * coverage * (1 - 1e-10)
+        rank = max(rank, int(np.searchsorted(totals, wanted)))
+    return float(ascending[rank]) if rank < len(ascending) else math.inf

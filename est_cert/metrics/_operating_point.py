@@ -9,11 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_fraction, check_number, option
-from est_cert._base.events import against_the_rest, score_of
-from est_cert._base.files import PathLike
+from est_cert._base.events import against_the_rest
 from est_cert._base.groups import Groups, check_groups, groups_of, highest_rate, sizes_of
-from est_cert._base.inputs import check_probabilities
-from est_cert._base.saving import Saved, save
+from est_cert._base.saving import Saved
 
 _MARGIN = 1e-5  # as a share of a score: a runtime's rounding must not move a tie across
 _N_STARTS, _STEPS_PER_START = 5, 30
@@ -35,7 +33,8 @@ class OperatingPoint(Saved):
     aim : "sensitivity", "specificity", "precision" or "costs"
     target : float, or the pair of costs
     level : float
-        The chance that new rows reach the target. Costs carry no promise.
+        The chance that new rows reach the target. It is 0 where nothing is promised: for costs,
+        and in a calibrator that was then adapted to a shift.
     """
 
     key = "operating_point"
@@ -50,29 +49,6 @@ class OperatingPoint(Saved):
     aim: str
     target: float | tuple[float, ...]
     level: float
-
-    def flag(self, y_proba: ArrayLike) -> np.ndarray:
-        """Which rows are flagged.
-
-        Parameters
-        ----------
-        y_proba : array of shape (N, K), (N, 1) or (N,)
-            From the model and calibrator that the threshold was set on.
-
-        Returns
-        -------
-        booleans of shape (N,)
-        """
-        return score_of(check_probabilities(y_proba, "y_proba"), self.positive) >= self.threshold
-
-    def save(self, path: PathLike) -> None:
-        """Write one file, which `est_cert.load` opens.
-
-        Parameters
-        ----------
-        path : path
-        """
-        save(path, self)
 
 
 def operating_point(
@@ -136,7 +112,7 @@ def operating_point(
     weights = np.where(is_positive, prevalence / share, (1 - prevalence) / (1 - share))
     target: float | tuple[float, ...]
     if costs is not None:
-        target = _checked_costs(costs)
+        target, level = _checked_costs(costs), 0.0
         threshold = _cheapest(scores, weights * np.where(is_positive, -target[1], target[0]))
     elif aim == "precision":
         target = check_fraction(aim, precision)
@@ -224,7 +200,9 @@ def _lowest_precise(
 
 def _checked_costs(costs: Sequence[float]) -> tuple[float, ...]:
     if np.shape(costs) != (2,) or not all(check_number("Each cost", cost) for cost in costs):
-        raise ValueError(f"costs must be (a false alarm, a miss), both above 0; got {costs!r}.")
+        raise ValueError(
+            f"{option('costs')} must be a false alarm's and a miss's, both above 0; got {costs!r}."
+        )
     return tuple(map(float, costs))
 
 

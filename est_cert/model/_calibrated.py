@@ -1,42 +1,42 @@
 """A trained classifier with a calibrator on top."""
 
 import copy
+import os
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, Self
 
 import keras
 import numpy as np
-from sklearn.exceptions import NotFittedError
+from numpy.typing import ArrayLike
 
-from est_cert._base.arguments import check_choice, check_count, check_fraction, option
+from est_cert._base.arguments import check_choice, check_count, check_fraction
 from est_cert._base.choices import RESIZINGS
-from est_cert._base.class_names import class_indices
+from est_cert._base.class_mix import Shares, check_shares
+from est_cert._base.class_names import positive_class
 from est_cert._base.files import PathLike
-from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import check_limits
-from est_cert._base.saving import Saved, save
-from est_cert._base.scored import name_of
+from est_cert._base.saving import save
+from est_cert._base.scored import Scored, name_of
 from est_cert._keras._running.chunks import Images, is_data_set
 from est_cert._keras._running.image_stream import ImageStream
 from est_cert._keras._running.scorer import Scorer
-from est_cert.calibration import CALIBRATORS, AccuracyEstimate, Calibrator, ConformalSets
+from est_cert.calibration import CALIBRATORS, Calibrator, ConformalSets
 from est_cert.methods import Predictor
 from est_cert.model import _fit_parts as parts
+from est_cert.model._estimates import Estimates, class_shares
 from est_cert.model._export._deployment import deployable_model
 from est_cert.model._export._formats import export_model
-from est_cert.model._passes import for_fit, for_use, score_for_fit, score_new
+from est_cert.model._passes import for_fit, score_for_fit, score_new
 from est_cert.model._user._evidence import check_fit
 
 _FITTED = (
     *("calibrator", "conformal_sets", "foreign_detector", "class_shares"),
     *("image_shape", "pixel_range"),
 )
-_WHY_NONE = "the head is multi-label, the images had weights, or est_cert 0.1 saved the model"
 
 
-class CalibratedModel(Saved):
+class CalibratedModel(Estimates):
     """Makes a trained classifier's confidence believable. It never trains or alters the network.
 
     Images are an array of shape (N, ...), a ``tf.data.Dataset``, a ``keras.utils.PyDataset``, or
@@ -89,7 +89,8 @@ class CalibratedModel(Saved):
     conformal_sets_, foreign_detector_ : ConformalSets, ForeignDetector
         None where they can't be fitted; `predict_set` and `is_foreign` then say why.
     class_shares_ : array or None
-        Of the fit's predictions, for `estimate_accuracy`. None if the method itself detects shift.
+        Of the fit's predictions, or those of `for_class_mix`; for `estimate_accuracy`. None if the
+        method itself detects shift.
     image_shape_, pixel_range_ : tuple
         The shape of one image of the fit, and the extreme values of those images.
 
@@ -169,6 +170,7 @@ class CalibratedModel(Saved):
         y: Any = None,
         *,
         sample_weight: Any = None,
+        groups: ArrayLike | None = None,
         progress: bool = False,
         verbose: int | str = 0,
     ) -> Self:
@@ -182,6 +184,8 @@ class CalibratedModel(Saved):
         sample_weight : array of shape (N,), optional
             How much each image counts. A data set yields its own, after the labels. A method that
             can't use weights refuses them.
+        groups : array of shape (N,), optional
+            Each image's patient or other unit, for an array of images. The sets then count groups.
         progress, verbose : bool or int
             Either shows a bar on standard error.
 
@@ -189,169 +193,9 @@ class CalibratedModel(Saved):
         -------
         self
         """
-        calibrator = parts.calibrator_for(self.method, self._scorer)
-        (x, y), needs = for_fit(self, x, y), calibrator.needs
-        sample = parts.FeatureSample(self.false_alarms, needs.features)
-        scored = score_for_fit(self, x, y, sample_weight, needs, sample, bool(progress or verbose))
-        check_fit(scored, self._scorer, self.class_names)
-        self.calibrator_ = calibrator.fit(
-            scored.clean, scored.labels, sample_weight=scored.weights, shifted=scored.shifted
-        )
-        self.conformal_sets_ = parts.fit_sets(scored, self.sets)
-        self.foreign_detector_ = sample.fitted_detector(scored)
-        shares = parts.class_shares(calibrator, scored.clean)
-        self.class_shares_ = None if calibrator.detects_shift else shares
-        self.image_shape_, self.pixel_range_ = scored.image_shape, scored.pixel_range
+        _check_lined_up(x, groups)
+        self._fit(x, y, sample_weight, groups, bool(progress or verbose))
         return self
-
-    def predict_all(
-        self, x: Images, coverage: float = 0.9, *, verbose: int | str = 0
-    ) -> dict[str, np.ndarray]:
-        """Each image's class, confidence, set and foreign flag, from one pass of the network.
-
-        Parameters
-        ----------
-        x : images, or the result of `observe`
-        coverage : float
-            As in `predict_set`.
-        verbose : int
-            Unless it is 0, show a bar on standard error.
-
-        Returns
-        -------
-        dict of arrays, each with a row for each image
-            "class", "confidence" and "probabilities"; "name" if the classes have names; "file" for
-            a folder; and "set" and "foreign", unless `predict_set` or `is_foreign` would refuse.
-        """
-        calibrator, coverage = self._fitted(), check_fraction("coverage", coverage)
-        x = for_use(self, x)[0]
-        outputs = score_new(self, x, foreignness=True, progress=bool(verbose)).clean
-        answers = {"file": np.array(x.images.names)[x.rows]} if isinstance(x, ImageStream) else {}
-        answers["class"] = calibrator.predict(outputs)
-        if self.class_names and not self.multi_label:
-            answers["name"] = np.array(self.class_names)[answers["class"]]
-        answers["confidence"] = self.predict_confidence(outputs)
-        answers["probabilities"] = self.predict(outputs)
-        with suppress(ValueError):
-            answers["set"] = self.predict_set(outputs, coverage)
-        with suppress(ValueError):
-            answers["foreign"] = self.is_foreign(outputs)
-        return answers
-
-    def observe(self, x: Images) -> Outputs:
-        """Run the network once, for several questions about the same images.
-
-        Parameters
-        ----------
-        x : images
-
-        Returns
-        -------
-        Outputs
-            An opaque result, which the other methods take in place of ``x``.
-        """
-        return score_new(self, x, foreignness=True).clean
-
-    def predict(self, x: Images, *, verbose: int | str = 0) -> np.ndarray:
-        """Calibrated probabilities.
-
-        Parameters
-        ----------
-        x : images, or the result of `observe`
-        verbose : int
-            Unless it is 0, show a bar on standard error.
-
-        Returns
-        -------
-        float32 array of shape (N, K), or (N, 1) for a sigmoid
-            The top class is the network's own, unless the calibrator's ``keeps_class`` is False.
-        """
-        outputs = score_new(self, x, progress=bool(verbose)).clean
-        return outputs.to_float32(self._fitted().predict_proba(outputs))
-
-    def predict_confidence(self, x: Images) -> np.ndarray:
-        """The chance that each predicted class is right. Under shift it can be below 1/K.
-
-        Parameters
-        ----------
-        x : images, or the result of `observe`
-
-        Returns
-        -------
-        array of shape (N,), or (N, L) for a multi-label head
-        """
-        return self._fitted().predict_confidence(score_new(self, x).clean)
-
-    def predict_set(self, x: Images, coverage: float = 0.9) -> np.ndarray:
-        """For each image, a set of classes that holds the true one with the chosen chance.
-
-        That is guaranteed for images from the source of the fit, or of a batch that `adapted_to`
-        had enough labels for. The sets come from the network's own scores, which no fit touched.
-
-        Parameters
-        ----------
-        x : images, or the result of `observe`
-        coverage : float
-
-        Returns
-        -------
-        booleans of shape (N, K)
-        """
-        calibrator, sets = self._fitted(), self.conformal_sets_
-        if sets is None:
-            raise ValueError(f"This model has no prediction sets: {_WHY_NONE}.")
-        members = sets.predict_set(outputs := score_new(self, x).clean, coverage)
-        if calibrator.reclassifies and not calibrator.keeps_class:  # one more class only helps
-            members[np.arange(len(members)), calibrator.predict(outputs)] = True
-        return members
-
-    def is_foreign(self, x: Images) -> np.ndarray:
-        """Whether each image seems to belong to no class. See `ForeignDetector`.
-
-        Parameters
-        ----------
-        x : images, or the result of `observe`
-
-        Returns
-        -------
-        booleans of shape (N,)
-        """
-        self._fitted()
-        if self.foreign_detector_ is None:
-            raise ValueError(
-                f"This model can't tell foreign images: {_WHY_NONE}; or the fit had under "
-                f"{parts.FEWEST_IMAGES} images; or the network's features can't be read, and "
-                f"it needs a {option('witness')}."
-            )
-        return self.foreign_detector_.is_foreign(self.observe(x))
-
-    def predict_top_k_confidence(self, x: Images) -> np.ndarray:
-        """The chance that the top k hold the true class. See `SurrogateCalibration`.
-
-        Parameters
-        ----------
-        x : images, or the result of `observe`
-
-        Returns
-        -------
-        array of shape (N,)
-        """
-        self._fitted().require("gives_top_k")
-        return self.calibrator_.predict_top_k_confidence(score_new(self, x).clean)
-
-    def scores(self, x: Images) -> np.ndarray:
-        """The network's scores alone, for a calibrator of `est_cert.calibration`.
-
-        Parameters
-        ----------
-        x : images
-
-        Returns
-        -------
-        array of shape (N, K), or (N, 1) for a sigmoid
-            Logits where the network has them, or else probabilities.
-        """
-        return self._scorer.scores(for_use(self, x)[0] if "calibrator_" in vars(self) else x)
 
     def adapted_to(self, x: Images, y: Any = None, *, reclassify: bool = False) -> Self:
         """Fit the confidence, the sets and the foreign flag to a batch's source of images.
@@ -375,51 +219,74 @@ class CalibratedModel(Saved):
         self._fitted().require("adapts", *["reclassifies"] * bool(reclassify))
         adapted, (outputs, y) = copy.copy(self), self._batch(x, y)
         adapted.calibrator_ = self.calibrator_.adapted_to(outputs, y=y, reclassify=reclassify)
+        if self.calibrator_.class_mix_ and not adapted.calibrator_.class_mix_:
+            adapted.class_shares_ = None
         if (sets := self.conformal_sets_) is not None:
             adapted.conformal_sets_ = sets.adapted_to(outputs, adapted.calibrator_, y)
         if (detector := self.foreign_detector_) is not None:
             adapted.foreign_detector_ = detector.adapted_to(outputs)
         return adapted
 
-    def evaluate(
-        self, x: Images, y: Any = None, *, sample_weight: Any = None, verbose: int | str = 0
-    ) -> dict[str, float]:
-        """Score the calibrated predictions on labelled images.
+    def for_class_mix(self, shares: Shares) -> Self:
+        """Move the probabilities and the sets to a place where the classes have these shares.
+
+        Parameters
+        ----------
+        shares : K numbers that sum to 1, or a dict of them by class name
+            For two classes, that of class 1 is enough. For a multi-label head, a list of each
+            label's prevalence.
+
+        Returns
+        -------
+        CalibratedModel
+            A new model, whose class may differ from the network's. This one stays as it is.
+        """
+        mixed, calibrator = copy.copy(self), self._fitted()
+        if not self.multi_label:
+            shares = check_shares(shares, calibrator.n_classes_, self.class_names)
+        mixed.calibrator_ = calibrator.for_class_mix(shares)
+        mixed.class_shares_ = stated = np.asarray(shares, np.float64)
+        mixed.conformal_sets_ = self.conformal_sets_ and self.conformal_sets_.for_class_mix(stated)
+        return mixed
+
+    def with_operating_point(
+        self,
+        x: Images,
+        y: Any = None,
+        *,
+        positive: int | str | None = None,
+        groups: ArrayLike | None = None,
+        **aim: Any,
+    ) -> Self:
+        """Set the threshold of `predict_flag`, which exports then give too.
 
         Parameters
         ----------
         x : images, or the result of `observe`
-        y, sample_weight, verbose : optional
+            Those of the fit will do.
+        y, groups : optional
             As in `fit`.
+        positive : int or str, optional
+            The class to flag. Of two, the default is class 1.
+        **aim : option
+            As in `est_cert.metrics.operating_point`, such as ``sensitivity=0.95``. The prevalence
+            is that of `for_class_mix`, if that came first.
 
         Returns
         -------
-        dict
-            As from `est_cert.metrics.summarize`. The calibration errors are those of
-            `predict_confidence`.
+        CalibratedModel
+            A new model. This one stays as it is.
         """
-        scored = score_new(self, x, y, weights=sample_weight, labelled=True, progress=bool(verbose))
-        return self.calibrator_.evaluate(scored.clean, scored.labels, sample_weight=scored.weights)
-
-    def estimate_accuracy(self, x: Images, y: Any = None) -> AccuracyEstimate:
-        """The accuracy on images that have no labels, or only a few.
-
-        Parameters
-        ----------
-        x : images, or the result of `observe`
-        y : array of shape (N,), optional
-            As in `adapted_to`, for any method. With it, the interval is valid under any shift.
-
-        Returns
-        -------
-        AccuracyEstimate
-            Under a shift, a method that can't allow for one gives a very wide 95% interval.
-        """
-        calibrator, (outputs, y) = self._fitted(), self._batch(x, y)
-        estimate = calibrator.estimate_accuracy(outputs, y=y)
-        if (shares := self.class_shares_) is None or outputs.partial_labels(y) is not None:
-            return estimate
-        return parts.widened(estimate, outputs, calibrator, shares, self.foreign_detector_)
+        flagging, calibrator = copy.copy(self), self._fitted()
+        _check_lined_up(x, groups)
+        positive = positive_class(positive, calibrator.n_classes_, self.class_names)
+        scored = score_new(self, x, y, labelled=True)
+        if scored.weights is not None and np.ptp(scored.weights):
+            raise ValueError("The data set has weights, and a threshold's promise takes none.")
+        flagging.calibrator_ = calibrator.with_operating_point(
+            scored.clean, scored.labels, positive=positive, groups=groups, **aim
+        )
+        return flagging
 
     def save(self, path: PathLike) -> None:
         """Write one file, which `est_cert.load` opens.
@@ -438,11 +305,12 @@ class CalibratedModel(Saved):
         Parameters
         ----------
         with_confidence : bool
-            Give `predict` and `predict_confidence`, as a list of two outputs.
+            Give `predict_confidence` as a second output.
 
         Returns
         -------
         keras.Model
+            Its first output is `predict`. With a threshold, its last is `predict_flag`, as 1 or 0.
         """
         if self._fitted().takes_features and (loss := self._loss_without_adapting()):
             warnings.warn(
@@ -452,11 +320,18 @@ class CalibratedModel(Saved):
             )
         return deployable_model(self, with_confidence)
 
-    def export(self, path: PathLike, format: str = "keras", with_confidence: bool = False) -> None:
-        """Write `to_keras` for another runtime, with the class names.
+    def export(
+        self,
+        path: PathLike,
+        format: str = "keras",
+        with_confidence: bool = False,
+        *,
+        with_resizing: bool = False,
+    ) -> None:
+        """Write `to_keras` for another runtime, with the class names and how to prepare its images.
 
-        The outputs are named "probabilities" and "confidence". The file is kept only if it runs
-        there, and agrees with `predict`.
+        The outputs are named "probabilities", "confidence" and "flag". The file is kept only if it
+        runs there, and agrees with `predict`.
 
         Parameters
         ----------
@@ -464,8 +339,28 @@ class CalibratedModel(Saved):
             A .keras, .tflite or .onnx file, or a SavedModel's folder.
         format : "keras", "saved_model", "litert" or "onnx"
         with_confidence : bool
+        with_resizing : bool
+            Take pixels from 0 to 255 of any size, and resize and scale them as image files are.
         """
-        export_model(self, path, format, with_confidence)
+        export_model(self, path, format, with_confidence, with_resizing)
+
+    def _fit(
+        self, x: Images, y: Any, weights: Any, groups: ArrayLike | None, progress: bool
+    ) -> Scored:
+        calibrator = parts.calibrator_for(self.method, self._scorer)
+        (x, y), needs = for_fit(self, x, y), calibrator.needs
+        sample = parts.FeatureSample(self.false_alarms, needs.features)
+        scored = score_for_fit(self, x, y, weights, needs, sample, progress)
+        check_fit(scored, self._scorer, self.class_names)
+        self.calibrator_ = calibrator.fit(
+            scored.clean, scored.labels, sample_weight=scored.weights, shifted=scored.shifted
+        )
+        self.conformal_sets_ = parts.fit_sets(scored, self.sets, groups)
+        self.foreign_detector_ = sample.fitted_detector(scored)
+        shares = class_shares(calibrator, scored.clean)
+        self.class_shares_ = None if calibrator.detects_shift else shares
+        self.image_shape_, self.pixel_range_ = scored.image_shape, scored.pixel_range
+        return scored
 
     def _use(self, model: keras.Model | Predictor, multi_label: bool) -> None:
         self._scorer = Scorer(
@@ -478,21 +373,6 @@ class CalibratedModel(Saved):
             witnesses=[] if self.witness is None else keras.tree.flatten(self.witness),
         )
         self.model, self.multi_label = self._scorer.model, self._scorer.multi_label
-
-    def _fitted(self) -> Calibrator:
-        if "calibrator_" not in vars(self):
-            raise NotFittedError("This CalibratedModel is not fitted. Call fit() on held-out data.")
-        return self.calibrator_
-
-    def _batch(self, x: Images, y: Any) -> tuple[Outputs, Any]:
-        """The outputs on images that are judged as a whole, and any labels as numbers."""
-        if y is not None and is_data_set(x) and not isinstance(x, ImageStream):
-            raise ValueError(
-                "x is a data set, which may reshuffle, so y might not line up with it. If its "
-                "order is fixed, pass model.observe(x) in its place."
-            )
-        y = class_indices(y, self.class_names)
-        return score_new(self, x, as_batch=True, foreignness=True).clean, y
 
     def _loss_without_adapting(self) -> str | None:
         if not (calibrator := self._fitted()).detects_shift or calibrator.is_shifted_ is not None:
@@ -517,3 +397,12 @@ class CalibratedModel(Saved):
         restored = cls(**state)
         vars(restored).update(fitted)
         return restored
+
+
+def _check_lined_up(x: Images, groups: ArrayLike | None) -> None:
+    has_own_order = isinstance(x, str | os.PathLike) or is_data_set(x)
+    if groups is not None and has_own_order and not isinstance(x, ImageStream):
+        raise ValueError(
+            "groups goes with an array of images, since a folder or a data set has an order of "
+            "its own. For a folder and its table, use est-cert calibrate --groups."
+        )

@@ -1,5 +1,5 @@
 """What a fit makes: a calibrator and the corrupted images that it learns from; and beside it,
-prediction sets, a foreign detector and signs of a shift.
+prediction sets and a foreign detector.
 """
 
 from collections.abc import Callable, Sequence
@@ -7,16 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import clone
 
 from est_cert._base.arguments import check_choice, check_number, option
-from est_cert._base.features import TINY
 from est_cert._base.outputs import Outputs
 from est_cert._base.scored import NameOrFunction, Needs, Scored, Shifts, name_of, shifts_of
 from est_cert._keras._running.scorer import Scorer
 from est_cert.calibration import (
     CALIBRATORS,
-    AccuracyEstimate,
     Calibrator,
     ConformalSets,
     ForeignDetector,
@@ -25,9 +24,6 @@ from est_cert.calibration import (
 
 _PROBE_SEVERITIES = tuple(np.arange(1, 11) / 2)
 FEWEST_IMAGES = 5
-_BY_CHANCE = 2.5  # standard errors; at one more, the signs count in full
-_PER_FOREIGNNESS = 0.1  # the accuracy that may be lost for each standard deviation of it
-_WITHOUT_FEATURES = 1.5  # the other sign then counts for more
 
 Corruptions = NameOrFunction | Sequence[NameOrFunction]
 
@@ -123,49 +119,15 @@ class FeatureSample:
         return self.detector.fit(self.outputs, scored.labels[self.rows])
 
 
-def fit_sets(scored: Scored, settings: ConformalSets | None) -> ConformalSets | None:
+def fit_sets(
+    scored: Scored, settings: ConformalSets | None, groups: ArrayLike | None
+) -> ConformalSets | None:
     if not _is_plain(scored):
         return None
     sets = ConformalSets() if settings is None else clone(settings)
-    return sets.set_params(from_logits=scored.clean.are_logits).fit(scored.clean, scored.labels)
+    sets.set_params(from_logits=scored.clean.are_logits)
+    return sets.fit(scored.clean, scored.labels, groups=groups)
 
 
 def _is_plain(scored: Scored) -> bool:
     return not scored.clean.multi_label and (scored.weights is None or not np.ptp(scored.weights))
-
-
-def class_shares(calibrator: Calibrator, outputs: Outputs) -> np.ndarray:
-    """(K,), of each predicted class; or (L,), of each label of a multi-label head."""
-    predicted = calibrator.predict(outputs)
-    if outputs.multi_label:
-        return predicted.mean(axis=0)
-    return np.bincount(predicted, minlength=outputs.n_classes) / len(predicted)
-
-
-def widened(
-    estimate: AccuracyEstimate,
-    outputs: Outputs,
-    calibrator: Calibrator,
-    shares: np.ndarray,
-    detector: ForeignDetector | None,
-) -> AccuracyEstimate:
-    """For a shift that spares the confidence. Each sign is a change of accuracy, and its noise."""
-    new, sizes = class_shares(calibrator, outputs), np.array([calibrator.n_rows_, len(outputs)])
-    pooled = np.average([shares, new], axis=0, weights=sizes)
-    spreads = np.sqrt(pooled * (1 - pooled) * np.sum(1 / sizes))
-    # Every answer that went to another class may be a mistake. By chance, a class's share moves by
-    # a half-normal amount; and the variance doubles, since what one class gains another loses.
-    moved = max(0.0, np.sum(np.abs(new - shares) - np.sqrt(2 / np.pi) * spreads))
-    noise = np.sqrt(2 * (1 - 2 / np.pi) * spreads @ spreads)
-    signs = [np.array([moved, noise]) / (len(shares) if outputs.multi_label else 2)]
-    if detector is None or outputs.foreignness is None:
-        signs[0] *= _WITHOUT_FEATURES
-    else:
-        usual = detector.ordinary_
-        move = abs(outputs.foreignness.mean() - usual.mean()) / (usual.std() + TINY)
-        signs += [_PER_FOREIGNNESS * np.array([move, np.sqrt(1 / len(usual) + 1 / len(outputs))])]
-    changes, noises = np.transpose(signs)
-    reach = float(np.clip(np.max(changes / (noises + TINY)) - _BY_CHANCE, 0, 1) * changes.sum())
-    return replace(
-        estimate, low=max(0.0, estimate.low - reach), high=min(1.0, estimate.high + reach)
-    )

@@ -27,6 +27,7 @@ from est_cert.model._user._evidence import check_new_scale, settle_class_order
 from est_cert.model._user._job import UserJob
 
 if TYPE_CHECKING:
+    from est_cert.model._answers import Answers
     from est_cert.model._calibrated import CalibratedModel
 
 
@@ -49,7 +50,7 @@ def for_fit(model: "CalibratedModel", x: Images, y: Any) -> tuple[Images, Any]:
 
 
 def for_use(
-    model: "CalibratedModel", x: Images, y: Any = None, *, labelled: bool = False
+    model: "Answers", x: Images, y: Any = None, *, labelled: bool = False
 ) -> tuple[Images, Any]:
     """As `for_fit`, for a fitted model. A folder's images come in the order of their paths."""
     names = model.class_names
@@ -92,7 +93,7 @@ def score_for_fit(
 
 
 def score_new(
-    model: "CalibratedModel",
+    model: "Answers",
     x: Images,
     y: Any = None,
     *,
@@ -179,7 +180,7 @@ def observe_files(
     return outputs[np.delete(np.arange(len(images)), list(images.unreadable))]
 
 
-def _stream(model: "CalibratedModel", images: ImageSet, scale: str | None) -> ImageStream:
+def _stream(model: "Answers", images: ImageSet, scale: str | None) -> ImageStream:
     images.resize, shape = model.resize, shape_to_read(model.image_shape_, images)
     scale = scale_of_fit(model.value_range, model.pixel_range_, scale) or "0-255"
     scaling = scaling_for(model.image_shape_, scale, shape)
@@ -196,7 +197,7 @@ def _total(x: Images, n_versions: int = 1) -> int | None:
     return x.shape[0] * n_versions if hasattr(x, "shape") else None
 
 
-def _comparable_statistics(model: "CalibratedModel", images: np.ndarray) -> np.ndarray:
+def _comparable_statistics(model: "Answers", images: np.ndarray) -> np.ndarray:
     statistics = pixel_statistics(images, model.value_range or BYTE_RANGE)
     if (*images.shape[1:], 1)[:3] == (*model.image_shape_, 1)[:3]:  # grey may lack its axis
         return statistics

@@ -16,7 +16,7 @@ import est_cert
 from est_cert._base.graph_outputs import GraphOutputs
 from est_cert._base.outputs import Outputs
 from est_cert.calibration import CALIBRATORS, SurrogateCalibration
-from est_cert.metrics import expected_calibration_error, negative_log_likelihood, operating_point
+from est_cert.metrics import expected_calibration_error, negative_log_likelihood
 from tests.support import overconfident
 
 pytestmark = pytest.mark.usefixtures("few_simulated_batches")  # but not for `fitted`
@@ -229,9 +229,9 @@ def test_its_graph_gives_its_results(fitted, data):
 
 def deciding(fitted, data):
     """With a threshold, and then for a mix in which class 0 is common; and that mix."""
-    point = operating_point(data.new_y, fitted.predict_proba(data.new), sensitivity=0.9)
+    flagging = fitted.with_operating_point(data.new, data.new_y, positive=1, sensitivity=0.9)
     shares = np.r_[0.9, np.full(data.k - 1, 0.1 / (data.k - 1))]
-    return fitted.with_operating_point(point).for_class_mix(shares), shares
+    return flagging.for_class_mix(shares), shares
 
 
 def test_a_class_mix_sets_the_mean_keeps_the_flags_and_is_saved(fitted, data, tmp_path):
@@ -242,7 +242,7 @@ def test_a_class_mix_sets_the_mean_keeps_the_flags_and_is_saved(fitted, data, tm
     np.testing.assert_allclose(weights @ proba, shares, atol=0.03)  # chance alone gives 0.01
     assert (mixed.predict(data.new) == proba.argmax(axis=1)).all() and fitted.class_mix_ is None
     np.testing.assert_allclose(mixed.predict_confidence(data.new), proba.max(axis=1))
-    flags = mixed.operating_point_.flag(fitted.predict_proba(data.new))
+    flags = softmax(data.new, axis=1)[:, 1] >= mixed.operating_point_.threshold
     assert (mixed.predict_flag(data.new) == flags).all()
 
 

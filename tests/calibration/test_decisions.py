@@ -5,11 +5,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import logit, softmax
+from scipy.special import expit, logit, softmax
 from sklearn.metrics import confusion_matrix
 
 import est_cert
-from est_cert.calibration import FeatureAwareCalibration, PerLabel, TemperatureScaling
+from est_cert.calibration import (
+    ConformalSets,
+    FeatureAwareCalibration,
+    PerLabel,
+    TemperatureScaling,
+)
 from est_cert.metrics import operating_point
 from tests.patients import screening
 from tests.support import overconfident
@@ -61,7 +66,7 @@ def test_shares_by_name_and_bad_shares():
     for message, shares in bad.items():
         with pytest.raises(ValueError, match=message):
             fitted.for_class_mix(shares)
-    with pytest.raises(ValueError, match="no row of class 2"):
+    with pytest.raises(ValueError, match="share of class 2, but no held-out row"):
         fitted.fit(logits[y < 2], y[y < 2]).for_class_mix([0.2, 0.3, 0.5])
     with pytest.raises(ValueError, match="older est_cert"):
         est_cert.load(OLD_FILE).for_class_mix([0.5, 0.5])
@@ -70,14 +75,46 @@ def test_shares_by_name_and_bad_shares():
 def test_a_threshold_that_depends_on_the_prevalence_is_not_moved_to_another():
     logits, y, _ = biased(1000, 0.5)
     fitted = TemperatureScaling(from_logits=True).fit(logits, y)
-    with pytest.raises(ValueError, match="has no threshold"):
+    with pytest.raises(ValueError, match="no threshold"):
         fitted.predict_flag(logits)
-    point = operating_point(y, fitted.predict_proba(logits), costs=(1, 9), prevalence=0.1)
-    flagging = fitted.with_operating_point(point)
-    assert (flagging.for_class_mix(0.1).predict_flag(logits) == flagging.predict_flag(logits)).all()
-    with pytest.raises(ValueError, match=r"set for costs at a prevalence of 0\.1"):
+    flagging = fitted.for_class_mix(0.1).with_operating_point(logits, y, costs=(1, 9))
+    point = operating_point(y, expit(logits), costs=(1, 9), prevalence=0.1)
+    assert (flagging.predict_flag(logits) == (expit(logits) >= point.threshold)).all()
+    with pytest.raises(ValueError, match="set for costs, and is wrong at another class mix"):
         flagging.for_class_mix(0.05)
     assert flagging.fit(logits, y).operating_point_ is None
+
+
+def test_logits_whose_probabilities_round_to_one_give_the_same_flags():
+    logits, y, _ = biased(1000, 0.5)
+    flags = [
+        TemperatureScaling(from_logits=True)
+        .fit(one, y)
+        .with_operating_point(one, y, specificity=0.95)
+        .predict_flag(one)
+        for one in (logits, 100 * logits)
+    ]
+    assert (flags[0] == flags[1]).all() and 0.95 < 1 - flags[1][y == 0].mean() < 0.98
+
+
+def test_the_specificity_and_the_sets_hold_where_the_hard_class_is_common():
+    def rows(rng, n_rows, shares):
+        y = rng.choice(3, n_rows, p=shares)  # class 1 looks much like class 2
+        return np.array([[4, 0, 0], [0, 1, 1], [0, 0, 2]])[y] + rng.normal(size=(n_rows, 3)), y
+
+    rng, shares = np.random.default_rng(0), [0.1, 0.8, 0.1]
+    (new, new_y), passed, covered = rows(rng, 5000, shares), [], []
+    for logits, y in (rows(rng, 600, [1 / 3] * 3) for _ in range(30)):
+        fitted = TemperatureScaling(from_logits=True).fit(logits, y)
+        fitted.conformal_sets_ = ConformalSets(score="lac", from_logits=True).fit(logits, y)
+        mixed = fitted.for_class_mix(shares)
+        flagging = mixed.with_operating_point(logits, y, positive=2, specificity=0.9)
+        passed.append(1 - flagging.predict_flag(new)[new_y != 2].mean())
+        sets = [one.conformal_sets_.predict_set(new) for one in (fitted, mixed)]
+        covered.append([one[np.arange(5000), new_y].mean() for one in sets])
+    assert np.sum(np.array(passed) < 0.9) <= 4 and np.mean(passed) < 0.95
+    before, after = np.mean(covered, axis=0)
+    assert before < 0.85 and after == pytest.approx(0.905, abs=0.015)
 
 
 def test_adapting_never_corrects_the_mix_twice_and_keeps_the_flags():
@@ -90,22 +127,21 @@ def test_adapting_never_corrects_the_mix_twice_and_keeps_the_flags():
 
     (old, y), shares = batch([1 / 3] * 3), [0.8, 0.1, 0.1]
     fitted = FeatureAwareCalibration(from_logits=True).fit(y=y, **old)
-    point = operating_point(y, fitted.predict_proba(**old), sensitivity=0.9)
-    mixed = fitted.with_operating_point(point).for_class_mix(shares)
+    flagging = fitted.with_operating_point(old["scores"], y, positive=1, sensitivity=0.9)
+    mixed = flagging.for_class_mix(shares)
     same, moved = batch(shares)[0], batch(shares, np.array([0, 2, 0] + [3] * 6))[0]
     kept = mixed.adapted_to(**same)
-    assert kept.is_shifted_ is False
+    assert kept.is_shifted_ is False and kept.operating_point_.level == 0.95
     assert (kept.predict_proba(**same) == mixed.predict_proba(**same)).all()
-    with pytest.warns(UserWarning, match="replaces the stated one"):
+    with pytest.warns(match="replaces the stated one"), pytest.warns(match="promises nothing"):
         adapted = mixed.adapted_to(**moved)
     assert (
         adapted.predict_proba(**moved) == fitted.adapted_to(**moved).predict_proba(**moved)
     ).all()
-    assert (adapted.predict_flag(**moved) == point.flag(fitted.predict_proba(**moved))).all()
+    assert (adapted.predict_flag(moved["scores"]) == flagging.predict_flag(moved["scores"])).all()
+    assert adapted.operating_point_.level == 0
     with pytest.raises(ValueError, match="adapted to a batch"):
         adapted.for_class_mix(shares)
-    with pytest.warns(UserWarning, match="so it has none"):
-        assert adapted.with_operating_point(point).adapted_to(**same).operating_point_ is None
 
 
 def test_a_few_labels_correct_the_confusion_and_all_give_it_exactly():

@@ -7,7 +7,6 @@ from scipy.special import expit
 from scipy.stats import binom, binomtest
 from sklearn.metrics import precision_score, recall_score
 
-import est_cert
 from est_cert.metrics import operating_point
 from tests.patients import LAYOUTS, screening, true_rates
 from tests.support import overconfident
@@ -59,7 +58,7 @@ def test_a_precision_is_reached_at_the_prevalence(layout, n_rows, target, preval
 def test_the_threshold_is_the_last_that_scipys_exact_bound_allows():
     y, proba, _ = screening(np.random.default_rng(0), 500)
     point = operating_point(y, proba, sensitivity=0.9)
-    n_found = point.flag(proba)[y == 1].sum()
+    n_found = (proba >= point.threshold)[y == 1].sum()
     tests = (binomtest(k, y.sum(), alternative="greater") for k in (n_found, n_found - 1))
     enough, too_few = (test.proportion_ci().low for test in tests)
     assert too_few < 0.9 <= enough
@@ -73,7 +72,7 @@ def test_the_promise_holds_for_the_average_patient_where_large_groups_are_easy()
     groups = np.r_[np.arange(200), np.arange(200, 400).repeat(10), 400]
     proba = np.r_[np.linspace(0.2, 0.6, 200), np.linspace(0.6, 1, 2000), 0]
     point = operating_point(proba > 0, proba, sensitivity=0.9, groups=groups)
-    assert pd.Series(point.flag(proba)).groupby(groups).mean()[:400].mean() > 0.9
+    assert pd.Series(proba >= point.threshold).groupby(groups).mean()[:400].mean() > 0.9
 
 
 @pytest.mark.parametrize("aim", ["sensitivity", "specificity", "precision"])
@@ -81,7 +80,7 @@ def test_ties_stay_on_their_side_in_float32(aim):
     y, proba, _ = screening(np.random.default_rng(0), 2000)
     point = operating_point(y, tied := proba.round(1), **{aim: 0.9})
     assert getattr(point, aim) > 0.9
-    assert ((tied.astype("f4") >= np.float32(point.threshold)) == point.flag(tied)).all()
+    assert ((tied.astype("f4") >= np.float32(point.threshold)) == (tied >= point.threshold)).all()
 
 
 def test_costs_find_bayes_threshold_even_if_the_scores_are_miscalibrated():
@@ -91,7 +90,7 @@ def test_costs_find_bayes_threshold_even_if_the_scores_are_miscalibrated():
         assert point.threshold ** (1 / 3) == pytest.approx(odds / (1 + odds), abs=0.04)
 
 
-def test_one_named_class_against_the_rest_agrees_with_scikit_learn_and_is_saved(tmp_path):
+def test_one_named_class_against_the_rest_agrees_with_scikit_learn_and_is_saved():
     logits, y = overconfident(n_classes=3)
     table = pd.DataFrame(expit(logits) / expit(logits).sum(1, keepdims=True), columns=[*"abc"])
     point = operating_point(table.columns[y], table, specificity=0.9, positive="c", prevalence=0.1)
@@ -103,8 +102,6 @@ def test_one_named_class_against_the_rest_agrees_with_scikit_learn_and_is_saved(
     assert point.specificity == pytest.approx(recall_score(y != 2, ~flags))
     assert point.precision == pytest.approx(precision_score(y == 2, flags, sample_weight=weights))
     assert point.flagged == pytest.approx(weights @ flags)
-    point.save(tmp_path / "point")
-    assert est_cert.load(tmp_path / "point") == point
 
 
 @pytest.mark.parametrize(
@@ -117,7 +114,7 @@ def test_one_named_class_against_the_rest_agrees_with_scikit_learn_and_is_saved(
         ({"specificity": 0.9, "groups": np.arange(116) // 8}, "29 groups with negatives.* are 15"),
         ({"precision": 0.9}, "needs at least 44 positives"),
         ({"costs": (0, 1)}, "both above 0"),
-        ({"costs": (1, 1), "positive": 2}, "class from 0 to 1; got 2"),
+        ({"costs": (1, 1), "positive": 2}, "one of '0', '1'; got 2"),
         ({"costs": (1, 1), "groups": ["ann"] * 116}, "only one value, 'ann'"),
         ({"costs": (1, 1), "groups": [1, 2, None, 3] * 29}, "no value in row 2"),
         ({"costs": (1, 1), "groups": [1, 2]}, "each of the 116 rows"),

@@ -73,7 +73,7 @@ def run_litert(path, x=X):
 
     runner = Interpreter(str(path)).get_signature_runner()
     outputs = runner(**{next(iter(runner.get_input_details())): x})
-    return [outputs[name] for name in ("probabilities", "confidence") if name in outputs]
+    return [outputs[name] for name in ("probabilities", "confidence", "flag") if name in outputs]
 
 
 def run_onnx(path, x=X):
@@ -100,6 +100,17 @@ def test_export(case, format, tmp_path):
     fitted(case).export(tmp_path / name, format=format, with_confidence=True)
     assert [path.name for path in tmp_path.iterdir()] == [name]
     assert_matches(fitted(case), *run(tmp_path / name))
+
+
+@pytest.mark.parametrize("format", RUNTIMES)
+def test_an_export_gives_the_class_mix_and_the_flag(format, tmp_path):
+    model = fitted("sigmoid").for_class_mix(0.1)
+    model = model.with_operating_point(CALIBRATION.x, CALIBRATION.y > 4, sensitivity=0.5)
+    name, run = RUNTIMES[format]
+    model.export(tmp_path / name, format, with_confidence=True)
+    *outputs, flags = run(tmp_path / name)
+    assert_matches(model, *outputs)
+    assert 0 < np.mean(flags) < 1 and (np.asarray(flags) == model.predict_flag(X)).all()
 
 
 def test_the_reclassifying_cases_change_classes_and_keep_the_given_labels():

@@ -60,14 +60,13 @@ def deployable_model(fitted: "CalibratedModel", with_confidence: bool) -> keras.
         statistics = statistics_with(ops, images, value_range) if reads_pixels else None
         outputs = GraphOutputs(keras, _logits(scorer, scores), statistics, features=tuple(features))
         proba, confidence = calibrator.to_graph(outputs)
-        proba = layers.Identity(name="probabilities", dtype="float32")(
-            proba[:, 1:] if is_sigmoid else proba
-        )
-        confidence = layers.Identity(name="confidence", dtype="float32")(
-            confidence if scorer.multi_label else confidence[:, 0]
-        )
-        wanted = [proba, confidence] if with_confidence else proba
-        model = keras.Model(images, wanted, name="calibrated")
+        wanted = {"probabilities": proba[:, 1:] if is_sigmoid else proba}
+        if with_confidence:
+            wanted["confidence"] = confidence if scorer.multi_label else confidence[:, 0]
+        if calibrator.operating_point_:
+            wanted["flag"] = calibrator.flag_graph(outputs)[:, 0]
+        named = [layers.Identity(name=name, dtype="float32")(one) for name, one in wanted.items()]
+        model = keras.Model(images, named if named[1:] else named[0], name="calibrated")
     for part in parts:
         with_xla_of(part, model)
     return model

@@ -32,6 +32,7 @@ from est_cert.model._passes import observe_files
 if TYPE_CHECKING:
     from est_cert.model._calibrated import CalibratedModel
 
+_OF_A_FLAG = ("positive", "aim", "target", "level", "prevalence")
 _N_IMAGES, _N_VALUES = (48, 256), 2**22  # small images are cheap, so there are more of them
 _BATCH_SIZE, _N_ALONE = 16, 3
 # The largest gap, and the share of images that rounding may move to a calibrator's next bin.
@@ -58,11 +59,14 @@ def export_model(
     model = with_resizing_first(calibrated, model) if with_resizing else model
     images, outputs = _trial(calibrated, with_resizing)
     confidence = [calibrated.predict_confidence(outputs)] if with_confidence else []
-    expected = named(model, [calibrated.predict(outputs), *confidence])
+    flag = [calibrated.predict_flag(outputs)] if "flag" in model.output_names else []
+    expected = named(model, [calibrated.predict(outputs), *confidence, *flag])
     images = conform(images, model.input.shape[1:])
     shape = model.input.shape[1:] if with_resizing else images.shape[1:]
+    point = calibrated.calibrator_.operating_point_
     facts = {
         "class_names": calibrated.class_names,
+        "flag": point and {name: getattr(point, name) for name in _OF_A_FLAG},
         "preprocessing": preprocessing_of(calibrated, model, with_resizing),
     }
     metadata = {name: to_json(value) for name, value in facts.items() if value}

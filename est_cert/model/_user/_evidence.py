@@ -49,7 +49,7 @@ def check_fit(scored: Scored, scorer: Scorer, class_names: list[str] | None) -> 
             f"The corruption ({names}) barely lowers accuracy, from {clean:.1%} to "
             f"{min(shifted):.1%}, so it teaches little about shift. Choose another, such as "
             "rotation for digits.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -82,7 +82,7 @@ def check_answers(scored: Scored, scorer: Scorer, class_names: list[str] | None)
         "confidence will say so. If the model should do better, check the pixel scale, the "
         "resizing and the class order."
     )
-    warnings.warn(message, stacklevel=4)
+    warnings.warn(message, stacklevel=5)
     return message
 
 

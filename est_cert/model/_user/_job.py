@@ -311,7 +311,7 @@ class RuntimeModel(Predictor):
         name: PathLike = "The model",
     ) -> None:
         self.content, self.format, self.takes_bytes = content, format, takes_bytes
-        title, _, _, start = FORMATS[format]
+        title, start = FORMATS[format].title, FORMATS[format].start
         with explained(f"{name} can't be run as {title}"):
             assert start is not None
             self._runtime = start(content.tobytes())
