@@ -1,21 +1,19 @@
 """A saved file with what it is to judge: a model with images, or a calibrator with scores."""
 
-import json
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import expit
 
 import est_cert
-from est_cert._base.archives import open_zip
 from est_cert._base.choices import RESIZINGS
 from est_cert._base.outputs import Outputs, softmax
 from est_cert._base.progress import say
-from est_cert._base.saving import MANIFEST, load
-from est_cert.calibration import CALIBRATORS, Calibrator, PerLabel
+from est_cert._base.saving import load
+from est_cert.calibration import Calibrator
+from est_cert.cli._checks import holds_calibrator
 from est_cert.cli._commands._shared import COLUMN_FLAGS, IMAGE_FLAGS, refuse, say_notes
 from est_cert.cli._main import start_keras
 from est_cert.data import open_images, read_scores, read_some_labels
@@ -34,6 +32,7 @@ class Batch:
     labels: np.ndarray | None  # unless the batch was opened as labelled, -1 where there is none
     class_names: list[str] | None
     unreadable: Sequence[str] = ()  # why each image that has no row was left out
+    other_columns: dict[str, np.ndarray] = field(default_factory=dict)
     is_adapted: bool = False
 
     @property
@@ -42,7 +41,7 @@ class Batch:
 
 
 def load_calibrated(file: str, adapt: bool, reclassify: bool = False) -> "CalibratedModel":
-    if _holds_calibrator(file):
+    if holds_calibrator(file):
         raise ValueError(f"{file} holds a calibrator for scores, and no network.")
     start_keras()
     if not isinstance(model := load(file), est_cert.CalibratedModel):
@@ -63,7 +62,7 @@ def open_batch(
 ) -> Batch:
     """Its judge is adapted, if asked. ``check`` sees a model before the long work starts."""
     adapt = adapt or reclassify
-    if _holds_calibrator(file):
+    if holds_calibrator(file):
         for_images = {*IMAGE_FLAGS, *([] if labelled else ["labels"])}
         refuse(reading.keys() & for_images, f"applies to images, and {file} takes scores")
         batch = _of_scores(file, source, labelled=labelled, **reading)
@@ -96,6 +95,7 @@ def of_images(
     labels: str | None = None,
     pixel_scale: str | None = None,
     resize: str | None = None,
+    other_columns: Sequence[str] = (),
 ) -> Batch:
     images = open_images(
         source,
@@ -104,6 +104,7 @@ def of_images(
         labels=labels if labelled else None,
         multi_label=model.multi_label,
         skip_unreadable=skip_unreadable,
+        other_columns=other_columns,
     )
     some = None
     if labels is not None and not labelled:
@@ -118,7 +119,7 @@ def of_images(
     rows = [row for row in range(len(images)) if row not in failed]
     names, causes = [images.names[row] for row in rows], [failed[row] for row in sorted(failed)]
     known = images.labels if some is None else some[rows]
-    return Batch(model, outputs, names, known, model.class_names, causes)
+    return Batch(model, outputs, names, known, model.class_names, causes, images.other_columns)
 
 
 def _of_scores(file: str, path: str, from_logits: bool = False, **reading: Any) -> Batch:
@@ -144,14 +145,8 @@ def _of_scores(file: str, path: str, from_logits: bool = False, **reading: Any) 
     if scores.class_names and not reading["class_names"]:
         say(f"{file} holds no class names, so the columns are taken in their own order.")
     names = scores.names or [str(row) for row in range(len(outputs))]
-    return Batch(calibrator, outputs, names, scores.labels, scores.class_names)
-
-
-def _holds_calibrator(file: str) -> bool:
-    """If it doesn't, or is damaged, the model's loader says what is wrong."""
-    with suppress(ValueError, KeyError, TypeError), open_zip(file, "ours") as archive:
-        return json.loads(archive.read(MANIFEST))["content"]["key"] in (*CALIBRATORS, PerLabel.key)
-    return False
+    labels, columns = scores.labels, scores.other_columns
+    return Batch(calibrator, outputs, names, labels, scores.class_names, other_columns=columns)
 
 
 def resizing_of(model: "CalibratedModel") -> str:

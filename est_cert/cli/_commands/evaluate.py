@@ -1,49 +1,101 @@
 """``est-cert evaluate``, which imports Keras only to run a model."""
 
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from est_cert._base.class_mix import weights_for_mix
+from est_cert._base.class_names import positive_class
 from est_cert._base.events import Pair, checked, events
 from est_cert._base.files import to_json
-from est_cert.cli._commands._shared import IMAGE_FLAGS, refuse, say_notes
+from est_cert._base.groups import check_groups
+from est_cert._base.progress import say
+from est_cert.cli._commands._shared import IMAGE_FLAGS, mix_of, name_of, refuse, say_notes
 from est_cert.data import read_predictions
-from est_cert.metrics import bootstrap_interval, ece_noise_floor, expected_calibration_error
+from est_cert.metrics import (
+    OperatingPoint,
+    bootstrap_interval,
+    calibration_p_value,
+    ece_noise_floor,
+    expected_calibration_error,
+    summarize_binary,
+    summarize_sites,
+)
 from est_cert.report import Table
 
+if TYPE_CHECKING:
+    from est_cert.cli._commands._saved import Batch
+
 _N_RESAMPLES = 200
+_OTHER_ERRORS = ("aece", "amce")
+_RATES = ["sensitivity", "specificity", "ppv", "npv"]
+_MOST_SITES = 20
+_BY_CHANCE = 3  # standard errors of a class's share
+# By how many of a rate's value and its interval's two ends reach the target.
+_VERDICTS = (
+    ("broken", "missed, by more than chance. Calibrate again, on images from this source"),
+    ("unsettled", "missed here, but by no more than chance explains"),
+    ("unsettled", "reached here, though the interval extends below it"),
+    ("kept", "reached, by more than chance"),
+)
+
+Part = tuple[dict[str, Any], str]  # for the JSON, and as text
+
+
+@dataclass
+class _Rows:
+    figures: dict[str, float]
+    events: Pair  # what the calibration error is of: what happened, and its stated chance
+    answers: Pair  # whether each class is right, and its confidence
+    columns: dict[str, np.ndarray]
+    classes: Pair | None  # the labels and the probabilities, if there is one for each class
+    class_names: list[str] | None
+    shares: np.ndarray | None = None  # of the stated class mix
+    point: OperatingPoint | None = None
+    flags: np.ndarray | None = None
 
 
 def run(
-    file: str, data: str | None = None, n_bins: int = 15, as_json: bool = False, **reading: Any
+    file: str,
+    data: str | None = None,
+    n_bins: int = 15,
+    as_json: bool = False,
+    all_metrics: bool = False,
+    groups: str | None = None,
+    by: str | None = None,
+    positive: str | None = None,
+    **reading: Any,
 ) -> None:
-    def ece(*rows: Any) -> float:
-        return expected_calibration_error(*rows, n_bins=n_bins)
-
-    if data is None:
-        figures, (happened, confidence) = _of_predictions(file, **reading)
-    else:
-        figures, (happened, confidence) = _of_calibrated(file, data, **reading)
-    is_multi_label = confidence.ndim == 2
-    pairs = zip(happened.T, confidence.T) if is_multi_label else [(happened, confidence)]
-    figures["ece"] = fmean(ece(*pair) for pair in pairs)
+    reading["other_columns"] = [column for column in (groups, by) if column]
+    rows = _of_calibrated(file, data, **reading) if data else _of_predictions(file, **reading)
+    happened, confidence = rows.events
+    if is_multi_label := confidence.ndim == 2:
+        given = {"groups": groups, "by": by, "positive": positive}
+        refuse(filter(given.get, given), "needs one class for each image, not several labels")
+    units = check_groups(rows.columns[groups], len(happened)) if groups else None
+    pairs = zip(happened.T, confidence.T) if is_multi_label else [rows.events]
+    rows.figures["ece"] = fmean(expected_calibration_error(*one, n_bins=n_bins) for one in pairs)
+    judged = _class_to_judge(rows, positive)
+    parts = [] if judged is None else [_clinical(rows, judged, units)]
+    parts += [_sites(rows, by, units)] if by else []
     if as_json:
-        print(to_json(figures))
+        print(to_json(rows.figures | {k: v for found, _ in parts for k, v in found.items()}))
         return
-    print(Table("", f"{len(happened):,} predictions", ["metric", "value"], list(figures.items())))
+    shown = [one for one in rows.figures.items() if all_metrics or one[0] not in _OTHER_ERRORS]
+    size = "" if units is None else f" in {units.max() + 1:,} groups"
+    print(Table("", f"{len(happened):,} predictions{size}", ["metric", "value"], shown))
     if is_multi_label:
         print(f"\nEach is a mean over the {confidence.shape[1]} labels.")
         return
-    low, high = bootstrap_interval(ece, happened, confidence, n_resamples=_N_RESAMPLES)
-    print(
-        f"\nECE uses {n_bins} uniform bins. Its 95% interval is {low:.4f} to {high:.4f}, and a "
-        f"perfectly calibrated model would score {ece_noise_floor(confidence, n_bins=n_bins):.4f}."
-    )
+    for text in (_on_the_ece(rows.events, n_bins, units), *(text for _, text in parts)):
+        print(f"\n{text}")
 
 
-def _of_predictions(file: str, **reading: Any) -> tuple[dict[str, float], Pair]:
+def _of_predictions(file: str, **reading: Any) -> _Rows:
     if Path(file).suffix.lower() in (".keras", ".h5"):
         raise ValueError(f"{file} is not calibrated yet. Judge it with est-cert audit.")
     if Path(file).suffix.lower() == ".estcert":
@@ -52,12 +104,22 @@ def _of_predictions(file: str, **reading: Any) -> tuple[dict[str, float], Pair]:
     refuse(reading.keys() & for_models, "applies only to a calibrated model, with --data")
     found = read_predictions(file, **reading)
     say_notes(found.notes)
-    if found.y_true.ndim == 2:
-        return found.summarize(), (found.y_true == 1, found.y_proba)
-    return found.summarize(), events(*checked(found.y_true, found.y_proba))
+    if found.top_label_only or found.y_true.ndim == 2:
+        pair = found.y_true == 1, found.y_proba
+        return _Rows(found.summarize(), pair, pair, found.other_columns, None, None)
+    labels, proba = classes = checked(found.y_true, found.y_proba)
+    answers = events(labels, proba if proba.ndim == 2 else np.column_stack([1 - proba, proba]))
+    return _Rows(
+        found.summarize(),
+        events(*classes),
+        answers,
+        found.other_columns,
+        classes,
+        found.class_names,
+    )
 
 
-def _of_calibrated(file: str, data: str, **reading: Any) -> tuple[dict[str, float], Pair]:
+def _of_calibrated(file: str, data: str, **reading: Any) -> _Rows:
     from est_cert.cli._commands._saved import open_batch  # scikit-learn is slow to load
 
     if Path(file).suffix.lower() in (".csv", ".tsv", ".txt", ".npy", ".npz"):
@@ -66,6 +128,93 @@ def _of_calibrated(file: str, data: str, **reading: Any) -> tuple[dict[str, floa
     calibrator, outputs, labels = batch.calibrator, batch.outputs, np.asarray(batch.labels)
     figures = calibrator.evaluate(outputs, labels)
     top, confidence = calibrator.predict(outputs), calibrator.predict_confidence(outputs)
+    judged = answers = top == labels, confidence
     if outputs.is_sigmoid or outputs.multi_label:  # as `figures` is, on the probability of a 1
-        return figures, (labels == 1, np.where(top, confidence, 1 - confidence))
-    return figures, (top == labels, confidence)
+        judged = labels == 1, np.where(top, confidence, 1 - confidence)
+    classes = None if outputs.multi_label else checked(labels, calibrator.predict_proba(outputs))
+    rows = _Rows(figures, judged, answers, batch.other_columns, classes, batch.class_names)
+    if calibrator.class_mix_:
+        rows.shares = calibrator.class_mix_.shares
+        _say_other_mix(batch, rows.shares)
+    if calibrator.operating_point_:
+        rows.point, rows.flags = calibrator.operating_point_, calibrator.predict_flag(outputs)
+    return rows
+
+
+def _say_other_mix(batch: "Batch", stated: np.ndarray) -> None:
+    """Test sets are often balanced, and a model for another mix then looks badly calibrated."""
+    labels = np.asarray(batch.labels)
+    counts, expected = np.bincount(labels, minlength=len(stated)), stated * len(labels)
+    if (np.abs(counts - expected) <= _BY_CHANCE * np.sqrt(expected) + 1).all():
+        return
+    text = f"The model is for {mix_of(stated, batch.class_names)}, which these rows don't have."
+    if counts[stated > 0].all():
+        weights = weights_for_mix(stated, counts)[labels]
+        figures = batch.calibrator.evaluate(batch.outputs, labels, sample_weight=weights)
+        accuracy, ece = figures["accuracy"], figures["ece"]
+        text += f" Weighted to it, the accuracy is {accuracy:.4f}, and the ECE {ece:.4f}."
+    say(text)
+
+
+def _on_the_ece(judged: Pair, n_bins: int, groups: np.ndarray | None) -> str:
+    def ece(*rows: Any) -> float:
+        return expected_calibration_error(*rows, n_bins=n_bins)
+
+    low, high = bootstrap_interval(ece, *judged, n_resamples=_N_RESAMPLES, groups=groups)
+    if groups is None:
+        perfect = f"score {ece_noise_floor(judged[1], n_bins=n_bins):.4f}"
+    else:  # the noise floor is that of independent rows
+        perfect = f"stray so far with a chance of {calibration_p_value(*judged, groups=groups):.3f}"
+    return (
+        f"ECE uses {n_bins} uniform bins. Its 95% interval is {low:.4f} to {high:.4f}, and a "
+        f"perfectly calibrated model would {perfect}."
+    )
+
+
+def _class_to_judge(rows: _Rows, wanted: str | None) -> int | None:
+    """The class that is named, or flagged, or the second of two."""
+    if rows.classes is None:
+        refuse(["positive"] * bool(wanted), "needs a score for each class")
+        return None
+    labels, proba = rows.classes
+    n_classes = proba.shape[1] if proba.ndim == 2 else 2
+    if wanted:
+        return positive_class(wanted, n_classes, rows.class_names)
+    positive = rows.point.positive if rows.point else 1
+    has_both = 0 < np.mean(labels == positive) < 1
+    return positive if has_both and (rows.point or n_classes == 2) else None
+
+
+def _clinical(rows: _Rows, positive: int, groups: np.ndarray | None) -> Part:
+    assert rows.classes is not None
+    labels, proba = rows.classes
+    point = rows.point if rows.point and rows.point.positive == positive else None
+    prevalence = np.mean(labels == positive) if rows.shares is None else rows.shares[positive]
+    if point and point.aim == "precision":  # it was promised at that prevalence alone
+        prevalence = point.prevalence
+    summary = partial(summarize_binary, prevalence=prevalence, groups=groups)
+    table, rule = summary(labels, proba, positive=positive), "from a probability of 0.5"
+    if point:
+        table.loc[_RATES] = summary(labels == positive, np.asarray(rows.flags, float)).loc[_RATES]
+        rule = "by the saved threshold"
+    name = name_of(positive, rows.class_names)
+    caption = f"Flagging {name} {rule}, at a prevalence of {100 * prevalence:.3g}%"
+    text = str(Table("", caption, ["metric", "value", "95% from", "to"], [*table.itertuples()]))
+    found = {"positive": positive, "binary": table.to_dict("index")}
+    if point and point.level and isinstance(point.target, float):
+        rate = table.loc["ppv" if point.aim == "precision" else point.aim]
+        found["promise"], verdict = _VERDICTS[np.sum(rate >= point.target)]
+        text += f"\n\nThe promised {point.aim} of {100 * point.target:g}% was {verdict}."
+    return found, text
+
+
+def _sites(rows: _Rows, column: str, groups: np.ndarray | None) -> Part:
+    table = summarize_sites(*rows.answers, rows.columns[column], groups=groups)
+    alarms = table[["worse", "overconfident"]]
+    notes = [", ".join(alarms.columns[marks]) for marks in alarms.to_numpy()[:_MOST_SITES]]
+    lines = [(*row[:6], note) for row, note in zip(table.itertuples(), notes)]
+    header = [column, "rows", "accuracy", "95% from", "to", "confidence", "beyond chance"]
+    caption = f"By {column}, the worst first"
+    if len(table) > _MOST_SITES:
+        caption += f": {_MOST_SITES} of {len(table):,}, and --json has all"
+    return {"by": table.to_dict("index")}, str(Table("", caption, header, lines))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from est_cert.cli._commands._saved import FEWEST_TO_ADAPT, load_calibrated, of_images, resizing_of
-from est_cert.cli._commands._shared import check_output, refuse
+from est_cert.cli._commands._shared import check_output, flag_of, refuse
 
 
 def run(
@@ -11,6 +11,7 @@ def run(
     format: str,
     out: str,
     with_confidence: bool = False,
+    with_resizing: bool = False,
     adapt_to: str | None = None,
     reclassify: bool = False,
     **reading: Any,
@@ -26,12 +27,17 @@ def run(
                 f"--adapt-to needs at least {FEWEST_TO_ADAPT} images, but got {len(batch)}."
             )
         model = model.adapted_to(batch, reclassify=reclassify)
-    model.export(out, format, with_confidence)
+    model.export(out, format, with_confidence, with_resizing=with_resizing)
+    low, high = model.value_range or model.pixel_range_
+    images = (
+        f"of shape {model.image_shape_}, on the scale of those it was fitted on ({low:g} to "
+        f"{high:g}). {resizing_of(model)}"
+    )
+    if with_resizing:
+        images = "of any size, from 0 to 255."
     outputs = "Its output is named 'probabilities'."
     if with_confidence:
         outputs = "Its outputs are named 'probabilities' and 'confidence'."
-    low, high = model.value_range or model.pixel_range_
-    print(
-        f"Wrote {out}. It takes float32 images of shape {model.image_shape_}, on the scale of "
-        f"those it was fitted on ({low:g} to {high:g}). {resizing_of(model)} {outputs}"
-    )
+    print(f"Wrote {out}. It takes float32 images {images} {outputs}")
+    if point := model.calibrator_.operating_point_:
+        print(f"A further output, 'flag', is 1 for {flag_of(point, model.class_names)}")

@@ -10,7 +10,7 @@ from est_cert._base.files import in_one_cell, write_csv
 from est_cert._base.progress import say
 from est_cert.calibration import Calibrator
 from est_cert.cli._commands._saved import Batch, open_batch
-from est_cert.cli._commands._shared import check_output, refuse, say_notes
+from est_cert.cli._commands._shared import check_output, flag_of, refuse, say_notes
 
 if TYPE_CHECKING:
     from est_cert.model import CalibratedModel
@@ -94,6 +94,9 @@ def _table(
     remarks = []
     if calibrator.reclassifies and not calibrator.keeps_class:
         remarks += [f"{np.sum(predicted != outputs.top):,} have another class than the network's."]
+    if point := calibrator.operating_point_:
+        columns += [("flag", (flags := calibrator.predict_flag(outputs)).astype(int).tolist())]
+        remarks += [f"The flag marks {flags.sum():,} for {flag_of(point, batch.class_names)}"]
     if abstain_below is not None:
         columns += [("abstain", (abstains := confidence < abstain_below).astype(int).tolist())]
         remarks += [f"Abstained on {abstains.sum():,} of them."]
