@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,12 @@ def composed(name: object) -> str:
 
 def folded(name: object) -> str:
     """A form in which two spellings of a class are equal: 3 and 3.0, "Red fox" and red_fox."""
-    text = unicodedata.normalize("NFKC", composed(name)).strip().rstrip(".").casefold()
+    return _folded(composed(name))
+
+
+@lru_cache(maxsize=2**15)  # a wide table's classes are matched many times over
+def _folded(name: str) -> str:
+    text = unicodedata.normalize("NFKC", name).strip().rstrip(".").casefold()
     if _WHOLE_NUMBER.fullmatch(text):
         return f"{float(text.replace(',', '.')):.17g}"
     return _BOOLEANS.get(text) or text.replace("_", " ")
@@ -65,6 +71,8 @@ def find(names: Iterable[object], class_names: Sequence[str]) -> np.ndarray:
         for place, name in enumerate(map(spelt, classes)):
             place_of[name] = -1 if name in place_of else place
         places[places < 0] = [place_of.get(spelt(wanted[i]), -1) for i in np.where(places < 0)[0]]
+        if (places >= 0).all():
+            break
     return places
 
 

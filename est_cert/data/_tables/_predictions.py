@@ -301,7 +301,8 @@ def _checked_scores(found: Contents) -> np.ndarray:
     if found.from_logits:
         return check_logits(found.scores, "the scores")
     values = found.scores[:, 0] if found.scores.shape[1:] == (1,) else found.scores
-    if found.columns[1:] and abs(np.median(values.sum(axis=1)) - 100) <= 5 and values.min() >= 0:
+    are_percent = found.columns[1:] and abs(np.median(values[:1000].sum(axis=1)) - 100) <= 5
+    if are_percent and values.min() >= 0:
         values = (values / 100).round(15)
         found.notes.append("The rows sum to 100, so they were read as percentages.")
     try:

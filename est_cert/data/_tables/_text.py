@@ -9,8 +9,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from itertools import islice
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pandas as pd
@@ -40,13 +42,15 @@ _ENCODINGS = ["utf-8", "cp1252", "latin-1"]
 _SAMPLE_ROWS, _SAMPLE_BYTES, _TITLE_ROWS = 200, 2**16, 10
 
 
+@lru_cache(maxsize=2**15)
 def role_of(header: str) -> str | None:
     plain = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", header).casefold())
     return _ROLES.get(plain, "other" if _ID.fullmatch(header) else None)
 
 
 def _text(cell: object) -> str:
-    return "" if pd.isna(cell) else as_written(composed(cell).strip().strip("\ufeff\u200b"))
+    is_empty = not isinstance(cell, str) and pd.isna(cell)
+    return "" if is_empty else as_written(composed(cell).strip().strip("\ufeff\u200b"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,11 +163,40 @@ def read_text(path: PathLike) -> str:
     return text.rstrip("\x1a")  # DOS ends a file so
 
 
+def _is_plain_ascii(path: PathLike) -> bool:
+    """Then `read_text` would change nothing, and a large table need not be held in memory."""
+    with existing_file(path).open("rb") as stream:
+        blocks = iter(partial(stream.read, _SAMPLE_BYTES), b"")
+        is_plain = all(one.isascii() and b"\0" not in one and b"\x1a" not in one for one in blocks)
+        return is_plain and stream.tell() > 0
+
+
 def read_table(
     path: PathLike, notes: list[str], *, all_text: bool = False, as_text: Sequence[str] = ()
 ) -> list[Column]:
     """The columns that have content. The first rows give the layout, and pandas parses."""
-    stream = io.BytesIO(read_text(path).encode())
+    is_plain = _is_plain_ascii(path)
+    with Path(path).open("rb") if is_plain else io.BytesIO(read_text(path).encode()) as stream:
+        frame, header = _parsed(stream, Path(path) if is_plain else None, notes, all_text, as_text)
+    lines, columns = frame.index, [cells.to_numpy() for _, cells in frame.items()]
+    is_filled = np.array([pd.notna(cells) for cells in columns])
+    if header and (beyond := is_filled[len(header) :].any(axis=0)).any():
+        raise ValueError(
+            f"line {lines[beyond.argmax()]} has more cells than the header's {len(header)}. "
+            "If commas are decimal marks, separate with semicolons."
+        )
+    if not (has_content := is_filled.any(axis=0)).all():
+        lines, columns = lines[has_content], [cells[has_content] for cells in columns]
+    return [
+        Column((header and header[i]) or f"#{i + 1}", columns[i], lines)
+        for i in np.flatnonzero(is_filled.any(axis=1))
+    ]
+
+
+def _parsed(
+    stream: IO[bytes], file: Path | None, notes: list[str], all_text: bool, as_text: Sequence[str]
+) -> tuple[pd.DataFrame, list[str]]:
+    """The cells by their lines, and the header. ``file``, if given, holds what the stream does."""
     head = (stream.read(_SAMPLE_BYTES) + b"".join(islice(stream, 4))).splitlines(keepends=True)
     delimiter, width, rows = _split([line.decode() for line in head[:_SAMPLE_ROWS]])
     first_line, header = _find_header(rows, width)
@@ -171,14 +204,18 @@ def read_table(
         notes.append(f"Skipped the title above line {first_line}.")
     if (first_line := first_line + bool(header)) > max(rows):
         raise ValueError("it has a header, but no rows.")
+    # pandas is much faster on a path than on a stream, and can be trusted to skip one plain line.
+    n_skipped = int(file is not None and first_line == 2 and head[0].endswith(b"\n"))
     stream.seek(sum(map(len, head[: first_line - 1])))
     has_commas = delimiter != "," and any(re.fullmatch(r"-?\d*,\d+", c) for c in rows[max(rows)])
     # The file 007 is not the file 7. Given even an empty dict, pandas 2 takes much more memory.
     texts = [i for i, name in enumerate(header) if role_of(name) == "file" or name in as_text]
     try:
-        with stream, warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
             frame = pd.read_csv(
-                stream,
+                file.absolute() if file and n_skipped else stream,
+                skiprows=n_skipped,
+                compression=None,
                 sep=r"\s+" if delimiter == " " else delimiter,
                 decimal="," if has_commas else ".",
                 names=range(max(map(len, rows.values()))),
@@ -189,28 +226,19 @@ def read_table(
                 skipinitialspace=True,
             )
     except pd.errors.ParserError as error:
-        cause = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + first_line - 1), str(error))
+        unseen = first_line - 1 - n_skipped
+        cause = re.sub(r"(?<=line )\d+", lambda n: str(int(n[0]) + unseen), str(error))
         kind = MemoryError if "out of memory" in cause else ValueError
         raise kind(cause.split("error: ")[-1].strip() + ".") from error
     frame.index += first_line
-    is_filled = pd.notna(frame).to_numpy()
-    if header and (beyond := is_filled[:, len(header) :].any(axis=1)).any():
-        raise ValueError(
-            f"line {frame.index[beyond.argmax()]} has more cells than the header's {len(header)}. "
-            "If commas are decimal marks, separate with semicolons."
-        )
-    frame = frame if is_filled[:, 0].all() else frame[is_filled.any(axis=1)]
-    return [
-        Column((header and header[i]) or f"#{i + 1}", cells.to_numpy(), frame.index)
-        for (i, cells), has_content in zip(frame.items(), is_filled.any(axis=0))
-        if has_content
-    ]
+    return frame, header
 
 
 def _split(lines: list[str]) -> tuple[str, int, dict[int, list[str]]]:
     """The delimiter that gives the most rows one width, that width, and the rows by their lines."""
-    tried = []
-    for delimiter in "\t;,| ":  # commas lose a tie to those that go with decimal commas
+    tried, text = [], "\t" + "".join(lines)  # a single column has none, and takes the tab
+    # Commas lose a tie to the delimiters that go with decimal commas.
+    for delimiter in filter(text.__contains__, "\t;,| "):
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         with suppress(csv.Error):  # a cell past the module's limit: this is not the delimiter
             rows = dict((reader.line_num, row) for row in reader if "".join(row).strip())  # noqa: C402
@@ -219,13 +247,14 @@ def _split(lines: list[str]) -> tuple[str, int, dict[int, list[str]]]:
     if not tried:
         raise ValueError("it holds no table.")
     delimiter, width, rows = max(tried, key=lambda entry: entry[0])[1]
-    return delimiter, width, {line: [*map(_text, row)] for line, row in rows.items()}
+    return delimiter, width, {line: [*map(str.strip, row)] for line, row in rows.items()}
 
 
 def _find_header(rows: dict[int, list[str]], width: int) -> tuple[int, list[str]]:
     """The table's first line, and its cells if they are a header."""
     candidates: list[tuple[int, list[str]]] = []
-    for line, row in islice(rows.items(), _TITLE_ROWS):
+    for line in islice(rows, _TITLE_ROWS):
+        row = rows[line] = [*map(_text, rows[line])]
         cells = row[row[0] == "#" and len(row) > width :]  # np.savetxt starts a header so
         filled = [cell for cell in cells if cell]
         values = [c for c in filled if _NUMBER.fullmatch(c) or _FILE_NAME.fullmatch(c)]

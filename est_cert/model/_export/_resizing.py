@@ -108,7 +108,7 @@ def _nearest(places: np.ndarray, n_old: Length) -> KerasTensor:
     step = 2 * (n_new & -n_new)  # only its multiples have such ties
     for size in range(step, _LONGEST_SIDE, step):
         ramp = Image.fromarray(np.arange(size, dtype=np.int32)[None])
-        picked = np.ravel(ramp.resize((n_new, 1), Image.Resampling.NEAREST))
+        picked = np.asarray(ramp.resize((n_new, 1), Image.Resampling.NEAREST))[0]
         exact = (2 * np.arange(n_new) + 1) * size // (2 * n_new)
         lower += (size * n_new + np.flatnonzero(picked < exact)).tolist()
     is_lower = ops.equal(n_old * n_new + places, np.array(lower, np.float32)[:, None])
