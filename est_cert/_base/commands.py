@@ -3,7 +3,7 @@
 import os
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,13 +12,20 @@ IMPORTS: ContextVar[Sequence[str]] = ContextVar("imports", default=())
 
 
 def command(name: str, *paths: object, **flags: Any) -> str:
-    """A flag that is None or False is left out.
+    """One line for this system's shell.
 
     >>> command("export", "m.estcert", with_confidence=True, adapt_to=None, out="-m.keras")
     'est-cert export m.estcert --with-confidence --out=-m.keras'
     """
-    words = ["est-cert", name, *map(str, paths)]
-    for key, value in [*flags.items(), *(("import", module) for module in IMPORTS.get())]:
+    imports = [word for module in IMPORTS.get() for word in ("--import", module)]
+    words = ["est-cert", name, *map(str, paths), *imports, *as_words(flags)]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def as_words(flags: Mapping[str, Any]) -> list[str]:
+    """A flag that is None or False is left out."""
+    words = []
+    for key, value in flags.items():
         flag = f"--{key.replace('_', '-')}"
         if value is True:
             words.append(flag)
@@ -26,4 +33,4 @@ def command(name: str, *paths: object, **flags: Any) -> str:
             words += [flag, *map(str, value)]
         elif value is not None and value is not False:
             words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return words

@@ -131,18 +131,20 @@ def reliability_picture(
     caption: str,
     predictions: Mapping[str, tuple[np.ndarray, np.ndarray]],
     n_bins: int = 15,
+    strategies: Sequence[str] = ("uniform", "adaptive"),
 ) -> Picture:
     """``predictions`` maps each label to the two arguments of `reliability_curve`."""
 
     def paint(figure: Figure) -> None:
-        for ax, strategy in zip(figure.subplots(1, 2), ("uniform", "adaptive")):
+        for ax, strategy in zip(figure.subplots(1, len(strategies), squeeze=False)[0], strategies):
             curves = {
                 label: reliability_curve(*pair, n_bins=n_bins, strategy=strategy)
                 for label, pair in predictions.items()
             }
-            reliability_diagram(curves, ax=ax, title=f"{strategy.capitalize()} bins")
+            title = f"{strategy.capitalize()} bins" if len(strategies) > 1 else None
+            reliability_diagram(curves, ax=ax, title=title)
 
-    return Picture.draw(name, caption, (9.2, 5.2), paint)
+    return Picture.draw(name, caption, (4.6 * len(strategies), 5.2), paint)
 
 
 def shift_picture(records: list[Record], labels: Mapping[str, str]) -> Picture:
@@ -164,6 +166,7 @@ class Way:
     adapts: bool = False
     parameters: tuple[tuple[str, Any], ...] = ()
     n_rows: int | None = None  # adapt to only this many of the batch
+    reclassifies: bool = False
 
 
 def _registered(adapts: bool) -> dict[str, Way]:
@@ -179,6 +182,7 @@ def _registered(adapts: bool) -> dict[str, Way]:
 REGISTERED_WAYS = {"none": Way("Uncalibrated", None), **_registered(False), **_registered(True)}
 WAYS = REGISTERED_WAYS | {
     "saved": Way("As saved", None),
+    "reclassified": Way("Reclassified", "feature_aware", True, reclassifies=True),
     "multi_image_100": Way("Multi-image, from 100", "surrogate", True, n_rows=100),
     "shift_aware_stable": Way(
         "Shift-aware (stable mix)", "shift_aware", True, (("class_mix", "stable"),)
@@ -186,7 +190,8 @@ WAYS = REGISTERED_WAYS | {
 }
 RECALIBRATION_NAMES = {name: way.title for name, way in WAYS.items()}
 FLAG_NAMES = {  # as on the command line
-    name: (way.key or "uncalibrated") + " --adapt" * way.adapts for name, way in WAYS.items()
+    name: (way.key or "uncalibrated") + " --adapt" * way.adapts + " --reclassify" * way.reclassifies
+    for name, way in WAYS.items()
 } | {"saved": "as saved"}
 
 
@@ -194,6 +199,13 @@ def style_of(name: str) -> dict[str, Any]:
     """The same colour and marker in every picture."""
     first = ("none", "temperature", "single_image", "multi_image", "shift_aware", "feature_aware")
     return series_style([*first, *(other for other in WAYS if other not in first)].index(name))
+
+
+def predictions(calibrator: Calibrator | None, outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
+    """The classes, which some methods change, and the confidence in them."""
+    if calibrator is None:
+        return outputs.top, 1 - outputs.doubt()
+    return calibrator.predict(outputs), calibrator.predict_confidence(outputs)
 
 
 @dataclass
@@ -225,17 +237,16 @@ class Recalibrations:
     def predictions(
         self, name: str, outputs: Outputs, tested: str = CLEAN[0]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The classes, which some methods change, and the confidence in them."""
-        if (calibrator := self.ready_for(name, outputs, tested)) is None:
-            return outputs.top, 1 - outputs.doubt()
-        return calibrator.predict(outputs), calibrator.predict_confidence(outputs)
+        return predictions(self.ready_for(name, outputs, tested), outputs)
 
     def ready_for(self, name: str, outputs: Outputs, tested: str = CLEAN[0]) -> Calibrator | None:
         """The calibrator, adapted to these outputs if this way adapts; None for no calibrator."""
         if (way := WAYS[name]).key is None:
             return self.saved if name == "saved" else None
         calibrator = self.calibrator(name, tested)
-        return calibrator.adapted_to(outputs[: way.n_rows]) if way.adapts else calibrator
+        if not way.adapts:
+            return calibrator
+        return calibrator.adapted_to(outputs[: way.n_rows], reclassify=way.reclassifies)
 
     def calibrator(self, name: str, tested: str = CLEAN[0]) -> Calibrator:
         way, held_out = WAYS[name], self.held_out

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from est_cert._base.files import atomic_path
-from est_cert.report import Number, Report, Section, Table, Thumbnail
+from est_cert.report import Commands, Number, Report, Section, Table, Thumbnail
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "-2", "a;=b", "{{ 7 * 7 }}", 'naïve, "so"']
 
 
 def test_users_text_stays_text(tmp_path):
     table = Table("names", NAMES[0], ["name", "value"], [[name, -0.5] for name in NAMES])
-    section = Section(NAMES[0], [table, [Thumbnail(b"", NAMES)]])
+    section = Section(NAMES[0], [table, Commands(NAMES[0], NAMES), [Thumbnail(b"", NAMES)]])
     Report(NAMES[0], NAMES, [section], {"figure": np.float32("nan")}).write(tmp_path)
 
     page = (tmp_path / "report.html").read_text()
@@ -55,3 +55,9 @@ def test_a_page_formats_numbers_and_a_csv_does_not(tmp_path):
         b"50%,1.10,1234,0.84712,0.8,0.9",
         b"'-,,-0.5,,,",
     ]
+
+
+def test_the_terminal_gets_aligned_columns_and_no_control_characters():
+    table = Table("t", "", ["class", "n"], [["肺炎", 1], ["cat", 22], ["hidden", 3]], max_rows=2)
+    said = str(Report("", ["a\x1b[2Jb", table], [], {}))
+    assert said.splitlines() == ["a?[2Jb", "", "", "class   n", "肺炎    1", "cat    22"]

@@ -18,22 +18,28 @@ from est_cert._base.arguments import (
     option,
     refuse_unused,
 )
+from est_cert._base.commands import as_words
 from est_cert._base.files import PathLike, writable_folder
 from est_cert._base.pixels import BYTE_RANGE, pixel_statistics
 from est_cert._base.progress import one_line, progress_bar, say
-from est_cert._base.scored import CLEAN, Shifts, shifts_of
+from est_cert._base.scored import CLEAN, Scored, ShiftKey, Shifts, shifts_of
 from est_cert._keras._running.scorer import Classifier
 from est_cert.calibration import CALIBRATORS
-from est_cert.corruptions import NAMES, corrupt
+from est_cert.corruptions import NAMES, corrupt, family_of
+from est_cert.data import split_groups
 from est_cert.model import CalibratedModel, UserJob
 from est_cert.report import Report
-from est_cert.studies._audit._measure import Audit, NewImages, open_new_images
-from est_cert.studies._audit._report import audit_report, multi_label_report
-from est_cert.studies._audit._verdict import flags_of, next_commands
-from est_cert.studies._study import Recalibrations
+from est_cert.studies._audit._measure import MIN_IMAGES, Audit
+from est_cert.studies._audit._multi_label import multi_label_report
+from est_cert.studies._audit._new_images import NewImages, open_new_images
+from est_cert.studies._audit._next import NextSteps
+from est_cert.studies._audit._report import Findings, audit_report
+from est_cert.studies._audit._review import Folder
+from est_cert.studies._pages import can_export
+from est_cert.studies._study import Recalibrations, Record
 
 DEFAULT_CORRUPTIONS = ("shot_noise", "defocus_blur", "motion_blur", "fog", "brightness")
-_MIN_IMAGES = 40
+_USUAL_LIMIT, _N_CHECKED = 4000, 128
 
 
 def audit(
@@ -42,11 +48,14 @@ def audit(
     *,
     out: PathLike | None = None,
     new_data: PathLike | tuple[Any, ...] | None = None,
+    new_labels: PathLike | None = None,
+    groups: str | None = None,
+    by: str | None = None,
     witness: PathLike | keras.Model | None = None,
     multi_label: bool = False,
-    corruptions: Sequence[str] = DEFAULT_CORRUPTIONS,
+    corruptions: Sequence[str] | None = None,
     severities: Sequence[int] = (1, 3, 5),
-    max_images: int = 4000,
+    max_images: int | None = None,
     max_minutes: float | None = None,
     pixel_scale: str | None = None,
     from_logits: bool = False,
@@ -58,7 +67,7 @@ def audit(
     seed: int = 0,
     progress: bool = True,
 ) -> Report:
-    """Fit every calibrator on half of the images, and test on the rest, clean and corrupted.
+    """Fit every calibrator on half of the images, and test on the rest, and on any new ones.
 
     Parameters
     ----------
@@ -71,18 +80,25 @@ def audit(
     new_data : a folder, an .npz file, ``(x,)`` or ``(x, y)``, optional
         Images from a new source, which the verdict is then about. If they have labels, the
         methods are compared on them.
+    new_labels : path, optional
+        As ``labels``, for ``new_data``.
+    groups : str, optional
+        A column of ``labels`` and ``new_labels``, such as the patient. The split keeps each group
+        together, and intervals and tests count groups.
+    by : str, optional
+        A column of ``new_labels``, or else of ``labels``, such as the site, to give results for.
     witness : keras.Model, str or path, optional
         For the feature-aware method; see `est_cert.model.UserJob.open`.
     multi_label : bool, default=False
         As in `est_cert.CalibratedModel`.
-    corruptions : sequence of str
-        What to test on; by default shot noise, defocus blur, motion blur, fog and brightness. No
-        calibrator is fitted on these. With none, only clean images are used, which is about 20
-        times faster.
+    corruptions : sequence of str, optional
+        What to test on; by default shot noise, defocus blur, motion blur, fog and brightness, but
+        none with ``new_data``. No calibrator is fitted on these. They take 15 times the passes.
     severities : sequence of int, default=(1, 3, 5)
         Of those corruptions, from 1 to 5.
-    max_images : int, default=4000
-        At least 40. A random part of the images is used to stay within it.
+    max_images : int, optional
+        Use only a random part of this size, at least 40. By default the figures rest on at most
+        4,000 images of each folder, and all are searched for wrong labels.
     max_minutes : float or None, default=None
         Use only as many images as fit in about this time. None sets no limit.
     pixel_scale : "0-255", "0-1", "signed", "imagenet" or "caffe", default=None
@@ -115,13 +131,21 @@ def audit(
     """
     if out is not None:
         writable_folder(out)
-    fitted, tested = _plan_shifts(corruptions, severities)
-    check_count("max_images", max_images, minimum=_MIN_IMAGES)
+    default = DEFAULT_CORRUPTIONS if new_data is None else ()
+    tested = _tested_shifts(default if corruptions is None else corruptions, severities)
+    lessons = _lessons({name for name, _ in tested}) if tested else {}
+    limit = (
+        _USUAL_LIMIT
+        if max_images is None
+        else check_count("max_images", max_images, minimum=MIN_IMAGES)
+    )
     for rate in max_errors:
         check_fraction("Each error rate", rate)
     if max_minutes is not None:
         check_number("max_minutes", max_minutes)
-    reading: dict[str, Any] = {
+    if new_data is None:
+        refuse_unused("without new images", new_labels=new_labels)
+    reading: Record = {
         "pixel_scale": pixel_scale,
         "from_logits": from_logits,
         "class_names": class_names,
@@ -131,31 +155,39 @@ def audit(
         "multi_label": multi_label,
         "witness": witness,
     }
-    job = UserJob.open(model, data, **reading)
-    if len(job.images) < _MIN_IMAGES:
+    old_by, new_by = (by, None) if new_labels is None else (None, by)
+    job = UserJob.open(model, data, **reading, other_columns=_named(groups, old_by))
+    if len(job.images) < MIN_IMAGES:
         raise ValueError(
-            f"An audit needs at least {_MIN_IMAGES} images; there are {len(job.images)}."
+            f"An audit needs at least {MIN_IMAGES} images; there are {len(job.images)}."
         )
     if job.scorer.multi_label:
-        refuse_unused("to a multi-label head", new_data=new_data, witness=witness)
-        fitted = {}
-    new_job = None if new_data is None else open_new_images(new_data, job)
-    n_passes = 1 + (len(fitted) + len(tested)) / 2
-    minutes_per_image = _seconds_per_image(job, n_passes) / 60
-    n_images = min(len(job.images), max_images)
-    if max_minutes is not None:
-        n_images = min(n_images, max(_MIN_IMAGES, int(max_minutes / minutes_per_image)))
-    fit_rows, test_rows = job.split(n_images // 2, n_images - n_images // 2, seed)
-    if progress:
-        say(
-            f"Auditing {n_images:,} of {len(job.images):,} images will take about "
-            f"{max(1, round(n_images * minutes_per_image))} min. To bound that, set "
-            f"{option('max_minutes')}, {option('max_images')} or {option('corruptions', ())}."
-        )
-    warning = job.check_pixels(fit_rows, test_rows)
+        refuse_unused("to a multi-label head", new_data=new_data, witness=witness, by=by)
+        lessons = {}
+    new_job = None
+    if new_data is not None:
+        new_job = open_new_images(new_data, job, new_labels, _named(groups, new_by))
+        if new_job.images.labels is None and not (job.scorer.has_features or lessons):
+            if corruptions is not None:
+                raise ValueError(
+                    "Without labels, new images are judged by their features, and this model's "
+                    "can't be read. Give it a witness, or audit with the corruptions."
+                )
+            lessons = _lessons(set())  # shift_aware is then the only judge of them
+    fitted: dict[ShiftKey, Any] = {}
+    for key, names in lessons.items():
+        fitted |= shifts_of(names, CALIBRATORS[key]().needs.severities)
+
+    n_passes, n_images = 1 + (len(fitted) + len(tested)) / 2, min(len(job.images), limit)
+    if n_passes > 1 or max_minutes is not None:
+        n_images = _affordable(job, n_images, n_passes, max_minutes, progress)
+    fit_rows, test_rows = _halves(job, n_images, groups, seed)
+    rows = np.concatenate([fit_rows, test_rows])
+    # Seeking a broken file beforehand pays only if the work is long.
+    warning = job.check_pixels(rows if n_passes > 1 else rows[:_N_CHECKED])
     for note in job.images.notes if progress else ():
         say(one_line(note))
-    describes = tested or (job.calibrator and job.calibrator.needs.pixel_statistics)
+    describes = fitted or (job.calibrator and job.calibrator.needs.pixel_statistics)
     statistics = pixel_statistics if describes else None
     score_pixels = partial(job.scorer.score, statistics=statistics, value_range=BYTE_RANGE)
     with progress_bar("Auditing", round(n_images * n_passes), shown=progress) as advance:
@@ -163,7 +195,10 @@ def audit(
         held_out = score(job.stream(fit_rows), None, fitted, features=[CLEAN], seed=[seed, 0])
         test = score(job.stream(test_rows), None, tested, features=[CLEAN, *tested], seed=[seed, 1])
 
-    flags = flags_of(reading | {"pixel_scale": job.pixel_scale})
+    if job.pixel_scale != "0-255":
+        reading["pixel_scale"] = job.pixel_scale
+    given = {"model": model, "data": data, "new_data": new_data, "new_labels": new_labels}
+    steps = NextSteps(given | reading | {"groups": groups}, out, can_export(job.model))
     settings = {
         "model": model if isinstance(model, str | os.PathLike) else type(model).__name__,
         "pixel_scale": job.pixel_scale,
@@ -172,47 +207,117 @@ def audit(
         "resize": job.resize,
         "fitted_on": list(fitted),
         "tested_on": list(tested),
+        "groups": groups,
+        "by": by,
         "seed": seed,
-        "flags": shlex.join(flags),
+        "flags": shlex.join(as_words(steps.flags)),
     }
-    commands_for = partial(next_commands, model=model, data=data, flags=flags, new_data=new_data)
+    sizes = {"calibration": len(fit_rows), "test": len(test_rows)}
+    results = {"job": "audit", "settings": settings, "sizes": sizes}
+    test_groups = _column(job, groups, test_rows)
     if job.scorer.multi_label:
-        report = multi_label_report(held_out, test, job, settings, commands_for)
+        report = multi_label_report(held_out, test, test_groups, job, results, steps)
     else:
-        measured = Audit(Recalibrations(held_out, saved=job.calibrator), test, max_errors)
-        new = None
+        completed = (
+            partial(_whole, progress=progress) if max_images is max_minutes is None else Folder
+        )
+        fits = Recalibrations(held_out, lessons, job.calibrator)
+        old, new, new_folder = (
+            Audit(fits, test, test_groups, _column(job, old_by, test_rows)),
+            None,
+            None,
+        )
         if new_job is not None:
-            rows = np.random.default_rng(seed).permutation(len(new_job.images))[:max_images]
-            with progress_bar("New images", len(rows), shown=progress) as advance:
-                stream, labelled = new_job.stream(rows), new_job.images.labels is not None
+            some = np.sort(np.random.default_rng(seed).permutation(len(new_job.images))[:limit])
+            with progress_bar("New images", len(some), shown=progress) as advance:
+                stream, labelled = new_job.stream(some), new_job.images.labels is not None
                 scored = score_pixels(stream, labelled=labelled, features=[CLEAN], advance=advance)
-            new = NewImages.judge(new_job, rows, scored, measured)
-        report = audit_report(measured, job, test_rows, settings, warning, commands_for, new)
+            new = NewImages.judge(
+                scored, old, *(_column(new_job, one, some) for one in (groups, new_by))
+            )
+            new_folder = completed(new_job, some, [scored])
+        sets = (new.audit if new and new.audit else old).prediction_sets(
+            _column(job, groups, fit_rows)
+        )
+        found = Findings(
+            old, completed(job, rows, [held_out, test]), new, new_folder, sets, max_errors
+        )
+        report = audit_report(found, results, steps, warning)
     if out is not None:
         report.write(out)
     return report
 
 
-def _plan_shifts(corruptions: Sequence[str], severities: Sequence[int]) -> tuple[Shifts, Shifts]:
+def _tested_shifts(corruptions: Sequence[str], severities: Sequence[int]) -> Shifts:
     names = [corruptions] if isinstance(corruptions, str) else list(corruptions)
     for name in names:
         check_choice("Each corruption", name, NAMES)
     for severity in severities:
         check_number("Each severity", severity, 1, 5)
-    tested = shifts_of(names, sorted(severities))
-    if not tested:
-        return {}, {}
-    fitted: dict[Any, Any] = {}
+    return shifts_of(names, sorted(severities))
+
+
+def _lessons(tested: set[str]) -> dict[str, list[str]]:
+    """What each method learns from. A tested corruption's kin would make the test easy."""
+    lessons, families = {}, set(map(family_of, tested))
     for key, kind in CALIBRATORS.items():
-        needs = kind().needs
-        unseen = [name for name in needs.corruptions if name not in names]
-        if needs.corruptions and not unseen:
-            seen = ", ".join(needs.corruptions)
+        wanted = kind().needs.corruptions
+        unseen = [name for name in wanted if name not in tested]
+        if wanted and not unseen:
             raise ValueError(
-                f"{seen} is what the {key} method learns from, so it can't be tested on."
+                f"{', '.join(wanted)} is what {key} learns from, so it can't be tested on."
             )
-        fitted |= shifts_of(unseen, needs.severities)
-    return fitted, tested
+        if unseen:
+            lessons[key] = [name for name in unseen if family_of(name) not in families] or unseen
+    return lessons
+
+
+def _named(*columns: str | None) -> list[str]:
+    return list(dict.fromkeys(name for name in columns if name is not None))
+
+
+def _column(job: UserJob, name: str | None, rows: np.ndarray) -> np.ndarray | None:
+    cells = None if name is None else job.images.other_columns.get(name)
+    return None if cells is None else cells[rows]
+
+
+def _halves(job: UserJob, n_images: int, groups: str | None, seed: int) -> Sequence[np.ndarray]:
+    sizes = n_images // 2, n_images - n_images // 2
+    if groups is None:
+        return job.split(*sizes, seed)
+    values = job.images.other_columns[groups]
+    halves = split_groups(values, sizes, y=None if job.labels.ndim > 1 else job.labels, seed=seed)
+    if min(len(set(values[rows])) for rows in halves) < 2:
+        raise ValueError(
+            f"Each half of an audit needs two groups or more, but the column {groups!r} has only "
+            f"{len(set(values))} in all, or one holds half of the images."
+        )
+    return halves
+
+
+def _whole(job: UserJob, rows: np.ndarray, passes: list[Scored], progress: bool) -> Folder:
+    """With one more pass over the labelled images that the figures didn't need."""
+    rest = np.setdiff1d(np.arange(len(job.images)), rows)
+    if job.images.labels is None or not len(rest):
+        return Folder(job, rows, passes)
+    with progress_bar("Checking the other labels", len(rest), shown=progress) as advance:
+        scored = job.scorer.score(job.stream(rest), advance=advance)
+    return Folder(job, np.concatenate([rows, rest]), [*passes, scored])
+
+
+def _affordable(
+    job: UserJob, n_images: int, n_passes: float, max_minutes: float | None, progress: bool
+) -> int:
+    minutes_per_image = _seconds_per_image(job, n_passes) / 60
+    if max_minutes is not None:
+        n_images = min(n_images, max(MIN_IMAGES, int(max_minutes / minutes_per_image)))
+    if progress:
+        say(
+            f"Auditing {n_images:,} of {len(job.images):,} images will take about "
+            f"{max(1, round(n_images * minutes_per_image))} min. To bound that, set "
+            f"{option('max_minutes')}, {option('max_images')} or {option('corruptions', ())}."
+        )
+    return n_images
 
 
 def _seconds_per_image(job: UserJob, n_passes: float) -> float:
@@ -220,10 +325,8 @@ def _seconds_per_image(job: UserJob, n_passes: float) -> float:
         started = time.perf_counter()
         return work(), time.perf_counter() - started
 
-    x, decoding = timed(lambda: job.images.read(job.shape, np.arange(_MIN_IMAGES)))
-    score = partial(job.scorer.score, x, labelled=False, features=[CLEAN])
-    score()  # the first call traces the graph
-    _, network = timed(score)
+    x, decoding = timed(lambda: job.images.read(job.shape, np.arange(MIN_IMAGES)))
+    _, network = timed(lambda: job.scorer.score(x, labelled=False, features=[CLEAN]))
     corrupting = timed(lambda: corrupt(x, "gaussian_noise", 3))[1] if n_passes > 1 else 0
     # Each image is decoded twice: once beforehand, to find any that is broken.
     return (2 * decoding + n_passes * network + (n_passes - 1) * corrupting) / len(x)

@@ -1,145 +1,261 @@
-"""The audit's page, for a head of one class an image and for a multi-label one."""
+"""The audit's page: a first screen, and the evidence folded below it."""
 
-import io
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
-from PIL import Image
 
-from est_cert._base.outputs import Outputs
-from est_cert._base.scored import CLEAN, Scored
-from est_cert.calibration import PerLabel
-from est_cert.metrics import ece_noise_floor, risk_coverage_curve, summarize_labels
-from est_cert.model import UserJob
-from est_cert.plots import risk_coverage_plot
-from est_cert.report import Number, Picture, Report, Section, Table, Thumbnail
-from est_cert.studies._audit._measure import Audit, NewImages, brier_losses, leaders
-from est_cert.studies._audit._verdict import comparison, reach_verdict
+from est_cert._base.arguments import option
+from est_cert._base.scored import CLEAN
+from est_cert.metrics import risk_coverage_curve
+from est_cert.plots import decision_curve_plot, risk_coverage_plot
+from est_cert.report import Number, Picture, Report, Section, Table
+from est_cert.studies._audit._measure import MIN_IMAGES, MOST_TO_CERTIFY, Audit
+from est_cert.studies._audit._new_images import NewImages
+from est_cert.studies._audit._next import NextSteps
+from est_cert.studies._audit._review import Folder
+from est_cert.studies._audit._verdict import reach_verdict
+from est_cert.studies._pages import Namer, claims_picture, class_table, quoted, reliability_of
 from est_cert.studies._study import FLAG_NAMES as NAMES
 from est_cert.studies._study import (
+    WAYS,
     Record,
     distinct,
     mean_cell,
     means_table,
-    reliability_picture,
     shift_picture,
     table_of,
 )
 
-Commands = Callable[..., list[str]]  # `next_commands`, given all but the method
+TITLE = "Can this model's confidence be trusted?"
+MISFED = "Check those first. Until then, the figures below mean little."
+_COLUMNS = {"Method": "method", "Accuracy": "accuracy:.1%", "Mean confidence": "confidence:.1%"}
+_COLUMNS |= {"ECE": "ece:.3f", "Noise floor": "ece_noise_floor:.3f"}
+_MORE_COLUMNS = {"AECE": "aece:.3f", "AMCE": "amce:.3f", "Class-wise ECE": "classwise_ece:.3f"}
+_MORE_COLUMNS |= {"Top-label Brier": "top_label_brier:.3f", "Leads": "leads", "AUROC": "auroc:.3f"}
+_CLINICAL = {
+    "sensitivity": ("Sensitivity", ".1%"),
+    "specificity": ("Specificity", ".1%"),
+    "ppv": ("Positive predictive value", ".1%"),
+    "npv": ("Negative predictive value", ".1%"),
+    "auroc": ("AUROC", ".3f"),
+    "slope": ("Calibration slope", ".2f"),
+    "intercept": ("Calibration intercept", ".2f"),
+}
 
-_TITLE = "Can this model's confidence be trusted?"
-_N_MISTAKES = 12
-_PLOTTED = ("none", "saved", "temperature", "feature_aware", "multi_image", "shift_aware")
-_THUMBNAIL_SIZE = (128, 128)
-_PER_LABEL_METHODS = ("temperature", "platt", "isotonic")
-_LABEL_COLUMNS = {"accuracy": "Accuracy", "ece": "ECE", "brier": "Brier", "nll": "NLL"}
-_LEFT_OUT = (
-    "Prediction sets, abstention thresholds, foreign images and the methods for shift all need one "
-    "class for each image, so they don't apply to a multi-label head."
-)
+
+@dataclass(frozen=True)
+class Findings:
+    old: Audit
+    folder: Folder
+    new: NewImages | None
+    new_folder: Folder | None
+    sets: list[Record]
+    max_errors: Sequence[float]
 
 
-def audit_report(
-    audit: Audit,
-    job: UserJob,
-    test_rows: np.ndarray,
-    settings: Record,
-    warning: str | None,
-    commands_for: Commands,
-    new: NewImages | None,
-) -> Report:
-    verdict = reach_verdict(audit, new)
-    method, (on_clean, *on_corrupted) = verdict.recommended, verdict.comparisons
-    old = [Section("On the held-out images", [on_clean, *_method_parts("clean", audit, method)])]
-    if audit.shifted:
-        old.append(Section("Under corruption", [*on_corrupted, *_corrupted_parts(audit, method)]))
-    # Decisions are about the new images too, if they have labels.
-    judged, shown, rows = (
-        (new.audit, new.job, new.rows) if new and new.audit else (audit, job, test_rows)
-    )
-    images, sets = "held-out" if judged is audit else "new", judged.prediction_sets()
-    abstention, per_class = judged.abstention(method), judged.per_class(method)
-    decisions = {
-        "When to abstain": list(_abstention_parts(judged, abstention, method)),
-        "Prediction sets": [_sets_table(sets, bool(judged.shifted))],
-        "The most confident mistakes": [_mistakes(judged, shown, rows, method)],
-        "By class": [_class_table(per_class, job, method)],
-    }
-    rest = [
-        Section(f"{title}, on the {images} images", parts) for title, parts in decisions.items()
+def audit_report(found: Findings, results: Record, steps: NextSteps, warning: str | None) -> Report:
+    old, new, name_of = found.old, found.new, found.folder.job.class_name
+    verdict = reach_verdict(old, new, name_of)
+    judged, method = new.audit if new and new.audit else old, verdict.method
+    images = "held-out images" if judged is old else "new images"
+    figures: Record = {"clean": old.figures, "shifted": old.shifted_figures, "sets": found.sets}
+    figures |= {"new": new and new.results(), "per_class": judged.per_class(method)}
+    figures |= {"abstention": judged.abstention(method, found.max_errors)}
+
+    sections = list(_unlabelled_sections(found, steps))
+    sections += [Section(f"Calibration, on the {images}", _calibration_parts(judged, method))]
+    if (clinical := judged.clinical(method)) is not None:
+        figures["clinical"] = clinical.to_dict("index")
+        parts = _clinical_parts(judged, method, name_of)
+        sections += [Section(f"Sensitivity and specificity, on the {images}", parts)]
+    if judged is not old or not new:
+        table = _class_table(judged, figures["per_class"], method, name_of)
+        sections += [Section(f"Each class, on the {images}", [table])]
+    for audit, where in {old: "held-out images", judged: images}.items():
+        if (sites := audit.per_site(method if audit is judged else "temperature")) is not None:
+            figures["sites"] = sites.to_dict("index")
+            sections += [
+                Section(f"By {results['settings']['by']}, on the {where}", [_site_table(sites)])
+            ]
+    sections += _review_sections(found)
+    parts = [
+        *_abstention_parts(judged, figures["abstention"], method),
+        _sets_table(found.sets, judged),
     ]
-    sections = [Section("On the new images", list(_new_parts(new, method)))] if new else []
-    sections += rest + old if images == "new" else old + rest
-    sizes = {"calibration": len(audit.fits.held_out.labels), "test": len(test_rows)}
-    sections.append(Section("What was done", [*_method_notes(settings, sizes), *job.images.notes]))
-    figures: Record = {"clean": audit.figures, "shifted": audit.shifted_figures}
-    figures |= {"new": new and new.results()}
-    figures |= {"abstention": abstention, "per_class": per_class, "sets": sets}
-    results = {"job": "audit", "settings": settings, "sizes": sizes}
-    results |= {"verdict": vars(verdict), "figures": figures}
-    summary = verdict.sentences
-    reclassify = verdict.reclassify and new is not None and method == new.method
+    sections += [Section(f"When to hand over to a person, on the {images}", parts)]
+    if old.shifted:
+        sections += [
+            Section("Under noise, blur and other corruption", _corrupted_parts(old, method))
+        ]
+    sections += [Section("Every method and measure", list(_every_method(old, new)))]
+    sections += [Section("What was done", list(_notes(found, results)))]
+
+    summary: list[Any] = [*verdict.sentences, _first_picture(old, new, method)]
+    summary += [commands := steps.deploying(method)]
+    if judged is not old and judged.is_faulty(method) and len(judged.labels) >= MIN_IMAGES:
+        summary += [steps.auditing_new()]
+    results = results | {
+        "verdict": _verdict_record(old, verdict.sentences, method),
+        "figures": figures,
+    }
     if warning:  # calibrating a model that is fed wrongly would only hide the mistake
-        summary = [warning, "Check those first. Until then, the figures below mean little."]
-    elif commands := commands_for(method, reclassify=reclassify):
-        summary = [*summary, "Next, run:", *commands]
-        results["next"] = commands
-    return Report(_TITLE, summary, sections, results)
+        return Report(TITLE, [warning, MISFED], sections, results, folded=True)
+    return Report(TITLE, summary, sections, results | {"next": commands.lines}, folded=True)
 
 
-def _new_parts(new: NewImages, method: str) -> Iterator[Any]:
-    if new.audit is None:
-        yield "For a valid interval, label 50 of them: see est-cert predict --to-label."
-    else:
-        yield comparison("On them", new.audit.leaders())
-        yield from _method_parts("new", new.audit, method)
-    if new.method is not None:
-        shift = "a shift" if new.is_shifted else "no shift"
-        yield f"Without labels, {new.method} finds {shift}. Its estimate is {new.estimate}."
-    if new.foreign is not None:
-        yield f"{new.foreign:.1%} of them look foreign; of ordinary images, up to 5% do."
-    yield from new.job.images.notes
+def _verdict_record(old: Audit, sentences: list[str], method: str) -> Record:
+    ahead = {"On held-out images": old.leaders()}
+    ahead |= {"Under corruption": old.leaders(*old.shifted)} if old.shifted else {}
+    return {
+        "sentences": sentences,
+        "comparisons": [
+            f"{where}, the lead goes to {', '.join(NAMES[one] for one in names)}."
+            for where, names in ahead.items()
+        ],
+        "recommended": WAYS[method].key if WAYS[method].reclassifies else method,
+        "reclassify": WAYS[method].reclassifies,
+        "clean_leaders": ahead["On held-out images"],
+        "shifted_leaders": ahead.get("Under corruption", []),
+    }
 
 
-def _method_parts(name: str, audit: Audit, method: str) -> list[Any]:
-    shown = (audit.own, "temperature" if method == audit.own else method)
-    picture = reliability_picture(
-        "reliability" if name == "clean" else name,
-        "Each bin's accuracy, with its 95% interval. Below the diagonal is overconfident.",
-        {NAMES[one]: audit.pair(one) for one in shown},
+def _three(audit: Audit, method: str) -> list[str]:
+    """The methods that are shown by default."""
+    return list(dict.fromkeys([audit.own, "temperature", method]))
+
+
+def _first_picture(old: Audit, new: NewImages | None, method: str) -> Picture:
+    claims = {"Held-out images": old.claim(old.own)}
+    if new and not new.audit:
+        return claims_picture(claims | {"New images, by estimate": new.estimated_claim})
+    judged = new.audit if new and new.audit else old
+    titles = {"temperature": ", with a temperature", method: ", as recommended", old.own: ""}
+    for one in _three(judged, method):
+        claims[f"{'New' if new else 'Held-out'} images{titles[one]}"] = judged.claim(one)
+    for one in dict.fromkeys([old.own, method]) if judged.shifted else ():
+        claims[f"Corrupted copies{titles[one]}"] = old.claim(one, *old.shifted)
+    return claims_picture(claims)
+
+
+def _unlabelled_sections(found: Findings, steps: NextSteps) -> Iterator[Section]:
+    if not ((new := found.new) and new.guess and found.new_folder) or new.audit:
+        return
+    name_of = found.folder.job.class_name
+    table = class_table("Estimates without labels", new.guess.per_class, name_of)
+    yield Section("Each class, on the new images", [table])
+    yield Section("The likeliest mistakes, on the new images", [found.new_folder.doubts(new.guess)])
+    parts: list[Any] = [
+        "The estimate can be wrong under a shift. A few labels give an interval that holds."
+    ]
+    if new.reclassified and new.reclassified["changed"]:
+        parts[0] += (
+            f" They would also show whether {NAMES['reclassified']} helps: it would change "
+            f"{new.reclassified['changed']:.0%} of the answers, and then expects "
+            f"{new.reclassified['estimate']:.0%} to be right."
+        )
+    if new.reclassified:  # only that method learns from labels
+        parts.append(steps.labelling(new.guess.method))
+    yield Section("How to check the estimate", parts)
+
+
+def _calibration_parts(audit: Audit, method: str) -> list[Any]:
+    shown = _three(audit, method)
+    caption = (
+        "The calibration error (ECE) is the usual gap between confidence and accuracy, here with "
+        "its 95% interval. The noise floor is what a perfect model would score by chance."
     )
     table = table_of(
-        name,
-        "Lower is better, and 95% intervals are in brackets. The noise floor is the ECE that a "
-        "perfectly calibrated model would score on this many images. AUROC, where higher is "
-        "better, is the chance that a right answer gets more confidence than a wrong one.",
-        [
-            row | {"method": NAMES[one], "top_label_brier_interval": row["brier_interval"]}
-            for one, row in audit.figures.items()
-        ],
-        {"Method": "method", "Accuracy": "accuracy:.1%", "Mean confidence": "confidence:.1%"}
-        | {"ECE": "ece:.3f", "Noise floor": "ece_noise_floor:.3f", "AECE": "aece:.3f"}
-        | {"Class-wise ECE": "classwise_ece:.3f", "Top-label Brier": "top_label_brier:.3f"}
-        | {"AUROC": "auroc:.3f"},
+        "methods", caption, [audit.figures[m] | {"method": NAMES[m]} for m in shown], _COLUMNS
     )
-    return [picture, table]
+    return [table, reliability_of({NAMES[one]: audit.pair(one) for one in shown})]
+
+
+def _clinical_parts(audit: Audit, method: str, name_of: Namer) -> list[Any]:
+    frames: dict[str, Any] = {NAMES[one]: audit.clinical(one) for one in (audit.own, method)}
+    rows = [
+        [
+            title,
+            *(
+                Number(value, style, ends)
+                for value, *ends in (one.loc[key] for one in frames.values())
+            ),
+        ]
+        for key, (title, style) in _CLINICAL.items()
+    ]
+    caption = (
+        f"{quoted(name_of(1))} counts as positive, from a probability of 0.5; est-cert calibrate "
+        "--sensitivity sets a threshold with a guarantee. Predictive values hold at these images' "
+        f"prevalence, {audit.labels.mean():.1%}. A calibrated model has slope 1 and intercept 0."
+    )
+    picture = Picture.draw(
+        "decision_curve",
+        f"Acting on the model ({NAMES[method]}) does most good where its curve is the highest.",
+        (4.8, 3.6),
+        lambda figure: decision_curve_plot(audit.labels, audit.proba(method), ax=figure.subplots()),
+    )
+    return [Table("clinical", caption, ["Measure", *frames], rows), picture]
+
+
+def _class_table(audit: Audit, records: list[Record], method: str, name_of: Namer) -> Table:
+    columns = {"Confidence": "confidence:.0%"}
+    if method != audit.own:
+        columns[f"Confidence, {NAMES[audit.own]}"] = "own_confidence:.0%"
+    if (audit.answers(method) != audit.answers(audit.own)).any():
+        columns[f"Recall, {NAMES[audit.own]}"] = "own_recall:.0%"
+    table = class_table(
+        f"With {NAMES[method]}" if method != audit.own else "As it is", records, name_of, columns
+    )
+    return replace(table, caption=f"{table.caption} The confidence should match the precision.")
+
+
+def _site_table(sites: pd.DataFrame) -> Table:
+    records = [
+        row
+        | {"site": str(site), "accuracy_interval": (row["low"], row["high"])}
+        | {"alarm": ", ".join(one for one in ("worse", "overconfident") if row[one]) or None}
+        for site, row in sites.to_dict("index").items()
+    ]
+    caption = (
+        "The worst first, once calibrated. An alarm means worse than the others together, or "
+        "overconfident, by more than chance explains among this many."
+    )
+    columns = {"Name": "site", "Alarm": "alarm", "Images": "rows", "Accuracy": "accuracy:.1%"}
+    table = table_of("sites", caption, records, columns | {"Mean confidence": "confidence:.1%"})
+    return replace(table, n_label_columns=2)
+
+
+def _review_sections(found: Findings) -> Iterator[Section]:
+    calibrator = found.old.fits.calibrator("temperature")
+    if found.new and found.new.audit and found.new_folder:
+        parts = found.new_folder.review("review_new", calibrator)
+        yield Section("Mistakes or wrong labels, in the new images", parts)
+    yield Section(
+        "Mistakes or wrong labels, in the held-out images",
+        found.folder.review("review", calibrator),
+    )
 
 
 def _corrupted_parts(audit: Audit, method: str) -> list[Any]:
     records = [row | {"method": NAMES[row["recalibration"]]} for row in audit.shifted_figures]
     clean = [row | {"recalibration": name, "severity": 0} for name, row in audit.figures.items()]
-    shown = {name: NAMES[name] for name in audit.methods if name in (*_PLOTTED, method)}
+    winner = audit.leaders(*audit.shifted)[0]
     columns, tested = {"Accuracy": mean_cell("accuracy", ".1%")}, distinct(records, "corruption")
     columns |= {name: mean_cell("ece", ".3f", corruption=name) for name in tested}
     columns |= {"All": mean_cell("ece", ".3f"), "Noise floor": mean_cell("ece_noise_floor", ".3f")}
     columns |= {"Top-label Brier": mean_cell("top_label_brier", ".3f")}
-    caption = "ECE, as a mean over the severities"
+    caption = (
+        "ECE, as a mean over the severities. A method with --adapt first sees each batch, without "
+        f"labels; to choose one, audit images from the field with {option('new_data')}."
+    )
     table = means_table("shifted", caption, records, ["method"], columns)
-    return [shift_picture(clean + records, shown), table]
+    return [
+        shift_picture(clean + records, {one: NAMES[one] for one in _three(audit, winner)}),
+        table,
+    ]
 
 
 def _abstention_parts(audit: Audit, records: list[Record], method: str) -> Iterator[Any]:
@@ -164,17 +280,15 @@ def _abstention_parts(audit: Audit, records: list[Record], method: str) -> Itera
             columns,
         )
     if needs := [
-        f"{row['max_error'] * 100:g}% would take about {row['images_needed']:,} test images"
-        if row["images_needed"]
-        else f"{row['max_error'] * 100:g}% is out of reach even for the surest answers"
+        (f"about {row['images_needed']:,}" if row["images_needed"] else f"over {MOST_TO_CERTIFY:,}")
+        + f" for {row['max_error'] * 100:g}%"
         for row in records
         if not math.isfinite(row["threshold"])
     ]:
-        yield (
-            f"These {len(audit.labels):,} test images certify no threshold for some error rates: "
-            f"{'; '.join(needs)}."
-        )
-    yield Picture.draw("risk_coverage", "What abstaining gains", (5.6, 3.6), paint)
+        yield f"To certify a low error rate takes more test images: {'; '.join(needs)}."
+    yield Picture.draw(
+        "risk_coverage", "What answering only the surest images gains", (4.8, 3.4), paint
+    )
 
 
 def _rounded_down(threshold: float) -> str:
@@ -183,135 +297,62 @@ def _rounded_down(threshold: float) -> str:
     return f"{math.floor(threshold * 10**digits) / 10**digits:.{digits}f}"
 
 
-def _sets_table(records: list[Record], has_shifted: bool) -> Table:
+def _sets_table(records: list[Record], audit: Audit) -> Table | str:
     columns = {"--coverage": "aim:.1%", "Hold the true class": "coverage:.1%"}
     columns |= {"Classes in a set": "size:.2f"}
-    columns |= {"Hold it, corrupted": "shifted_coverage:.1%"} if has_shifted else {}
+    columns |= {"Hold it, corrupted": "shifted_coverage:.1%"} if audit.shifted else {}
     caption = (
         "est-cert predict --coverage gives each image a set of classes. These are not adapted, so "
         "their chance to hold the true one is guaranteed only on images like the held-out ones."
     )
-    return table_of("sets", caption, records, columns)
-
-
-def _mistakes(audit: Audit, job: UserJob, rows: np.ndarray, method: str) -> str | list[Thumbnail]:
-    said, own = audit.fits.predictions(audit.own, audit.outputs[CLEAN])
-    classes, calibrated = audit.fits.predictions(method, audit.outputs[CLEAN])
-    is_comparable = (classes == said) & (method != audit.own)
-    wrong = np.flatnonzero(said != audit.labels)
-    worst = wrong[np.argsort(-own[wrong], kind="stable")][:_N_MISTAKES]
-    gallery = []
-    for row, pixels in zip(worst, job.images.read(job.shape, rows[worst])):
-        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-        image.thumbnail(_THUMBNAIL_SIZE)
-        image.save(png := io.BytesIO(), format="png")
-        beside = f", calibrated {calibrated[row]:.1%}"
-        lines = [
-            f"Said: {job.class_name(said[row])}",
-            f"Label: {job.class_name(audit.labels[row])}",
-            f"{own[row]:.1%} sure" + (beside if is_comparable[row] else ""),
-            f"Image {job.images.names[rows[row]]}",
-        ]
-        gallery.append(Thumbnail(png.getvalue(), lines))
-    return gallery or "The model made none."
-
-
-def _class_table(records: list[Record], job: UserJob, method: str) -> Table:
-    return table_of(
-        "classes",
-        "A class's confidence should match how often that prediction is right. ECE is that of the "
-        "class's probability, on all the images.",
-        [row | {"class": job.class_name(row["class"])} for row in records],
-        {"Class": "class", "Images": "images", "Found": "recall:.1%"}
-        | {"Times predicted": "predicted", "Right when predicted": "precision:.1%"}
-        | {f"{NAMES['none']} confidence": "own_confidence:.1%"}
-        | {f"{NAMES[method]} confidence": "confidence:.1%", "ECE": "ece:.3f"},
+    return (
+        table_of("sets", caption, records, columns)
+        if records
+        else "There are too few groups for prediction sets."
     )
 
 
-def _method_notes(settings: Record, sizes: dict[str, int]) -> Iterator[str]:
+def _every_method(old: Audit, new: NewImages | None) -> Iterator[Any]:
+    yield (
+        "A method leads if its top-label Brier score is within noise of the lowest, by a paired "
+        "test. AUROC is the chance that a right answer gets more confidence than a wrong one."
+    )
+    for name, images, audit in (("new", "new", new and new.audit), ("clean", "held-out", old)):
+        if audit:
+            leads = dict.fromkeys(audit.methods, "no") | dict.fromkeys(audit.leaders(), "yes")
+            rows = [
+                row
+                | {
+                    "method": NAMES[one],
+                    "leads": leads.get(one),
+                    "top_label_brier_interval": row["brier_interval"],
+                }
+                for one, row in audit.figures.items()
+            ]
+            yield table_of(name, f"On the {images} images", rows, _COLUMNS | _MORE_COLUMNS)
+
+
+def _notes(found: Findings, results: Record) -> Iterator[str]:
+    settings, sizes = results["settings"], results["sizes"]
     yield (
         f"The model ({settings['model']}) got pixels on the scale {settings['pixel_scale']}. The "
-        f"calibrators were fitted on {sizes['calibration']:,} random images, and tested on "
-        f"{sizes['test']:,} others. All of this assumes that the model was trained on none of "
-        "them. ECE uses 15 uniform bins. Methods are compared by their top-label Brier score, with "
-        "a paired test over the images."
+        f"calibrators were fitted on {sizes['calibration']:,} random held-out images, and tested "
+        f"on {sizes['test']:,} others. All of this assumes that the model was trained on none of "
+        "them. ECE uses 15 uniform bins."
     )
+    if settings["groups"]:
+        yield (
+            f"Images with the same {quoted(settings['groups'])} stayed on one side of that split, "
+            "and the intervals and tests on labelled images count them as one group."
+        )
     if settings["fitted_on"]:
         seen = ", ".join(dict.fromkeys(name for name, _ in settings["fitted_on"]))
-        yield (
-            f"The methods for shift learnt from {seen}, and from none of the tested corruptions. "
-            "Shift-aware also left out each tested corruption's whole family. A method with "
-            "--adapt takes each test set as one unlabelled batch."
-        )
-
-
-def multi_label_report(
-    held_out: Scored, test: Scored, job: UserJob, settings: Record, commands_for: Commands
-) -> Report:
-    """The audit of a multi-label head, whose every label is judged alone."""
-    ways: dict[str, Callable[[Outputs], np.ndarray]] = {
-        "none": lambda outputs: np.column_stack([one.proba()[:, 1] for one in outputs.labels()])
-    }
-    if job.calibrator is not None:
-        ways = {"saved": job.calibrator.predict_proba} | ways
-    own = next(iter(ways))
-    for method in _PER_LABEL_METHODS:
-        calibrator = PerLabel(method, from_logits=held_out.clean.are_logits)
-        ways[method] = calibrator.fit(held_out.clean, held_out.labels).predict_proba
-    y, sets = test.labels, {CLEAN: test.clean, **test.shifted}
-    proba = {name: way(test.clean) for name, way in ways.items()}
-    figures = {
-        name: {key: summarize_labels(y, way(outputs)) for key, outputs in sets.items()}
-        for name, way in ways.items()
-    }
-    method = leaders({name: brier_losses(y, one).mean(axis=1) for name, one in proba.items()})[0]
-    clean = {name: by_set[CLEAN] for name, by_set in figures.items()}
-    floor = np.mean([ece_noise_floor(column, n_simulations=50) for column in proba[method].T])
-    summary = [
-        f"This head has {y.shape[1]} labels. Their mean ECE is {clean[own]['ece']:.3f}; noise "
-        f"alone gives {floor:.3f}.",
-        "Recommended: leave the model as it is. No calibrator does measurably better here."
-        if method == own
-        else f"Recommended: {method} for each label, the simplest of the best. The mean ECE goes "
-        f"to {clean[method]['ece']:.3f}, and the accuracy from {clean[own]['accuracy']:.1%} to "
-        f"{clean[method]['accuracy']:.1%}.",
-    ]
-    if commands := commands_for(method):
-        summary += ["Next, run:", *commands]
-
-    records = [
-        row | {"method": NAMES[name], "is_clean": key == CLEAN}
-        for name, by_set in figures.items()
-        for key, row in by_set.items()
-    ]
-    columns = {title: mean_cell(key, is_clean=True) for key, title in _LABEL_COLUMNS.items()}
-    columns |= {"ECE, corrupted": mean_cell("ece", is_clean=False)} if test.shifted else {}
-    table = means_table("clean", "Means over the labels", records, ["method"], columns)
-    each = {name: summarize_labels(y, proba[name], average=False) for name in (own, method)}
-    pooled = {NAMES[name]: (y.ravel(), proba[name].ravel()) for name in each}
-    picture = reliability_picture("reliability", "All the labels' probabilities", pooled)
-    sections = [
-        Section("All labels", [picture, table]),
-        Section("By label", [_by_label(each, y, job)]),
-        Section("What was done", [_LEFT_OUT, *job.images.notes]),
-    ]
-    results = {
-        "job": "audit",
-        "settings": settings,
-        "sizes": {"calibration": len(held_out.labels), "test": len(y)},
-        "verdict": {"sentences": summary[:2], "recommended": method},
-        "figures": {"clean": clean, "per_label": each},
-        "next": commands,
-    }
-    return Report(_TITLE, summary, sections, results)
-
-
-def _by_label(each: dict[str, Record], y: np.ndarray, job: UserJob) -> Table:
-    columns = [(name, key) for key in ("ece", "accuracy") for name in each]
-    rows = [
-        [job.class_name(j), Number(y[:, j].mean(), ".1%"), *(each[m][key][j] for m, key in columns)]
-        for j in range(y.shape[1])
-    ]
-    titles = [f"{_LABEL_COLUMNS[key]}, {NAMES[name]}" for name, key in columns]
-    return Table("labels", "On clean images", ["Label", "Applies to", *titles], rows)
+        yield f"The methods for shift learnt from {seen}, and were tested on none of these."
+    yield from found.folder.job.images.notes
+    if (new := found.new) and found.new_folder:
+        if new.audit and new.guess:
+            shift = "a shift" if new.guess.is_shifted else "no shift"
+            yield f"Without their labels, it finds {shift} and estimates {new.guess.estimate}."
+        if new.foreign is not None:
+            yield f"{new.foreign:.1%} of the new images look foreign, as up to 5% of any do."
+        yield from (f"In the new data: {note}" for note in found.new_folder.job.images.notes)
