@@ -7,10 +7,11 @@ import keras
 import numpy as np
 import pytest
 from PIL import Image
+from sklearn.metrics import precision_score, recall_score
 
 import est_cert
 from est_cert.cli import main
-from est_cert.studies._monitor._job import monitor_report
+from est_cert.studies._monitor._report import rated
 from est_cert.studies._monitor._stream import first_of_new_source
 
 N_CLASSES, SIDE = 4, 6
@@ -68,6 +69,11 @@ def test_changes_are_dated_on_one_class_days_and_many_runs_equal_one(model):
     estimates = [row["accuracy"] for row in whole["figures"][8:10]]
     each = (model.predict(blue[80:]).argmax(axis=1) == np.repeat([0, 1], 40)).reshape(2, -1)
     np.testing.assert_allclose(estimates, each.mean(axis=1), atol=0.05)
+    said, truth = model.predict(blue).argmax(axis=1), np.repeat([2, 3, 0, 1], 40)
+    per_class = watch(model, days[6:10])["per_class"]
+    for key, peer in (("recall", recall_score), ("precision", precision_score)):
+        found = [row[key] for row in per_class]
+        np.testing.assert_allclose(found, peer(truth, said, average=None), atol=0.1)
     shutil.copy("4.npz", "copy.npz")
     for some in (days[:5], [*days[3:7], "copy.npz"], days[7:], days[-1]):
         last = watch(model, some, state="state")
@@ -95,11 +101,8 @@ def test_new_classes_from_one_source_are_no_change():
     ],
 )
 def test_the_verdicts(low, high, window, verdict, alarm):
-    row = {"batch": "b", "digest": "d", "images": 50, "source": 1, "shifted": True, "notes": []}
-    row |= {"accuracy": (low + high) / 2, "low": low, "high": high, "window_accuracy": window}
-    report = monitor_report([row], [row | {"foreign": None}], 0.8, 0.05)
-    assert (report.results["figures"][0]["verdict"], report.results["alarm"]) == (verdict, alarm)
-    assert str(report).startswith("Alarm" if alarm else "No alarm")
+    row = rated({"images": 50, "low": low, "high": high, "window_accuracy": window}, 0.8)
+    assert (row["verdict"], row["breach"]) == (verdict, alarm)
 
 
 def test_the_command_reports_bad_batches_and_goes_on(model, tmp_path, capsys):
@@ -118,7 +121,13 @@ def test_the_command_reports_bad_batches_and_goes_on(model, tmp_path, capsys):
     assert "holds no images" in rows[0]["notes"][0] and "cut short" in rows[2]["notes"][0]
     for _ in range(2):  # a rerun raises the same alarm
         said = run("empty usual.npz blue.npz --min-accuracy 0.8 --state s --out page", 1)
-        assert "The source changed at blue.npz" in said
+        assert "The source changed at 'blue.npz'" in said and "Alarm. " in said
+    assert said.count("Already counted") == 1
+    assert (
+        main(shlex.split(json.loads((tmp_path / "page/results.json").read_text())["next"][0])[1:])
+        == 0
+    )
+    assert (tmp_path / "page/blue.to_label.csv").exists()
     table = csv.DictReader((tmp_path / "page/tables/batches.csv").read_text().splitlines())
     assert [row["Verdict"] for row in table] == ["can't tell", "fine", "breach"]
     assert "nowhere does not exist" in run("usual.npz nowhere", 2)

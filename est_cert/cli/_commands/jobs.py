@@ -7,7 +7,7 @@ from typing import Any
 import est_cert
 from est_cert._base import choices
 from est_cert._base.files import to_json
-from est_cert._base.progress import say
+from est_cert._base.progress import one_line, say
 from est_cert.cli._commands._saved import load_calibrated
 from est_cert.cli._main import start_keras
 from est_cert.report import Report
@@ -34,10 +34,12 @@ def train(**options: Any) -> int:
 
 def monitor(file: str, out: str | None = None, as_json: bool = False, **options: Any) -> int:
     model = load_calibrated(file, adapt=True)
-    report = est_cert.monitor(model, out=out, **options)
+    report = est_cert.monitor(model, file=file, out=out, **options)
     if as_json:
         print(to_json(report.results["figures"]))
     else:
+        table, *notes = report.sections[0].parts
+        print(table, *map(one_line, notes), "", sep="\n")  # the answer comes last, to stay in sight
         _show(report, out)
     return _BREACHED if report.results["alarm"] else 0
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -94,19 +95,36 @@ class Stream:
             "window_accuracy": float(np.average(means, weights=sizes)),
         }
 
+    def confusion(self) -> np.ndarray:
+        """The window's expected counts, true class by predicted."""
+        parts, sizes = zip(*((one.sample, one.record["images"]) for one in self._window))
+        pool = Outputs.joined(parts)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about few images
+            if not self.calibrator.reclassifies:
+                return self.calibrator.estimate_confusion(pool) * sum(sizes) / len(pool)
+            counts = np.zeros((pool.n_classes, pool.n_classes))
+            for (beliefs, answers), size in zip(self._beliefs(pool, parts), sizes):
+                np.add.at(counts.T, answers, beliefs * size / len(beliefs))
+        return counts
+
     def _confidences(self, pool: Outputs, parts: list[Outputs]) -> list[np.ndarray]:
-        """The window shows what each class looks like now, and a batch which classes it holds."""
-        fitted = self.calibrator
-        if not fitted.reclassifies:
-            return list(map(fitted.adapted_to(pool).predict_confidence, parts))
-        adapted = fitted.adapted_to(pool, reclassify=True)
+        if not self.calibrator.reclassifies:
+            return list(map(self.calibrator.adapted_to(pool).predict_confidence, parts))
+        return [one[np.arange(len(one)), top] for one, top in self._beliefs(pool, parts)]
+
+    def _beliefs(
+        self, pool: Outputs, parts: Sequence[Outputs]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each batch's probabilities, and the model's answers.
+
+        The window shows what each class looks like now, and a batch which classes it holds.
+        """
+        adapted = self.calibrator.adapted_to(pool, reclassify=True)
         beliefs = [Outputs.read(adapted.predict_proba(part), False).proba() for part in parts]
         shares = (np.vstack(beliefs).sum(axis=0) + 1) / (len(pool) + pool.n_classes)
-        answers = [
-            part.top if fitted.keeps_class else one.argmax(1) for part, one in zip(parts, beliefs)
-        ]
         return [
-            _in_own_mix(one, shares)[np.arange(len(one)), top] for one, top in zip(beliefs, answers)
+            (_in_own_mix(one, shares), part.top if self.calibrator.keeps_class else one.argmax(1))
+            for part, one in zip(parts, beliefs)
         ]
 
     def save(self, path: PathLike) -> None:
