@@ -14,14 +14,14 @@ import numpy as np
 from est_cert._base.arguments import check_choice, option, refuse_unused
 from est_cert._base.choices import FINE_TUNINGS, NETWORKS
 from est_cert._base.files import PathLike, atomic_path, writable_file, writable_folder
+from est_cert._base.groups import check_groups
 from est_cert._base.outputs import Outputs
-from est_cert._base.progress import say
+from est_cert._base.progress import one_line, say
 from est_cert._base.scored import Needs
 from est_cert._keras._running.scorer import Scorer, networks_of
 from est_cert._keras.device import device_name
 from est_cert.calibration import CALIBRATORS
 from est_cert.corruptions import NAMES
-from est_cert.data import Labelled
 from est_cert.methods import Predictor
 from est_cert.metrics import (
     bootstrap_interval,
@@ -31,23 +31,15 @@ from est_cert.metrics import (
     summarize,
 )
 from est_cert.model import CalibratedModel
-from est_cert.report import Report, Section, Table
-from est_cert.studies._study import Record, overridden, reliability_picture, table_of
-from est_cert.studies._train._data import named_data, own_data
+from est_cert.report import Report
+from est_cert.studies._pages import Claim, can_export, counted_classes
+from est_cert.studies._study import Record, overridden
+from est_cert.studies._train._data import TrainData, named_data, own_data
 from est_cert.studies._train._methods import MethodSettings, as_arguments, train_method
+from est_cert.studies._train._report import training_report
 from est_cert.training import Recipe
 
 _DIGIT_SETS = ("mnist", "digits")  # contrast barely harms them, so the paper uses rotation
-_COLUMNS = {
-    "": "stage",
-    "Accuracy": "accuracy:.4f",
-    "NLL": "nll:.4f",
-    "Brier": "brier:.4f",
-    "ECE": "ece:.4f",
-    "ECE noise floor": "ece_noise_floor:.4f",
-    "AECE": "aece:.4f",
-    "AMCE": "amce:.4f",
-}
 _ONLY_OF_SOME_RUNS = ("network.keras", "network.estcert", "model.estcert", "split.csv")
 
 
@@ -73,6 +65,7 @@ def train_and_calibrate(
     class_weight: str | Mapping[int, float] | None = None,
     class_names: PathLike | Sequence[str] | None = None,
     labels: PathLike | None = None,
+    groups: str | None = None,
     image_size: Sequence[int] | None = None,
     resize: str | None = None,
     pixel_scale: str | None = None,
@@ -126,6 +119,9 @@ def train_and_calibrate(
         As in `est_cert.training.train`.
     class_names, labels, resize : optional
         How ``data`` is read, as in `est_cert.data.open_images`.
+    groups : str or None, default=None
+        A column of ``labels``, such as the patient. Each group stays in one part, as do copies of
+        an image, and intervals count groups.
     image_size : (height, width) or None, default=None
         The size at which ``data`` is read. None means the first image's, or 224 px if it is larger.
     pixel_scale : {"0-255", "0-1", "signed", "imagenet", "caffe"} or None, default=None
@@ -174,7 +170,7 @@ def train_and_calibrate(
         swag_rate=not is_swag and swag_rate,
         schedule=is_swag and settings.recipe.schedule not in schedules,
     )
-    reading = {"class_names": class_names, "labels": labels, "resize": resize}
+    reading = {"class_names": class_names, "labels": labels, "groups": groups, "resize": resize}
     plan = ((train_size, calibration_size, test_size), bool(settings.recipe.patience), seed)
     dataset = dataset or ("mnist" if data is None else None)
     corruption = _corruption_for(calibration, corruption, dataset)
@@ -192,6 +188,8 @@ def train_and_calibrate(
             f"{option('calibration')} to one of {others}."
         )
     parts = splits.parts
+    for note in splits.notes if progress else ():
+        say(one_line(note))
     with _staged_run(out) as (folder, checkpoints):
         started = time.perf_counter()
         learnt_from = parts["train"], parts.get("validation"), splits.num_classes
@@ -204,9 +202,10 @@ def train_and_calibrate(
         if calibration != "none":
             options = {"corruption": corruption, "seed": seed, **splits.model_options}
             model = CalibratedModel(trained, method=calibration, **options)
-            model.fit(*as_arguments(parts["calibration"]), progress=progress)
+            units = splits.groups.get("calibration")
+            model.fit(*as_arguments(parts["calibration"]), groups=units, progress=progress)
             model.save(folder / "model.estcert")
-        figures, arrays, events = _test(trained, method, model, parts["test"])
+        figures, arrays, events = _test(trained, method, model, splits)
         with atomic_path(folder / "predictions.npz") as draft:
             np.savez(draft, **arrays)  # type: ignore[arg-type]
         splits.write_split(folder / "split.csv")
@@ -219,10 +218,10 @@ def train_and_calibrate(
             "device": device_name(),
             "training_seconds": seconds,
             "losses": [one.history.history for one in networks_of(trained)],
-            "notes": splits.images.notes if splits.images else [],
+            "notes": splits.notes,
             "figures": figures,
         }
-        report = _report(results, events)
+        report = training_report(results, events, out, can_export(trained))
         report.write(folder)
     return report
 
@@ -239,10 +238,11 @@ def _corruption_for(calibration: str, corruption: str | None, dataset: str | Non
 
 
 def _test(
-    trained: keras.Model | Predictor, method: str, model: CalibratedModel | None, test: Labelled
+    trained: keras.Model | Predictor, method: str, model: CalibratedModel | None, data: TrainData
 ) -> tuple[Record, dict[str, np.ndarray], dict[str, Any]]:
     figures: Record = {}
-    outputs = None
+    test, outputs = data.parts["test"], None
+    groups = check_groups(data.groups.get("test"), len(test.y))
     if method == "ensemble":
         samples = trained.predict_samples(test.x)
         figures["member_nll"] = [negative_log_likelihood(test.y, one) for one in samples]
@@ -252,52 +252,26 @@ def _test(
     elif outputs is None:
         scorer = Scorer(trained)
         outputs = Outputs.read(scorer.scores(test.x), scorer.gives_logits)
-    proba, correct = outputs.finish(outputs.proba()), outputs.top == test.y
+    proba, answers = outputs.finish(outputs.proba()), outputs.top
     figures["before"] = summarize(test.y, proba)
     arrays = {"labels": test.y, "probs": proba}
-    events = {"before": (correct, proba.max(axis=1))}
+    events = {"before": (answers == test.y, proba.max(axis=1))}
     if model is not None:
         calibrator = model.calibrator_
         figures["after"] = calibrator.evaluate(outputs, test.y)
-        correct = calibrator.predict(outputs) == test.y
-        events["after"] = correct, calibrator.predict_confidence(outputs)
+        answers = calibrator.predict(outputs)
+        events["after"] = answers == test.y, calibrator.predict_confidence(outputs)
         arrays |= {"uncalibrated": proba, "probs": calibrator.predict_proba(outputs)}
         if "temperature_" in calibrator.saved_fields:
             figures["temperature"] = calibrator.temperature_
     for stage, pair in events.items():
         figures[stage]["ece_noise_floor"] = ece_noise_floor(pair[1])
-        figures[stage]["ece_interval"] = bootstrap_interval(expected_calibration_error, *pair)
+        figures[stage]["ece_interval"] = bootstrap_interval(
+            expected_calibration_error, *pair, groups=groups
+        )
+        figures[stage]["accuracy_interval"] = Claim.of(*pair, groups).interval
+    figures["per_class"] = counted_classes(test.y, answers)
     return figures, arrays, events
-
-
-def _report(results: Record, events: dict[str, Any]) -> Report:
-    settings, figures = results["settings"], results["figures"]
-    names = {"before": "Uncalibrated", "after": f"With {settings['calibration']}"}
-    tested = f"On {results['sizes']['test']:,} test images, with the ECE's 95% interval"
-    rows = [figures[stage] | {"stage": names[stage]} for stage in events]
-    source = settings["dataset"] or Path(settings["data"]).resolve().name
-    title = f"{Path(settings['network']).name} on {source} ({settings['method']})"
-    summary: list[str | Table] = [
-        f"Trained {title} on {results['sizes']['train']:,} images, in "
-        f"{results['training_seconds']:.0f} s on the {results['device'].upper()}.",
-        *results["notes"],
-        table_of("metrics", tested, rows, _COLUMNS),
-    ]
-    if curves := [losses["val_loss"] for losses in results["losses"] if "val_loss" in losses]:
-        summary.append(
-            f"Early stopping on {results['sizes']['validation']:,} other images kept epoch "
-            f"{', '.join(str(np.argmin(curve) + 1) for curve in curves)}."
-        )
-    if "temperature" in figures:
-        summary.append(f"The temperature is {figures['temperature']:.3f}.")
-    if "member_nll" in figures:
-        summary.append(
-            f"The ensemble's NLL is {figures['before']['nll']:.4f}, and its best member's is "
-            f"{min(figures['member_nll']):.4f}."
-        )
-    caption = "Each bin's accuracy, with its 95% interval. Below the diagonal is overconfident."
-    picture = reliability_picture("reliability", caption, {names[s]: events[s] for s in events})
-    return Report(title, summary, [Section("Reliability", [picture])], results)
 
 
 @contextmanager
