@@ -183,6 +183,8 @@ def _reach(influence: np.ndarray, groups: Groups, n_units: float, tail: float) -
     from scipy.special import stdtrit
 
     totals = influence if groups is None else np.bincount(groups, influence)
+    if groups is not None and totals.any():  # a few hard groups may carry most of the variance
+        n_units = min(n_units, 1 + np.sum(totals**2) ** 2 / np.sum(totals**4))
     freedom = max(n_units - 1, 1)
     variance = max(totals @ totals, influence @ influence) * (1 + 1 / freedom)
     return float(stdtrit(freedom, 1 - tail) * np.sqrt(variance))

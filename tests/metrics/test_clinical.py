@@ -96,3 +96,10 @@ def test_planted_errors_lead_the_queue():
     assert np.mean(queue[:100] < 200) > 0.5 > 0.05 > np.mean(queue[-500:] < 200)
     assert {*queue} == {*np.flatnonzero(logits.argmax(axis=1) != y)}
     assert len(suspect_labels([0, 1], [0.1, 0.9])) == 0
+
+
+def test_a_few_hard_patients_do_not_narrow_the_interval_of_the_slope():
+    rng = np.random.default_rng(1)
+    each = (screening(rng, 300, "unequal") for _ in range(300))
+    lows = [summarize_binary(y, proba, groups=groups).low["slope"] for y, proba, groups in each]
+    assert np.mean(np.array(lows) > 1) < 0.04
