@@ -29,6 +29,7 @@ nav:
       - own-model.md
       - shift.md
       - monitoring.md
+      - decide.md
       - calibration.md
       - metrics.md
       - guarantees.md

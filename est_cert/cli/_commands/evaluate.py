@@ -147,7 +147,10 @@ def _say_other_mix(batch: "Batch", stated: np.ndarray) -> None:
     counts, expected = np.bincount(labels, minlength=len(stated)), stated * len(labels)
     if (np.abs(counts - expected) <= _BY_CHANCE * np.sqrt(expected) + 1).all():
         return
-    text = f"The model is for {mix_of(stated, batch.class_names)}, which these rows don't have."
+    text = (
+        f"The model is for {mix_of(stated, batch.class_names)}. These rows have another, so it "
+        "will look badly calibrated on them."
+    )
     if counts[stated > 0].all():
         weights = weights_for_mix(stated, counts)[labels]
         figures = batch.calibrator.evaluate(batch.outputs, labels, sample_weight=weights)
