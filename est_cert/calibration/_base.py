@@ -306,7 +306,8 @@ class Calibrator(Decisions, ClassifierMixin, BaseEstimator):
         -------
         AccuracyEstimate
             With labels, its interval is valid under any shift. Without, it widens if the scores
-            show a shift; one that `detects_shift` also corrects for that.
+            show a shift; one that `detects_shift` also corrects for that, unless it has a stated
+            class mix.
         """
         outputs = self._read_new(scores, features, self.takes_features)
         labels = outputs.partial_labels(y, self.class_names_)
@@ -319,7 +320,8 @@ class Calibrator(Decisions, ClassifierMixin, BaseEstimator):
     ) -> np.ndarray:
         """The expected confusion matrix of rows that have no labels, or only a few.
 
-        One that adapts does so first. Any other takes its probabilities at face value.
+        One that adapts does so first. Any other, or one with a stated class mix, takes its
+        probabilities at face value.
 
         Parameters
         ----------

@@ -97,8 +97,8 @@ def _calibrate(commands: Any) -> None:
         type=flags.class_mix,
         metavar="SHARES",
         help="the classes' shares where the model will be used: 0.9,0.1 or cat=0.9,dog=0.1; of two "
-        "classes, the positive one's is enough. For shift_aware, the word stable promises that new "
-        "batches have the mix of DATA",
+        "classes, the positive one's is enough. For shift_aware, stable in place of unknown "
+        "promises that new batches have the mix of DATA",
     )
     parser.start_section(
         "a threshold that flags one class", "New images reach the aim in 95% of calibrations."
