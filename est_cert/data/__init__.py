@@ -1,6 +1,7 @@
 """Named data sets, and readers for users' images and predictions. Nothing here imports Keras."""
 
-from est_cert.data._images._open import ImageSet, open_images
+from est_cert.data._images._image_set import ImageSet
+from est_cert.data._images._open import open_images
 from est_cert.data._named import (
     DATASETS,
     Labelled,

@@ -1,11 +1,11 @@
-"""One image file, decoded and resized to the pixels of Keras's loaders, without TensorFlow."""
+"""One image file, decoded to the pixels of Keras's loaders, and brought to a model's shape."""
 
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -15,6 +15,7 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from est_cert._base.choices import RESIZINGS
 from est_cert._base.pixels import LUMA, ImageShape
+from est_cert.data._images._resizing import PILLOW_FILTERS, resized
 
 Decoder = Callable[[bytes, int], np.ndarray]
 
@@ -25,21 +26,22 @@ SUFFIXES = frozenset(
 )
 _SAME_COLOUR = 8  # levels of 255
 _WARNING_FILTERS = threading.Lock()  # they are process-wide, and images are read in threads
-PILLOW_FILTERS = {"antialiased": Image.Resampling.BILINEAR, "nearest": Image.Resampling.NEAREST}
-_CUBIC_STEPS = 1024  # TensorFlow looks its cubic weights up in a table of this size
+
+
+class ImageFile(NamedTuple):
+    """A file, and what its header says. The defaults stand for a header that can't be read."""
+
+    path: Path
+    shape: ImageShape | None = None
+    is_deep: bool = False  # whether it has more than 8 bits
+    is_plain: bool = False  # whether Keras's decoder gives all that there is to know
 
 
 @contextmanager
-def _open_image(path: Path) -> Iterator[Image.Image]:
-    """Open the header. Whatever goes wrong inside the block becomes one line naming the file."""
+def _naming(path: Path) -> Iterator[None]:
+    """Whatever goes wrong inside the block becomes one line naming the file."""
     try:
-        with _WARNING_FILTERS, warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image = Image.open(path, formats=_FORMATS)
-        with image:
-            if image.width * image.height > MAX_IMAGE_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
+        yield
     except Image.DecompressionBombError as error:
         raise ValueError(f"{path} is over the limit of {MAX_IMAGE_PIXELS:,} pixels.") from error
     except Image.UnidentifiedImageError as error:
@@ -48,37 +50,66 @@ def _open_image(path: Path) -> Iterator[Image.Image]:
         raise ValueError(f"{path} can't be read as an image: {error}.") from error
 
 
-def header_of(path: Path) -> tuple[ImageShape, bool]:
-    """The image's shape, and whether it has more than 8 bits."""
-    with _open_image(path) as image:
-        return (image.height, image.width, 1 if _is_grey(image) else 3), _bits(image) > 8
+def _opened(path: Path) -> Image.Image:
+    with _WARNING_FILTERS, warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        image = Image.open(path, formats=_FORMATS)
+    if image.width * image.height > MAX_IMAGE_PIXELS:
+        image.close()
+        raise Image.DecompressionBombError
+    return image
+
+
+def header_of(path: Path) -> ImageFile:
+    with _naming(path), _opened(path) as image:
+        shape, is_deep = (image.height, image.width, 1 if _is_grey(image) else 3), _bits(image) > 8
+        is_plain = _suits_decoder(image) and not (is_deep or image.has_transparency_data)
+        return ImageFile(path, shape, is_deep, is_plain and _orientation(image) == 1)
 
 
 def read_image(
-    path: Path, shape: ImageShape, resize: str, decoder: Decoder | None
+    file: ImageFile, shape: ImageShape, resize: str, decoder: Decoder | None
 ) -> tuple[np.ndarray, list[str]]:
     """The pixels, and what had to be done to them."""
-    with _open_image(path) as image:
-        # A PNG's own getexif would decode it, to look behind its pixels.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-        changes = ["turned upright by their EXIF data"] * (orientation != 1)
-        changes += _conversion(_is_grey(image), shape)
-        suits_decoder = image.format in ("JPEG", "MPO", "PNG") and image.mode != "CMYK"
+    decoder = None if resize in PILLOW_FILTERS else decoder
+    changes = _conversion(file.shape[2] == 1, shape) if file.shape else []
+    with _naming(file.path):
+        if decoder and file.is_plain:
+            pixels = decoder(file.path.read_bytes(), shape[2])
+        else:
+            pixels = _with_pillow(file.path, shape[2], decoder, changes)
+    pixels, fitting = fit_pixels(pixels, shape, resize)
+    return pixels, list(dict.fromkeys(changes + fitting))
+
+
+def _with_pillow(
+    path: Path, channels: int, decoder: Decoder | None, changes: list[str]
+) -> np.ndarray:
+    with _opened(path) as image:
+        if (orientation := _orientation(image)) != 1:
+            changes.insert(0, "turned upright by their EXIF data")
         if _bits(image) > 8:
             pixels = _deep_pixels(image, path, changes)
         elif image.has_transparency_data and _is_drawing(rgba := np.asarray(image.convert("RGBA"))):
             pixels = rgba
         else:
             changes += ["stripped of transparency"] * image.has_transparency_data
-            if decoder and suits_decoder and resize not in PILLOW_FILTERS:
-                pixels = decoder(path.read_bytes(), shape[2])
+            if decoder and _suits_decoder(image):
+                pixels = decoder(path.read_bytes(), channels)
             else:
                 solid = image.convert("RGBA") if image.has_transparency_data else image
-                pixels = np.atleast_3d(np.asarray(solid.convert("L" if shape[2] == 1 else "RGB")))
-        if image.format != "TIFF":  # which its decoders have turned already
-            pixels = _turned(pixels, orientation)
-    pixels, fitting = fit_pixels(pixels, shape, resize)
-    return pixels, list(dict.fromkeys(changes + fitting))
+                pixels = np.atleast_3d(np.asarray(solid.convert("L" if channels == 1 else "RGB")))
+        # A TIFF's decoders have turned it already.
+        return pixels if image.format == "TIFF" else _turned(pixels, orientation)
+
+
+def _suits_decoder(image: Image.Image) -> bool:
+    return image.format in ("JPEG", "MPO", "PNG") and image.mode != "CMYK"
+
+
+def _orientation(image: Image.Image) -> int:
+    """A PNG's own getexif would decode it, to look behind its pixels."""
+    return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
 
 
 def fit_pixels(pixels: np.ndarray, shape: ImageShape, resize: str) -> tuple[np.ndarray, list[str]]:
@@ -166,62 +197,3 @@ def _turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
         pixels = pixels.swapaxes(0, 1)
     flipped = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}.get(orientation, ())
     return np.ascontiguousarray(np.flip(pixels, flipped))
-
-
-def resized(pixels: np.ndarray, shape: ImageShape, how: str) -> np.ndarray:
-    """To float32, unless the size is right already, or the filter is Pillow's."""
-    height, width = shape[:2]
-    if pixels.shape[:2] == (height, width):
-        return pixels
-    if how in PILLOW_FILTERS:  # which take floats only one channel at a time
-        is_rgb = pixels.dtype == np.uint8 and pixels.shape[2] == 3
-        channels: Any = map(Image.fromarray, [pixels] if is_rgb else np.moveaxis(pixels, 2, 0))
-        return np.dstack([one.resize((width, height), PILLOW_FILTERS[how]) for one in channels])
-    if how == "bicubic":
-        return _cubic_rows(_cubic_rows(pixels, height).swapaxes(0, 1), width).swapaxes(0, 1)
-    if how == "pad":
-        return _padded(pixels, height, width)
-    return _bilinear(_cropped(pixels, height, width) if how == "crop" else pixels, height, width)
-
-
-def _centres(n_old: int, n_new: int) -> np.ndarray:
-    """Where each new row lies among the old. In float32, which decides TensorFlow's ties."""
-    return (np.arange(n_new, dtype=np.float32) + 0.5) * np.float32(n_old / n_new) - 0.5
-
-
-def _bilinear(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    if len(pixels) > 2 * height:  # most rows of a photo aren't needed, so don't convert them
-        above, share = np.divmod(_centres(len(pixels), height), 1)
-        upper, lower = (pixels[above.astype(int) + step] for step in (0, 1))
-        pixels = upper + share[:, None, None] * np.subtract(lower, upper, dtype=np.float32)
-    return np.atleast_3d(cv2.resize(pixels.astype(np.float32, copy=False), (width, height)))
-
-
-def _cubic_rows(pixels: np.ndarray, n_rows: int) -> np.ndarray:
-    """Keys's kernel with a = -0.5. OpenCV's has a = -0.75, and Pillow's antialiases."""
-    above, share = np.divmod(_centres(len(pixels), n_rows), 1)
-    steps = np.arange(-1, 3)[:, None]
-    rows = above.astype(int) + steps
-    x = np.abs(steps - np.rint(share * _CUBIC_STEPS) / _CUBIC_STEPS)
-    weights = np.where(x < 1, (1.5 * x - 2.5) * x**2 + 1, ((-0.5 * x + 2.5) * x - 4) * x + 2)
-    weights *= (rows >= 0) & (rows < len(pixels))
-    weights = (weights / weights.sum(axis=0)).astype(np.float32)
-    return np.einsum("th,thwc->hwc", weights, pixels.take(rows, axis=0, mode="clip"))
-
-
-def _cropped(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    n_rows, n_columns = pixels.shape[:2]
-    kept_rows = min(n_rows, max(1, n_columns * height // width))
-    kept_columns = min(n_columns, max(1, n_rows * width // height))
-    top, left = (n_rows - kept_rows) // 2, (n_columns - kept_columns) // 2
-    return pixels[top : top + kept_rows, left : left + kept_columns]
-
-
-def _padded(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    own, wanted = np.array([pixels.shape[:2], (height, width)], np.float32)  # as TensorFlow rounds
-    size = own / (own / wanted).max()
-    n_rows, n_columns = np.maximum(size, 1).astype(int).tolist()
-    top, left = np.maximum((wanted - size) / 2, 0).astype(int)
-    canvas = np.zeros((height, width, pixels.shape[2]), np.float32)
-    canvas[top : top + n_rows, left : left + n_columns] = _bilinear(pixels, n_rows, n_columns)
-    return canvas

@@ -1,11 +1,9 @@
-"""Users' images, from a folder or an .npz file: found at once, and decoded on demand."""
+"""Finding users' images and their labels, in a folder or an .npz file."""
 
 import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,20 +12,17 @@ from numpy.typing import ArrayLike
 
 from est_cert._base.archives import read_npz
 from est_cert._base.arguments import check_choice, option
-from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.choices import RESIZINGS
-from est_cert._base.class_names import composed, is_text, listed, number_classes, outputs_of
+from est_cert._base.class_names import composed, is_text, listed, number_classes
 from est_cert._base.files import PathLike
 from est_cert._base.inputs import check_label_columns, check_labels
-from est_cert._base.pixels import ImageShape
 from est_cert.data._images._files import (
     SUFFIXES,
-    Decoder,
-    fit_pixels,
+    ImageFile,
     header_of,
-    read_image,
     white_of,
 )
+from est_cert.data._images._image_set import ImageSet
 from est_cert.data._tables._labels import (
     numbered,
     read_class_names,
@@ -36,8 +31,6 @@ from est_cert.data._tables._labels import (
     read_marks,
 )
 from est_cert.data._tables._text import handed_over, naming
-
-_CHECKED_AT_ONCE = 64
 
 # What file managers, network drives and editors leave in folders, beside hidden files.
 _JUNK = re.compile(
@@ -49,144 +42,6 @@ _FLOAT_ERROR = 1e-3  # of a level of 255. A 16-bit count is 4e-3.
 _ARRAY_NAMES = {"x": "y", "images": "labels"} | {
     f"x_{part}": f"y_{part}" for part in ("val", "test", "train")
 }
-
-
-@dataclass(eq=False)
-class ImageSet:
-    """Images that have been found and checked, but not yet decoded.
-
-    Attributes
-    ----------
-    names : list of str
-        Each file's path within the folder, or each row's number.
-    labels : array of shape (N,), or None
-    class_names : list of str, or None
-    own_shape : (height, width, channels) of the first image
-    is_unit_scale : bool
-        Whether an .npz file held floats from 0 to 1.
-    resize : str
-        As given to `open_images`.
-    unreadable : dict of int to str, or None
-        With ``skip_unreadable``: the rows that have failed to decode so far, each with the cause.
-    is_deep : bool
-        Whether the pixels have more than 8 bits. ``read`` keeps them if not ``rounded``.
-    is_order_assumed : bool
-        Whether ``class_names`` are in alphabetical order only because no other was given.
-    other_columns : dict of str to array of shape (N,)
-        The text of each column that was asked for.
-
-    Examples
-    --------
-    >>> from est_cert.data import open_images
-    >>> images = open_images((np.zeros((2, 8, 8), np.uint8), [0, 1]))
-    >>> images.own_shape, images.read((16, 16, 3), rows=[1]).shape
-    ((8, 8, 1), (1, 16, 16, 3))
-    """
-
-    names: list[str]
-    labels: np.ndarray | None
-    class_names: list[str] | None
-    own_shape: ImageShape
-    is_unit_scale: bool
-    _items: Sequence[Path] | np.ndarray
-    _notes: list[str]
-    _changes: dict[int, list[str]] = field(default_factory=dict)
-    resize: str = "bilinear"
-    unreadable: dict[int, str] | None = None
-    is_deep: bool = False
-    is_order_assumed: bool = False
-    other_columns: dict[str, np.ndarray] = field(default_factory=dict)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def renumber(self, class_names: Sequence[str]) -> None:
-        """Number the labels by a model's classes.
-
-        Parameters
-        ----------
-        class_names : list of str
-            They must include the images' own.
-        """
-        self.labels = outputs_of(self.class_names or [], class_names, "the images")[self.labels]
-        self.class_names, self.is_order_assumed = list(class_names), False
-
-    def read(
-        self,
-        shape: ImageShape | None = None,
-        rows: Sequence[int] | np.ndarray | None = None,
-        *,
-        rounded: bool = True,
-        decoder: Decoder | None = None,
-    ) -> np.ndarray:
-        """Decode images on all cores, converted and resized to fit.
-
-        Parameters
-        ----------
-        shape : (height, width, channels) or None, default=None
-            None means ``own_shape``.
-        rows : array of int or None, default=None
-            None reads all.
-        rounded : bool, default=True
-            If False, resized pixels keep their fractions, as in Keras's loader, and deep ones too.
-        decoder : callable or None, default=None
-            ``decoder(content, channels)`` gives the pixels of a JPEG or PNG file in place of
-            Pillow, unless the resizing is Pillow's too ("antialiased" or "nearest").
-
-        Returns
-        -------
-        array of shape (rows, height, width, channels)
-            From 0 to 255: uint8, or float32 if not ``rounded`` and some pixels have fractions.
-        """
-        shape = shape or self.own_shape
-        wanted = np.arange(len(self)) if rows is None else np.asarray(rows)
-        if isinstance(self._items, np.ndarray) and self._items.shape[1:] == shape:
-            own = self._items[wanted]
-            return np.rint(own).astype(np.uint8) if rounded and self.is_deep else own
-        pixels = np.empty((len(wanted), *shape), np.uint8 if rounded else np.float32)
-
-        def fill(place: slice) -> bool:
-            image = self._read_one(int(wanted[place.start]), shape, decoder)
-            has_fractions = image.dtype != np.uint8
-            pixels[place] = np.rint(image).clip(0, 255) if has_fractions and rounded else image
-            return has_fractions
-
-        interpolated = map_blocks(fill, row_blocks(len(wanted), 1, 1))
-        return pixels if any(interpolated) else pixels.astype(np.uint8, copy=False)
-
-    def _read_one(self, row: int, shape: ImageShape, decoder: Decoder | None) -> np.ndarray:
-        item = self._items[row]
-        if not isinstance(item, Path):
-            pixels, self._changes[row] = fit_pixels(item, shape, self.resize)
-            return pixels
-        try:
-            pixels, self._changes[row] = read_image(item, shape, self.resize, decoder)
-        except ValueError as error:
-            if self.unreadable is None:
-                raise
-            self.unreadable[row] = str(error)
-            return np.zeros(shape, np.uint8)
-        return pixels
-
-    def check(self, shape: ImageShape, rows: Sequence[int] | np.ndarray) -> None:
-        """Decode these images and drop them, so that a broken one stops a job early.
-
-        Parameters
-        ----------
-        shape : (height, width, channels)
-            The size at which the images are read.
-        rows : array of int
-            Positions among the images.
-        """
-        for some in row_blocks(len(rows), 1, _CHECKED_AT_ONCE):
-            self.read(shape, rows[some])
-
-    @property
-    def notes(self) -> list[str]:
-        """What was skipped, and what was done to the images read so far."""
-        counts = Counter(change for row in sorted(self._changes) for change in self._changes[row])
-        done = ", ".join(f"{count:,} {change}" for change, count in counts.most_common())
-        return self._notes + [f"Images: {done}."] * bool(done)
 
 
 def open_images(
@@ -278,21 +133,24 @@ def open_images(
     return images
 
 
-def _files_under(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Path]:
+def _files_under(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[str]:
+    """Their paths within the folder."""
     if (real := folder.resolve()) in ancestors:
         return []  # a link that leads back up
-    entries = sorted(entry for entry in folder.iterdir() if not _JUNK.fullmatch(entry.name))
-    return [
-        file
-        for entry in entries
-        for file in (_files_under(entry, ancestors | {real}) if entry.is_dir() else [entry])
-    ]
+    with os.scandir(folder) as entries:  # it knows the folders without asking the disk again
+        kept = {entry.name: entry.is_dir() for entry in entries if not _JUNK.fullmatch(entry.name)}
+    files = []
+    for name in sorted(kept, key=os.path.normcase):
+        inner = _files_under(folder / name, ancestors | {real}) if kept[name] else None
+        files += [name] if inner is None else [f"{name}/{file}" for file in inner]
+    return files
 
 
 def _images_under(root: Path, notes: list[str]) -> dict[str, Path]:
-    everything = _files_under(root)
-    notes += _skipped([f for f in everything if f.suffix.lower() not in SUFFIXES], "of other types")
-    files = {f.relative_to(root).as_posix(): f for f in everything if f.suffix.lower() in SUFFIXES}
+    everything = {name: root / name for name in _files_under(root)}
+    files = {name: path for name, path in everything.items() if path.suffix.lower() in SUFFIXES}
+    others = [path for name, path in everything.items() if name not in files]
+    notes += _skipped(others, "of other types")
     if not files:
         raise ValueError(f"{root} holds no images ({', '.join(sorted(SUFFIXES))}).")
     return files
@@ -338,13 +196,15 @@ def _skipped(files: list[Path], why: str) -> list[str]:
 
 def _of_files(files: dict[str, Path], notes: list[str], skip_unreadable: bool) -> ImageSet:
     """Headers are cheap, and a bad one should stop the job before it starts."""
-    paths, headers = list(files.values()), []
-    for path in paths:
+    found = [ImageFile(path) for path in files.values()]
+    for row, file in enumerate(found):
         with suppress(*[ValueError] * skip_unreadable):
-            headers.append(header_of(path))
-    shape = (headers or [header_of(paths[0])])[0][0]
-    is_deep = any(is_deep for _, is_deep in headers)
-    return ImageSet(list(files), None, None, shape, False, paths, notes, is_deep=is_deep)
+            found[row] = header_of(file.path)
+    shape = next((file.shape for file in found if file.shape), None)
+    shape = shape or header_of(found[0].path).shape  # which says why none can be read
+    assert shape is not None
+    is_deep = any(file.is_deep for file in found)
+    return ImageSet(list(files), None, None, shape, False, found, notes, is_deep=is_deep)
 
 
 def _from_arrays(
