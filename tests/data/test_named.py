@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from est_cert.data import _named, load_dataset, load_splits, read_published_corruption
+from est_cert.data import _downloads, load_dataset, load_splits, read_published_corruption
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_downloads_are_decoded_and_cached(tmp_path, monkeypatch):
     monkeypatch.delenv("EST_CERT_DATA", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for fetch in (served, None):
-        monkeypatch.setattr(_named, "fetch", fetch)
+        monkeypatch.setattr(_downloads, "fetch", fetch)
         for name, expected in (("fashion_mnist", grey[..., None]), ("cifar10", pixels)):
             for part in load_dataset(name):
                 assert (part.x == expected).all()
@@ -79,9 +79,9 @@ def test_downloads_are_decoded_and_cached(tmp_path, monkeypatch):
 
 def test_a_download_must_match_its_checksum(tmp_path):
     (file := tmp_path / "part").write_bytes(b"digits")
-    assert _named.fetch(file.as_uri(), hashlib.md5(b"digits").hexdigest()) == b"digits"
+    assert _downloads.fetch(file.as_uri(), hashlib.md5(b"digits").hexdigest()) == b"digits"
     with pytest.raises(OSError, match="checksum"):
-        _named.fetch(file.as_uri(), "0")
+        _downloads.fetch(file.as_uri(), "0")
 
 
 def test_the_published_layouts(tmp_path):
@@ -106,4 +106,4 @@ def test_a_download_that_is_cut_short_is_named(monkeypatch):
 
     monkeypatch.setattr("urllib.request.urlopen", cut_short)
     with pytest.raises(OSError, match="some.gz was cut short"):
-        _named.fetch("some.gz", "0")
+        _downloads.fetch("some.gz", "0")

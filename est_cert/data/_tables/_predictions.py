@@ -357,7 +357,7 @@ def _check_every_column_is_a_class(columns: list[Column], labels: np.ndarray) ->
     # A bare array may well miss some of its classes. But a size or an age is never negative.
     odd = [column for column in unused if column.has_header or column.numbers.min() >= 0]
     if len(labels) > _FEW_ROWS and any(column.has_fractions for column in columns):
-        odd += [column for column in columns if not column.has_fractions]
+        odd = [column for column in columns if not column.has_fractions] + odd
     if odd:
         raise ValueError(
             f"no label says that {odd[0].name!r} is a class, or it holds whole numbers among the "
