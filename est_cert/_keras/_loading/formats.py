@@ -18,7 +18,6 @@ class Format(NamedTuple):
     """``read`` gives the model, or else the bytes from which ``start`` makes its own runtime."""
 
     title: str
-    suffixes: tuple[str, ...]
     read: Callable[[Path], Any]
     start: Callable[[bytes], Runtime] | None = None
 
@@ -29,11 +28,11 @@ class RuntimeFile(NamedTuple):
 
 
 FORMATS = {
-    "keras": Format("Keras", (".keras", ".h5", ".hdf5"), load_keras_model),
-    "estcert": Format("est_cert", (".estcert",), load),
-    "saved_model": Format("SavedModel", (), saved_models.read, saved_models.start),
-    "onnx": Format("ONNX", (".onnx",), runtimes.read_onnx, runtimes.start_onnx),
-    "litert": Format("LiteRT", (".tflite", ".lite"), Path.read_bytes, runtimes.start_litert),
+    "keras": Format("Keras", load_keras_model),
+    "estcert": Format("est_cert", load),
+    "saved_model": Format("SavedModel", saved_models.read, saved_models.start),
+    "onnx": Format("ONNX", runtimes.read_onnx, runtimes.start_onnx),
+    "litert": Format("LiteRT", Path.read_bytes, runtimes.start_litert),
 }
 
 

@@ -27,7 +27,8 @@ class Inference(keras.Model):
     """Layers in a row, always in inference mode and traced once.
 
     ``state`` holds further variables that they read, which JAX must be told about. With
-    ``as_they_are``, no faster twin stands in for them.
+    ``as_they_are``, no faster twin stands in for them, and they run eagerly: that suits a few
+    images, since a trace takes as long as a thousand small ones.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class Inference(keras.Model):
     ) -> None:
         super().__init__(autocast=False)
         self.steps = [step if as_they_are else fast_for_inference(step) for step in steps]
-        self.state = state
+        self.state, self.as_they_are = state, as_they_are
         self.built = True
         self._traces: dict[Shape, Launch] = {}
         self._largest_batch = math.inf
@@ -101,6 +102,8 @@ class Inference(keras.Model):
     def _launch(self, batch: np.ndarray) -> Tensor:
         first = self.steps[0]
         dtype = first.inputs[0].dtype if has_graph(first) else "float32"
+        if self.as_they_are:
+            return self(keras.ops.convert_to_tensor(batch.astype(dtype, copy=False)))
         if (shape := batch.shape[1:]) not in self._traces:
             trace = _jax_function if keras.backend.backend() == "jax" else _tensorflow_function
             self._traces[shape] = trace(self, shape, dtype)
