@@ -181,14 +181,16 @@ class UserJob:
         preprocess = preprocessing_for(expected, scale, shape)
         if preprocess and model.preprocess:
             preprocess = keras.Sequential([keras.Input(shape), preprocess, model.preprocess])
-        scorer = Scorer(
-            bare.model,
-            model.from_logits,
-            preprocess or model.preprocess,
-            multi_label=multi_label,
-            reads_features=True,
-            witnesses=keras.tree.flatten(witness or model.witness or []),
-        )
+        scorer = bare  # which has traced the network already
+        if preprocess or witness:
+            scorer = Scorer(
+                bare.model,
+                model.from_logits,
+                preprocess or model.preprocess,
+                multi_label=multi_label,
+                reads_features=True,
+                witnesses=keras.tree.flatten(witness or model.witness or []),
+            )
         scorer.verify(first)
         if not multi_label:
             settle_class_order(
