@@ -13,7 +13,7 @@ from pathlib import Path
 SCRIPTS = Path(__file__).resolve().parent
 PEERS, PEER_LIST = SCRIPTS.parent / ".venv-peers", SCRIPTS / "benchmarks" / "peers.txt"
 WITH_PEERS = ("arrays", "calibrators", "guarantees", "features", "corruptions")
-GROUPS = (*WITH_PEERS, "training", "epochs", "prediction", "passes", "growth")
+GROUPS = ("jobs", *WITH_PEERS, "training", "epochs", "prediction", "passes", "growth")
 # The command line's settings must come before Keras is imported. The calibrators' warnings about
 # untrained networks are of no interest here.
 CONFIGURED = """

@@ -1,6 +1,5 @@
 """Whole epochs with augmentation beside a well-tuned stock ``fit``, and what members share."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -12,7 +11,7 @@ import tensorflow as tf
 from est_cert.networks import FACTORIES, lenet5
 from est_cert.training import Recipe, train, train_ensemble
 from est_cert.training._trainer import Trainer
-from scripts.benchmarks.timing import clock, report
+from scripts.benchmarks.timing import clock, report, timed
 
 BATCH_SIZE, SHIFT = 64, 4
 STEPS = {"lenet5": 64, "resnet20": 16, "resnet50": 4}  # in an epoch
@@ -66,12 +65,6 @@ def compare_epochs(steps: dict[str, int]) -> None:
         losses = [model.history.history["loss"][-1] for model in (ours, stock)]
         check = "last losses {:.2f} and {:.2f}".format(*losses)
         report(f"Epoch of {len(x):,} images, {name}", "tuned stock `fit`", *times, check)
-
-
-def timed(work: Callable[[], Any]) -> float:
-    started = clock()
-    work()
-    return clock() - started
 
 
 def compare_members() -> None:

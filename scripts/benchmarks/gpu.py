@@ -6,7 +6,7 @@ import keras
 
 from est_cert._keras.device import device_name
 from scripts.benchmarks.epochs import compare_epochs, compare_members
-from scripts.benchmarks.passes import compare_jobs, compare_swag
+from scripts.benchmarks.passes import compare_shift_aware_fit, compare_swag
 
 if __name__ == "__main__":
     if device_name() == "cpu":
@@ -15,5 +15,5 @@ if __name__ == "__main__":
     compare_epochs({"lenet5": 256, "resnet20": 128, "resnet50": 32})
     compare_members()
     compare_swag("resnet20", 10_000)
-    compare_jobs("resnet20", 32, 4000)
-    compare_jobs("resnet50", 224, 128)
+    compare_shift_aware_fit("resnet20", 32, 4000)
+    compare_shift_aware_fit("resnet50", 224, 128)

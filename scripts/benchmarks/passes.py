@@ -12,9 +12,8 @@ from est_cert._keras._running.inference import Inference
 from est_cert._keras.device import suited_batch_size
 from est_cert.methods import SWAGModel, SWAGPosterior
 from est_cert.networks import FACTORIES
-from est_cert.studies import audit
-from scripts.benchmarks.epochs import images, timed
-from scripts.benchmarks.timing import agreement, race, report
+from scripts.benchmarks.epochs import images
+from scripts.benchmarks.timing import agreement, race, report, timed
 
 N_SAMPLES = 10
 
@@ -27,7 +26,7 @@ def bare_seconds(network: Any, x: np.ndarray) -> float:
     return seconds / len(some)
 
 
-def report_job(work: str, job: Callable[[], Any], seconds_per_image: float) -> None:
+def time_and_passes(job: Callable[[], Any]) -> tuple[float, int]:
     """Tracing, corrupting and fitting all count against the job."""
     run, counts = Inference.run, []
 
@@ -36,17 +35,16 @@ def report_job(work: str, job: Callable[[], Any], seconds_per_image: float) -> N
         return run(self, batch, *arguments)
 
     with patch.object(Inference, "run", counted):
-        seconds = timed(job)
-    bare = sum(counts) * seconds_per_image
-    report(work, "its bare passes", seconds, bare, f"{sum(counts):,} passes", cost=True)
+        return timed(job), sum(counts)
 
 
-def compare_jobs(name: str, side: int, n_images: int) -> None:
+def compare_shift_aware_fit(name: str, side: int, n_images: int) -> None:
     (x, y), network = images(n_images, side), FACTORIES[name]((side, side, 3), 10, seed=0)
-    seconds, size = bare_seconds(network, x), f"{name}, {n_images:,} images of {side} px"
     model = CalibratedModel(network, method="shift_aware")
-    report_job(f"Shift-aware fit, {size}", lambda: model.fit(x, y), seconds)
-    report_job(f"Audit, {size}", lambda: audit(network, (x, y), progress=False), seconds)
+    seconds, n_passes = time_and_passes(lambda: model.fit(x, y))
+    work = f"Shift-aware fit, {name}, {n_images:,} images of {side} px"
+    bare = n_passes * bare_seconds(network, x)
+    report(work, "its bare passes", seconds, bare, f"{n_passes:,} passes", cost=True)
 
 
 def compare_feature_fit(n_images: int) -> None:
@@ -75,5 +73,5 @@ def compare_swag(name: str, n_images: int) -> None:
 if __name__ == "__main__":
     compare_feature_fit(400)
     compare_swag("resnet20", 512)
-    compare_jobs("resnet20", 32, 1000)
-    compare_jobs("small_cnn", 224, 48)
+    compare_shift_aware_fit("resnet20", 32, 1000)
+    compare_shift_aware_fit("small_cnn", 224, 48)

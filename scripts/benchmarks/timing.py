@@ -21,10 +21,20 @@ def race(*works: Work, rounds: int = 5) -> tuple[list[float], list[Any]]:
     times = np.empty((rounds, len(works)))
     for turn in range(rounds):
         for index, work in enumerate(works):
-            started = clock()
-            work()
-            times[turn, index] = clock() - started
+            times[turn, index] = timed(work)
     return times.min(axis=0).tolist(), results
+
+
+def timed(work: Work, clock: Callable[[], float] = clock) -> float:
+    started = clock()
+    work()
+    return clock() - started
+
+
+def median_round(one_round: Callable[[], tuple[float, float]], rounds: int) -> tuple[float, float]:
+    """Ours and theirs, from the round whose ratio is the median. A slow spell then hits both."""
+    times = sorted((one_round() for _ in range(rounds)), key=lambda pair: pair[0] / pair[1])
+    return times[rounds // 2]
 
 
 def peak_megabytes(work: Work) -> float:
