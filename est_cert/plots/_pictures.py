@@ -79,6 +79,7 @@ def reliability_diagram(
     ax.set(xlim=(0, 1.01), ylim=(-0.01, 1.01))
     ax.tick_params(labelbottom=False)
     counts_ax.set_yscale("log")
+    counts_ax.yaxis.set_major_formatter("{x:,.0f}")
     counts_ax.minorticks_off()
     counts_ax.set_ylim(bottom=0.5)
     finish(ax, ylabel="Accuracy", title=title)

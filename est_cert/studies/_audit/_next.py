@@ -16,7 +16,9 @@ _STAND_INS = {
     "data": "data.npz",
     "new_data": "new_data.npz",
     "witness": "witness.keras",
+    "class_names": "classes.txt",
 }
+_MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,7 @@ class NextSteps:
         return beside(self.out, self._typed("model"), ending)
 
     def _to(self, aim: str, lines: list[str]) -> Commands:
-        unsaved = [
-            name for key, name in _STAND_INS.items() if self._typed(key) is not self.given[key]
-        ]
+        unsaved = [name for key, name in _STAND_INS.items() if self._typed(key) is name]
         first = f"save what you passed as {', '.join(unsaved)}, and " * bool(unsaved)
         return Commands(f"To {aim}, {first}run:", lines)
 
@@ -82,4 +82,6 @@ class NextSteps:
         """What was given in memory gets a stand-in name."""
         if (value := self.given[name]) is None or isinstance(value, str | os.PathLike):
             return value
-        return ",".join(value) if name == "class_names" else _STAND_INS.get(name, value)
+        if name == "class_names" and len(value) <= _MOST_LISTED and "," not in "".join(value):
+            return ",".join(value)
+        return _STAND_INS.get(name, value)

@@ -41,7 +41,7 @@ def reach_verdict(old: Audit, new: NewImages | None = None, name_of: Namer = str
             images += f", from which the {new.size:,} new images show no shift,"
         method, answer = _best_as_fitted(old), _measured(old, images)
         advice = _advice(old, method)
-    clauses = [*_elsewhere(old, new), _weak_spot(judged, new, method, name_of)]
+    clauses = [_weak_spot(judged, new, method, name_of), *_elsewhere(old, new)]
     detail = "; ".join(clauses)
     return Verdict([answer, f"{detail[0].upper()}{detail[1:]}.", advice], method)
 
@@ -108,28 +108,27 @@ def _estimated(new: NewImages) -> str:
 
 def _elsewhere(old: Audit, new: NewImages | None) -> list[str]:
     if new and (new.audit or (new.guess and new.guess.is_shifted)):
-        return [f"it was right on {old.claim(old.own).accuracy:.1%} of the held-out images"]
+        return [
+            f"on the held-out images it was right {old.claim(old.own).accuracy:.1%} of the time"
+        ]
     if old.shifted and not new:
         return [f"on corrupted copies {old.claim(old.own, *old.shifted)}"]
     return []
 
 
 def _weak_spot(judged: Audit, new: NewImages | None, method: str, name_of: Namer) -> str:
-    where = "on the new ones " if new and judged is new.audit else ""
     if new and new.guess and not new.audit:
         return f"on the new images {weakest_class(new.guess.per_class, name_of, estimated=True)}"
     if (sites := judged.per_site(method)) is not None and len(worse := sites.index[sites["worse"]]):
         more = f" and {len(worse) - 1} more" * (len(worse) > 1)
-        return f"{where}it does worse at {quoted(worse[0])}{more} than elsewhere"
+        return f"it does worse at {quoted(worse[0])}{more} than elsewhere"
     if (clinical := judged.clinical(judged.own)) is not None:
         found, cleared = clinical["value"][["sensitivity", "specificity"]]
         return (
-            f"{where}it finds {found:.0%} of {quoted(name_of(1))} (sensitivity) and {cleared:.0%} "
+            f"it finds {found:.0%} of {quoted(name_of(1))} (sensitivity) and {cleared:.0%} "
             f"of {quoted(name_of(0))} (specificity)"
         )
-    return where + weakest_class(
-        counted_classes(judged.labels, judged.answers(judged.own)), name_of
-    )
+    return weakest_class(counted_classes(judged.labels, judged.answers(judged.own)), name_of)
 
 
 def _advice(audit: Audit, method: str) -> str:

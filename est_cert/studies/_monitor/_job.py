@@ -14,7 +14,7 @@ from est_cert._base.progress import progress_bar
 from est_cert.data import open_images
 from est_cert.model import CalibratedModel, observe_files
 from est_cert.report import Report
-from est_cert.studies._monitor._report import monitor_report, next_commands
+from est_cert.studies._monitor._report import monitor_report, next_command
 from est_cert.studies._monitor._stream import Stream
 from est_cert.studies._study import Record, select
 
@@ -92,7 +92,7 @@ def monitor(
             advance()
     if not (read := [record for record in records if record["images"]]):
         raise ValueError(f"No batch can be read. {records[0]['notes'][0]}")
-    commands = next_commands(model, file, read[-1], out, pixel_scale)
+    commands = next_command(model, file, read[-1]["batch"], out, pixel_scale)
     report = monitor_report(
         model, records, stream.history, stream.confusion(), min_accuracy, commands
     )

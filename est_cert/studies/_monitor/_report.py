@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.font_manager import findfont, get_font
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import PercentFormatter
 
 from est_cert._base.arguments import option
@@ -22,10 +22,8 @@ from est_cert.model import CalibratedModel
 from est_cert.report import Commands, Picture, Report, Section, Table
 from est_cert.studies._pages import (
     beside,
-    can_export,
     class_table,
     estimated_classes,
-    export_command,
     namer,
     quoted,
     weakest_class,
@@ -59,7 +57,7 @@ def monitor_report(
     weakest = weakest_class(per_class, name_of, estimated=True)
     n_unread = len(select(records, images=0))
     unread = f"; {n_unread:,} of the batches could not be read" * bool(n_unread)
-    paint = partial(_paint, history[-_MAX_PLOTTED:], min_accuracy)
+    paint = partial(_paint, history, min_accuracy)
     summary: list[Any] = [
         _answer(records, history[-1], min_accuracy),
         _of_sources(history, changes),
@@ -68,8 +66,9 @@ def monitor_report(
         commands,
     ]
     caption = (
-        "The window is the recent batches from the same source, up to this one. Intervals aim at "
-        f"95%. Up to {100 * model.false_alarms:g}% of ordinary images look foreign."
+        "A verdict is on one batch alone. Its window is the recent batches from its source, up to "
+        f"it. Intervals aim at 95%. Up to {100 * model.false_alarms:g}% of ordinary images look "
+        "foreign."
     )
     sections = [
         Section("Each batch", [_table("batches", caption, records), *_notes(records)]),
@@ -94,21 +93,19 @@ def rated(row: Record, least: float | None) -> Record:
     return row | {"verdict": verdict} | alarms
 
 
-def next_commands(
-    model: CalibratedModel, file: PathLike, last: Record, out: PathLike | None, scale: str | None
+def next_command(
+    model: CalibratedModel, file: PathLike, batch: str, out: PathLike | None, scale: str | None
 ) -> Commands:
-    batch, aims, lines = last["batch"], [], []
-    labels = beside(out, batch, "to_label.csv") if model.calibrator_.learns_from_labels else None
-    aims += ["pick some of the last batch to label" if labels else "see the last batch's answers"]
-    answers = beside(out, batch, "predictions.csv")
-    lines += [
-        command("predict", file, batch, pixel_scale=scale, adapt=True, to_label=labels, out=answers)
-    ]
-    if last["shifted"] and can_export(model.model):
-        aims += ["to deploy a confidence that is adapted to it"]
-        target = beside(out, file, "adapted.keras")
-        lines += [export_command(file, target, adapt_to=batch, pixel_scale=scale)]
-    return Commands(f"To {', and '.join(aims)}, run:", lines)
+    """Never an export: one batch may hold a single class, which no deployed file should expect."""
+    flags: Record = {"pixel_scale": scale, "adapt": True}
+    aim = "see the last batch's answers"
+    if model.calibrator_.learns_from_labels:
+        aim, flags["to_label"] = (
+            "check the estimate with a few labels",
+            beside(out, batch, "to_label.csv"),
+        )
+    line = command("predict", file, batch, **flags, out=beside(out, batch, "predictions.csv"))
+    return Commands(f"To {aim}, run:", [line])
 
 
 def _answer(records: list[Record], last: Record, least: float | None) -> str:
@@ -117,8 +114,8 @@ def _answer(records: list[Record], last: Record, least: float | None) -> str:
         return f"By estimate, {now}; set {option('min_accuracy')} to get an alarm."
     if alarms := select(records, breach=True):
         return (
-            f"Alarm. The estimated accuracy fell below {100 * least:g}% at {len(alarms):,} of "
-            f"{len(records):,} batches, first at {quoted(alarms[0]['batch'])}; {now}."
+            f"Alarm. The estimated accuracy fell below {100 * least:g}%, first at "
+            f"{quoted(alarms[0]['batch'])}; {now}."
         )
     return f"No alarm. Nothing shows an accuracy below {100 * least:g}%, and {now}."
 
@@ -141,9 +138,8 @@ def _notes(records: list[Record]) -> Iterator[str]:
     alike = defaultdict(list)
     for row in records:
         for note in row["notes"]:
-            alike[re.sub(r"\d", "", note.replace(row["batch"], ""))].append(
-                f"{row['batch']}: {note}"
-            )
+            said = note if note.startswith(row["batch"]) else f"{row['batch']}: {note}"
+            alike[re.sub(r"\d", "", note.replace(row["batch"], ""))].append(said)
     for first, *others in alike.values():
         yield first + f" Likewise for {len(others):,} more." * bool(others)
 
@@ -157,7 +153,8 @@ def _table(name: str, caption: str, records: list[Record]) -> Table:
     return replace(table_of(name, caption, rows, _COLUMNS), n_label_columns=2)
 
 
-def _paint(records: list[Record], min_accuracy: float | None, figure: Figure) -> None:
+def _paint(history: list[Record], min_accuracy: float | None, figure: Figure) -> None:
+    records = history[-_MAX_PLOTTED:]
     ax, places = figure.subplots(), np.arange(len(records))
     low, middle, high, window, source = (
         np.array([row[key] for row in records], float)
@@ -174,8 +171,9 @@ def _paint(records: list[Record], min_accuracy: float | None, figure: Figure) ->
         shown["Minimum"] = ax.axhline(min_accuracy, color="black", linestyle="--", linewidth=1)
     ticks = places[:: -(-len(records) // _MAX_TICKS)]
     names = [Path(records[i]["batch"]).name[-_MAX_TICK_LETTERS:] for i in ticks]
-    if not {*map(ord, "".join(names))} <= get_font(findfont("")).get_charmap().keys():
-        names = [f"batch {place + 1}" for place in ticks]  # rather than a row of empty boxes
+    if not {*map(ord, "".join(names))} <= get_font(findfont(FontProperties())).get_charmap().keys():
+        # The font would give a row of empty boxes.
+        names = [f"batch {len(history) - len(records) + place + 1}" for place in ticks]
     ax.set_xticks(ticks, names, parse_math=False, fontsize="small", rotation=30, ha="right")
     ax.set(xlim=(-0.5, len(records) - 0.5), ylim=(0, 1.02))
     ax.yaxis.set_major_formatter(PercentFormatter(1))
