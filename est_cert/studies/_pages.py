@@ -70,10 +70,11 @@ def weakest_class(records: list[Record], name_of: Namer, *, estimated: bool = Fa
     # With two more images, of which one is found, so that the smallest class doesn't win by luck.
     row = min(judged, key=lambda row: (row["recall"] * row["images"] + 1) / (row["images"] + 2))
     name, recall = quoted(name_of(row["class"])), row["recall"]
+    if recall > 0.995:
+        return "no class stands out as weak"
     if estimated:
         return f"its weakest class seems to be {name}, of which it finds about {recall:.0%}"
-    if (found := round(recall * row["images"])) == row["images"]:
-        return "no class stands out as weak"
+    found = round(recall * row["images"])
     return f"its weakest class is {name}, where it finds {found:,} of {row['images']:,} images"
 
 
@@ -87,7 +88,7 @@ def class_table(
         "finds, and precision the share of that answer that is right.",
         [row | {"class": name_of(row["class"])} for row in ordered],
         {"Class": "class", "Images": "images:,.0f", "Recall": "recall:.0%"}
-        | {"Times predicted": "predicted:,.0f", "Precision": "precision:.0%", **(more or {})},
+        | {"Precision": "precision:.0%", "Times predicted": "predicted:,.0f", **(more or {})},
     )
 
 
@@ -97,7 +98,7 @@ class Claim:
 
     confidence: float
     accuracy: float
-    interval: Sequence[float] | None = None
+    interval: Sequence[float]
 
     @classmethod
     def of(cls, correct: np.ndarray, confidence: np.ndarray, groups: Groups = None) -> "Claim":
@@ -115,7 +116,7 @@ def claims_picture(claims: Mapping[str, Claim]) -> Picture:
             ax.text(0, place - 1.2 * _BAR, title, parse_math=False)
             values, places = (claim.confidence, claim.accuracy), place + _BAR * np.r_[-0.5, 0.5]
             bars = ax.barh(places, values, 0.92 * _BAR, color=COLOURS[:2])
-            low, high = claim.interval or (np.nan, claim.accuracy)
+            low, high = claim.interval
             ax.hlines(places[1], low, high, color="black")
             for value, end, height in zip(values, (claim.confidence, high), places):
                 ax.text(end + 0.01, height, f"{value:.0%}", va="center", fontsize="small")

@@ -219,6 +219,7 @@ class Recalibrations:
     held_out: Scored
     corruptions: Mapping[str, Sequence[str]] = field(default_factory=dict)
     saved: Calibrator | None = None
+    groups: np.ndarray | None = None  # of the held-out rows
     _fitted: dict[Any, Calibrator] = field(default_factory=dict)
 
     def can_fit(self, name: str) -> bool:

@@ -16,7 +16,9 @@ from est_cert.cli import main
 from est_cert.cli._parser import build_parser
 from est_cert.metrics import expected_calibration_error
 from est_cert.studies._audit import _job
+from est_cert.studies._audit._folder import Folder
 from est_cert.studies._audit._measure import Audit, _rows_to_certify, _unchecked_ece, leaders
+from est_cert.studies._audit._new_images import open_new_images
 from est_cert.studies._audit._next import NextSteps
 from est_cert.studies._audit._verdict import reach_verdict
 from est_cert.studies._study import Recalibrations
@@ -43,6 +45,14 @@ def test_the_verdict_on_models_whose_truth_is_known(temperature, n_rows, answer,
     verdict = reach_verdict(Audit(Recalibrations(held_out), test))
     first, _, _ = verdict.sentences
     assert first.startswith(answer) and words in first and verdict.method == method
+
+
+def test_a_few_flawless_answers_prove_nothing_and_a_tiny_gain_is_none():
+    y = np.arange(12) % 3
+    held_out = scored_of(*overconfident(300, n_classes=3))
+    audit = Audit(Recalibrations(held_out), scored_of(30 * np.eye(3)[y], y))
+    assert reach_verdict(audit).sentences[0].startswith("Not proven.")
+    assert leaders({"simple": np.full(50, 1e-6), "other": np.zeros(50)})[0] == "simple"
 
 
 def test_per_class_figures_match_scikit_learns():
@@ -190,8 +200,8 @@ def test_a_screening_model_by_patient_and_site_with_wrong_labels(tmp_path, monke
     head = keras.layers.Dense(1, activation="sigmoid")
     network = keras.Sequential([keras.Input((1, 1, 1)), keras.layers.Flatten(), head])
     head.set_weights([np.array([[0.15]]), np.array([-0.15 * 127.5])])
-    halves, split = [], _job._halves
-    monkeypatch.setattr(_job, "_halves", lambda *given: halves.extend(split(*given)) or halves)
+    halves, split = [], Folder.halves
+    monkeypatch.setattr(Folder, "halves", lambda *given: halves.extend(split(*given)) or halves)
     options = {"labels": "table.csv", "class_names": names, "groups": "patient", "by": "site"}
     report = est_cert.audit(network, "scans", **options, corruptions=(), out="a", progress=False)
 
@@ -209,3 +219,9 @@ def test_a_screening_model_by_patient_and_site_with_wrong_labels(tmp_path, monke
     assert len(queue) == np.sum((pixels.round() > 127.5) != y)
     assert {row["label"] for row in queue} == {"'=healthy", "<b>肺炎"}
     assert "<b>" not in report.to_html()
+
+
+def test_labelled_new_images_need_their_groups_too():
+    job = est_cert.model.UserJob.open(bayes_classifier(), colours(60))
+    with pytest.raises(ValueError, match="column 'patient'.*new_labels"):
+        open_new_images(colours(60), job, None, "patient", None)

@@ -81,6 +81,14 @@ def test_changes_are_dated_on_one_class_days_and_many_runs_equal_one(model):
     assert last["figures"][0]["notes"] == ["Already counted, as 11.npz."]
 
 
+def test_a_stated_class_mix_is_judged_by_the_answers_that_it_gives(model):
+    mixed, y = model.for_class_mix([0.7, 0.1, 0.1, 0.1]), np.arange(400) % N_CLASSES
+    np.savez("day.npz", x=(x := photos("blue", y, 1)))
+    given = np.mean(mixed.predict(x).argmax(axis=1) == y)
+    assert given < 0.6  # reclassifying would get most of them right
+    assert watch(mixed, "day.npz")["figures"][0]["accuracy"] == pytest.approx(given, abs=0.05)
+
+
 def test_new_classes_from_one_source_are_no_change():
     # Each class has moved in a direction of its own, and comes for three days running.
     rows = np.repeat(np.eye(4), 3, axis=0)

@@ -20,21 +20,20 @@ from est_cert._base.arguments import (
 )
 from est_cert._base.commands import as_words
 from est_cert._base.files import PathLike, writable_folder
-from est_cert._base.pixels import BYTE_RANGE, pixel_statistics
+from est_cert._base.pixels import pixel_statistics
 from est_cert._base.progress import one_line, progress_bar, say
-from est_cert._base.scored import CLEAN, Scored, ShiftKey, Shifts, shifts_of
+from est_cert._base.scored import CLEAN, ShiftKey, Shifts, shifts_of
 from est_cert._keras._running.scorer import Classifier
 from est_cert.calibration import CALIBRATORS
 from est_cert.corruptions import NAMES, corrupt, family_of
-from est_cert.data import split_groups
 from est_cert.model import CalibratedModel, UserJob
 from est_cert.report import Report
+from est_cert.studies._audit._folder import Folder
 from est_cert.studies._audit._measure import MIN_IMAGES, Audit
 from est_cert.studies._audit._multi_label import multi_label_report
 from est_cert.studies._audit._new_images import NewImages, open_new_images
 from est_cert.studies._audit._next import NextSteps
-from est_cert.studies._audit._report import Findings, audit_report
-from est_cert.studies._audit._review import Folder
+from est_cert.studies._audit._report import audit_report
 from est_cert.studies._pages import can_export
 from est_cert.studies._study import Recalibrations, Record
 
@@ -134,11 +133,8 @@ def audit(
     default = DEFAULT_CORRUPTIONS if new_data is None else ()
     tested = _tested_shifts(default if corruptions is None else corruptions, severities)
     lessons = _lessons({name for name, _ in tested}) if tested else {}
-    limit = (
-        _USUAL_LIMIT
-        if max_images is None
-        else check_count("max_images", max_images, minimum=MIN_IMAGES)
-    )
+    if max_images is not None:
+        check_count("max_images", max_images, minimum=MIN_IMAGES)
     for rate in max_errors:
         check_fraction("Each error rate", rate)
     if max_minutes is not None:
@@ -156,7 +152,7 @@ def audit(
         "witness": witness,
     }
     old_by, new_by = (by, None) if new_labels is None else (None, by)
-    job = UserJob.open(model, data, **reading, other_columns=_named(groups, old_by))
+    job = UserJob.open(model, data, **reading, other_columns=[*filter(None, (groups, old_by))])
     if len(job.images) < MIN_IMAGES:
         raise ValueError(
             f"An audit needs at least {MIN_IMAGES} images; there are {len(job.images)}."
@@ -164,10 +160,10 @@ def audit(
     if job.scorer.multi_label:
         refuse_unused("to a multi-label head", new_data=new_data, witness=witness, by=by)
         lessons = {}
-    new_job = None
+    folder, new_folder = Folder(job, groups, old_by), None
     if new_data is not None:
-        new_job = open_new_images(new_data, job, new_labels, _named(groups, new_by))
-        if new_job.images.labels is None and not (job.scorer.has_features or lessons):
+        new_folder = open_new_images(new_data, job, new_labels, groups, new_by)
+        if new_folder.job.images.labels is None and not (job.scorer.has_features or lessons):
             if corruptions is not None:
                 raise ValueError(
                     "Without labels, new images are judged by their features, and this model's "
@@ -178,22 +174,29 @@ def audit(
     for key, names in lessons.items():
         fitted |= shifts_of(names, CALIBRATORS[key]().needs.severities)
 
-    n_passes, n_images = 1 + (len(fitted) + len(tested)) / 2, min(len(job.images), limit)
-    if n_passes > 1 or max_minutes is not None:
-        n_images = _affordable(job, n_images, n_passes, max_minutes, progress)
-    fit_rows, test_rows = _halves(job, n_images, groups, seed)
-    rows = np.concatenate([fit_rows, test_rows])
+    limit, n_passes = max_images or _USUAL_LIMIT, 1 + (len(fitted) + len(tested)) / 2
+    n_images = _affordable(job, min(len(job.images), limit), n_passes, max_minutes, progress)
+    rows = np.concatenate(halves := folder.halves(n_images, seed))
     # Seeking a broken file beforehand pays only if the work is long.
     warning = job.check_pixels(rows if n_passes > 1 else rows[:_N_CHECKED])
     for note in job.images.notes if progress else ():
         say(one_line(note))
+    n_new = len(new_folder.job.images) if new_folder else 0
+    new_rows = np.sort(np.random.default_rng(seed).permutation(n_new)[:limit])
+    if max_images is max_minutes is None and not job.scorer.multi_label:
+        folder.score_all_but(rows, progress)
+        if new_folder:
+            new_folder.score_all_but(new_rows, progress)
     describes = fitted or (job.calibrator and job.calibrator.needs.pixel_statistics)
-    statistics = pixel_statistics if describes else None
-    score_pixels = partial(job.scorer.score, statistics=statistics, value_range=BYTE_RANGE)
-    with progress_bar("Auditing", round(n_images * n_passes), shown=progress) as advance:
-        score = partial(score_pixels, advance=advance)
-        held_out = score(job.stream(fit_rows), None, fitted, features=[CLEAN], seed=[seed, 0])
-        test = score(job.stream(test_rows), None, tested, features=[CLEAN, *tested], seed=[seed, 1])
+    with progress_bar(
+        "Auditing", round(len(rows) * n_passes) + len(new_rows), shown=progress
+    ) as bar:
+        each: Record = {"statistics": pixel_statistics if describes else None, "advance": bar}
+        held_out = folder.score(halves[0], shifts=fitted, features=[CLEAN], seed=[seed, 0], **each)
+        test = folder.score(
+            halves[1], shifts=tested, features=[CLEAN, *tested], seed=[seed, 1], **each
+        )
+        scored = new_folder.score(new_rows, features=[CLEAN], **each) if new_folder else None
 
     if job.pixel_scale != "0-255":
         reading["pixel_scale"] = job.pixel_scale
@@ -209,40 +212,20 @@ def audit(
         "tested_on": list(tested),
         "groups": groups,
         "by": by,
+        "max_errors": max_errors,
         "seed": seed,
         "flags": shlex.join(as_words(steps.flags)),
     }
-    sizes = {"calibration": len(fit_rows), "test": len(test_rows)}
+    sizes = dict(zip(("calibration", "test"), map(len, halves)))
     results = {"job": "audit", "settings": settings, "sizes": sizes}
-    test_groups = _column(job, groups, test_rows)
+    (fit_groups, _), (test_groups, sites) = map(folder.columns, halves)
     if job.scorer.multi_label:
         report = multi_label_report(held_out, test, test_groups, job, results, steps)
     else:
-        completed = (
-            partial(_whole, progress=progress) if max_images is max_minutes is None else Folder
-        )
-        fits = Recalibrations(held_out, lessons, job.calibrator)
-        old, new, new_folder = (
-            Audit(fits, test, test_groups, _column(job, old_by, test_rows)),
-            None,
-            None,
-        )
-        if new_job is not None:
-            some = np.sort(np.random.default_rng(seed).permutation(len(new_job.images))[:limit])
-            with progress_bar("New images", len(some), shown=progress) as advance:
-                stream, labelled = new_job.stream(some), new_job.images.labels is not None
-                scored = score_pixels(stream, labelled=labelled, features=[CLEAN], advance=advance)
-            new = NewImages.judge(
-                scored, old, *(_column(new_job, one, some) for one in (groups, new_by))
-            )
-            new_folder = completed(new_job, some, [scored])
-        sets = (new.audit if new and new.audit else old).prediction_sets(
-            _column(job, groups, fit_rows)
-        )
-        found = Findings(
-            old, completed(job, rows, [held_out, test]), new, new_folder, sets, max_errors
-        )
-        report = audit_report(found, results, steps, warning)
+        fits = Recalibrations(held_out, lessons, job.calibrator, fit_groups)
+        old = Audit(fits, test, test_groups, sites)
+        new = NewImages.judge(new_folder, new_rows, scored, old) if new_folder and scored else None
+        report = audit_report(old, folder, new, results, steps, warning)
     if out is not None:
         report.write(out)
     return report
@@ -272,42 +255,11 @@ def _lessons(tested: set[str]) -> dict[str, list[str]]:
     return lessons
 
 
-def _named(*columns: str | None) -> list[str]:
-    return list(dict.fromkeys(name for name in columns if name is not None))
-
-
-def _column(job: UserJob, name: str | None, rows: np.ndarray) -> np.ndarray | None:
-    cells = None if name is None else job.images.other_columns.get(name)
-    return None if cells is None else cells[rows]
-
-
-def _halves(job: UserJob, n_images: int, groups: str | None, seed: int) -> Sequence[np.ndarray]:
-    sizes = n_images // 2, n_images - n_images // 2
-    if groups is None:
-        return job.split(*sizes, seed)
-    values = job.images.other_columns[groups]
-    halves = split_groups(values, sizes, y=None if job.labels.ndim > 1 else job.labels, seed=seed)
-    if min(len(set(values[rows])) for rows in halves) < 2:
-        raise ValueError(
-            f"Each half of an audit needs two groups or more, but the column {groups!r} has only "
-            f"{len(set(values))} in all, or one holds half of the images."
-        )
-    return halves
-
-
-def _whole(job: UserJob, rows: np.ndarray, passes: list[Scored], progress: bool) -> Folder:
-    """With one more pass over the labelled images that the figures didn't need."""
-    rest = np.setdiff1d(np.arange(len(job.images)), rows)
-    if job.images.labels is None or not len(rest):
-        return Folder(job, rows, passes)
-    with progress_bar("Checking the other labels", len(rest), shown=progress) as advance:
-        scored = job.scorer.score(job.stream(rest), advance=advance)
-    return Folder(job, np.concatenate([rows, rest]), [*passes, scored])
-
-
 def _affordable(
     job: UserJob, n_images: int, n_passes: float, max_minutes: float | None, progress: bool
 ) -> int:
+    if n_passes == 1 and max_minutes is None:
+        return n_images
     minutes_per_image = _seconds_per_image(job, n_passes) / 60
     if max_minutes is not None:
         n_images = min(n_images, max(MIN_IMAGES, int(max_minutes / minutes_per_image)))
@@ -326,7 +278,9 @@ def _seconds_per_image(job: UserJob, n_passes: float) -> float:
         return work(), time.perf_counter() - started
 
     x, decoding = timed(lambda: job.images.read(job.shape, np.arange(MIN_IMAGES)))
-    _, network = timed(lambda: job.scorer.score(x, labelled=False, features=[CLEAN]))
+    score = partial(job.scorer.score, x, labelled=False, features=[CLEAN])
+    score()  # the first call compiles the graph for this batch size
+    _, network = timed(score)
     corrupting = timed(lambda: corrupt(x, "gaussian_noise", 3))[1] if n_passes > 1 else 0
     # Each image is decoded twice: once beforehand, to find any that is broken.
     return (2 * decoding + n_passes * network + (n_passes - 1) * corrupting) / len(x)

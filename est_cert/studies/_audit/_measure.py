@@ -28,6 +28,7 @@ from est_cert.studies._study import REGISTERED_WAYS, Recalibrations, Record, aur
 
 MIN_IMAGES, MOST_TO_CERTIFY = 40, 20_000
 _NEGLIGIBLE_ECE = 0.02  # a real gap below two points rarely changes a decision
+_NEGLIGIBLE_BRIER = 1e-4  # what a gap of one point costs
 _N_BINS, _N_RESAMPLES = 15, 400
 _COVERAGES = (0.9, 0.95, 0.99)
 
@@ -51,6 +52,8 @@ class Audit:
         self.outputs, self.shifted = {CLEAN: test.clean, **test.shifted}, list(test.shifted)
         self.methods = list(filter(fits.can_fit, ("saved", *REGISTERED_WAYS)))
         self.own = self.methods[0]  # what the model gives as it is
+        # No command takes a saved model back to its bare network.
+        self.ranked = [one for one in self.methods if one != "none" or one == self.own]
         fits.calibrator("temperature")  # its warnings are about the data
         # The others' are about methods that may never be shown, or about one stress test.
         with warnings.catch_warnings(action="ignore"):
@@ -122,17 +125,19 @@ class Audit:
 
     def leaders(self, *sets: ShiftKey, among: Iterable[str] = ()) -> list[str]:
         """An image's copies are not independent, so each image has one loss, their mean."""
-        losses = {name: brier_losses(*self.pair(name, *sets)) for name in among or self.methods}
+        losses = {name: brier_losses(*self.pair(name, *sets)) for name in among or self.ranked}
         means = {name: one.reshape(-1, len(self.labels)).mean(0) for name, one in losses.items()}
         return leaders(means, self.groups)
 
-    def prediction_sets(self, held_out_groups: np.ndarray | None) -> list[Record]:
+    def prediction_sets(self) -> list[Record]:
         """At each usual coverage for which there are enough calibration images."""
-        clean, labels = self.fits.held_out.clean, self.fits.held_out.labels
-        sets = ConformalSets(from_logits=clean.are_logits).fit(
-            clean, labels, groups=held_out_groups
+        clean, labels, groups = (
+            self.fits.held_out.clean,
+            self.fits.held_out.labels,
+            self.fits.groups,
         )
-        n_units = _worth(len(labels), check_groups(held_out_groups, len(labels)))
+        sets = ConformalSets(from_logits=clean.are_logits).fit(clean, labels, groups=groups)
+        n_units = _worth(len(labels), check_groups(groups, len(labels)))
         true_entries, records = (np.arange(len(self.labels)), self.labels), []
         for aim in (aim for aim in _COVERAGES if aim / (1 - aim) < n_units):
             members = {key: sets.predict_set(one, aim) for key, one in self.outputs.items()}
@@ -215,7 +220,7 @@ def leaders(losses: Mapping[str, np.ndarray], groups: Groups = None) -> list[str
     return [
         name
         for name, own in losses.items()
-        if np.mean(own - best) <= reach(own - best, groups, tail)
+        if np.mean(own - best) <= max(reach(own - best, groups, tail), _NEGLIGIBLE_BRIER)
     ]
 
 

@@ -50,6 +50,8 @@ def multi_label_report(
         for name, way in ways.items()
     }
     losses = {name: brier_losses(y, one).mean(axis=1) for name, one in proba.items()}
+    if own != "none":  # no command takes a saved model back to its bare network
+        del losses["none"]
     method = leaders(losses, check_groups(groups, len(y)))[0]
     clean = {name: by_set[CLEAN] for name, by_set in figures.items()}
     each = {name: summarize_labels(y, proba[name], average=False) for name in (own, method)}

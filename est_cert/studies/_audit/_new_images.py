@@ -14,6 +14,7 @@ from est_cert._base.scored import Scored
 from est_cert.calibration import AccuracyEstimate, ForeignDetector
 from est_cert.data import open_images
 from est_cert.model import UserJob
+from est_cert.studies._audit._folder import Folder
 from est_cert.studies._audit._measure import Audit, reach
 from est_cert.studies._pages import Claim, estimated_classes
 from est_cert.studies._study import Recalibrations, Record, predictions
@@ -22,12 +23,12 @@ _FEWEST_IMAGES = 10
 
 
 def open_new_images(
-    data: Any, job: UserJob, labels: PathLike | None, columns: list[str]
-) -> UserJob:
+    data: Any, job: UserJob, labels: PathLike | None, groups: str | None, by: str | None
+) -> Folder:
     labelled = labels is not None or _has_labels(data, job)
-    if labelled and columns and labels is None:
+    if labelled and groups and labels is None:
         raise ValueError(
-            f"The new images have labels, so they too need the column {columns[0]!r}. Give their "
+            f"The new images have labels, so they too need the column {groups!r}. Give their "
             f"table with {option('new_labels')}."
         )
     images = open_images(
@@ -36,13 +37,13 @@ def open_new_images(
         class_names=job.class_names,
         resize=job.resize,
         labels=labels,
-        other_columns=columns if labelled else (),
+        other_columns=[*filter(None, (groups, by))] if labelled else (),
     )
     if len(images) < _FEWEST_IMAGES:
         raise ValueError(
             f"The new data needs {_FEWEST_IMAGES} images or more; it has {len(images)}."
         )
-    return replace(job, images=images)
+    return Folder(replace(job, images=images), groups, by)
 
 
 def _has_labels(data: Any, job: UserJob) -> bool:
@@ -73,6 +74,7 @@ class Guess:
 class NewImages:
     """Without labels there is no ``audit``, and with no method for shift no ``guess``."""
 
+    folder: Folder
     size: int
     claimed: float  # the model's mean confidence, as it is
     foreign: float | None
@@ -81,15 +83,13 @@ class NewImages:
     reclassified: Record | None
 
     @classmethod
-    def judge(
-        cls, scored: Scored, old: Audit, groups: np.ndarray | None, sites: np.ndarray | None
-    ) -> "NewImages":
+    def judge(cls, folder: Folder, rows: np.ndarray, scored: Scored, old: Audit) -> "NewImages":
         outputs, fits = scored.clean, old.fits
         answers, confidence = predictions(old.calibrators[old.own], outputs)
         audit = foreign = reclassified = None
         can_reclassify = fits.can_fit("reclassified")
         if scored.labels is not None:
-            audit = Audit(fits, scored, groups, sites, ["reclassified"] * can_reclassify)
+            audit = Audit(fits, scored, *folder.columns(rows), ["reclassified"] * can_reclassify)
         if outputs.features:
             detector = ForeignDetector().fit(fits.held_out.clean, fits.held_out.labels)
             foreign = float(detector.is_foreign(outputs).mean())
@@ -104,7 +104,7 @@ class NewImages:
                 is_clear = bool(gains.mean() > reach(gains, audit.groups))
                 reclassified |= {"accuracy": correct.mean(), "is_clear_gain": is_clear}
         guess = _guess(fits, outputs, audit)
-        return cls(len(outputs), confidence.mean(), foreign, audit, guess, reclassified)
+        return cls(folder, len(outputs), confidence.mean(), foreign, audit, guess, reclassified)
 
     @property
     def estimated_claim(self) -> Claim:

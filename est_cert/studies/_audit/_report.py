@@ -1,8 +1,8 @@
 """The audit's page: a first screen, and the evidence folded below it."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -13,11 +13,11 @@ from est_cert._base.scored import CLEAN
 from est_cert.metrics import risk_coverage_curve
 from est_cert.plots import decision_curve_plot, risk_coverage_plot
 from est_cert.report import Number, Picture, Report, Section, Table
+from est_cert.studies._audit._folder import Folder
 from est_cert.studies._audit._measure import MIN_IMAGES, MOST_TO_CERTIFY, Audit
 from est_cert.studies._audit._new_images import NewImages
 from est_cert.studies._audit._next import NextSteps
-from est_cert.studies._audit._review import Folder
-from est_cert.studies._audit._verdict import reach_verdict
+from est_cert.studies._audit._verdict import Verdict, reach_verdict
 from est_cert.studies._pages import Namer, claims_picture, class_table, quoted, reliability_of
 from est_cert.studies._study import FLAG_NAMES as NAMES
 from est_cert.studies._study import (
@@ -31,7 +31,6 @@ from est_cert.studies._study import (
 )
 
 TITLE = "Can this model's confidence be trusted?"
-MISFED = "Check those first. Until then, the figures below mean little."
 _COLUMNS = {"Method": "method", "Accuracy": "accuracy:.1%", "Mean confidence": "confidence:.1%"}
 _COLUMNS |= {"ECE": "ece:.3f", "Noise floor": "ece_noise_floor:.3f"}
 _MORE_COLUMNS = {"AECE": "aece:.3f", "AMCE": "amce:.3f", "Class-wise ECE": "classwise_ece:.3f"}
@@ -47,71 +46,69 @@ _CLINICAL = {
 }
 
 
-@dataclass(frozen=True)
-class Findings:
-    old: Audit
-    folder: Folder
-    new: NewImages | None
-    new_folder: Folder | None
-    sets: list[Record]
-    max_errors: Sequence[float]
-
-
-def audit_report(found: Findings, results: Record, steps: NextSteps, warning: str | None) -> Report:
-    old, new, name_of = found.old, found.new, found.folder.job.class_name
+def audit_report(
+    old: Audit,
+    folder: Folder,
+    new: NewImages | None,
+    results: Record,
+    steps: NextSteps,
+    warning: str | None,
+) -> Report:
+    settings, name_of = results["settings"], folder.job.class_name
     verdict = reach_verdict(old, new, name_of)
     judged, method = new.audit if new and new.audit else old, verdict.method
-    images = "held-out images" if judged is old else "new images"
-    figures: Record = {"clean": old.figures, "shifted": old.shifted_figures, "sets": found.sets}
+    images = "the held-out images" if judged is old else "the new images"
+    figures: Record = {"clean": old.figures, "shifted": old.shifted_figures}
     figures |= {"new": new and new.results(), "per_class": judged.per_class(method)}
-    figures |= {"abstention": judged.abstention(method, found.max_errors)}
+    figures |= {"abstention": judged.abstention(method, settings["max_errors"])}
+    figures |= {"sets": judged.prediction_sets()}
 
-    sections = list(_unlabelled_sections(found, steps))
-    sections += [Section(f"Calibration, on the {images}", _calibration_parts(judged, method))]
+    folds = _unlabelled_folds(new, steps, name_of) if new and not new.audit else {}
+    folds[f"Calibration, on {images}"] = _calibration_parts(judged, method)
     if (clinical := judged.clinical(method)) is not None:
         figures["clinical"] = clinical.to_dict("index")
-        parts = _clinical_parts(judged, method, name_of)
-        sections += [Section(f"Sensitivity and specificity, on the {images}", parts)]
-    if judged is not old or not new:
-        table = _class_table(judged, figures["per_class"], method, name_of)
-        sections += [Section(f"Each class, on the {images}", [table])]
-    for audit, where in {old: "held-out images", judged: images}.items():
+        folds[f"Sensitivity and specificity, on {images}"] = _clinical_parts(
+            judged, method, name_of
+        )
+    if not new or new.audit:
+        folds[f"Each class, on {images}"] = [
+            _class_table(judged, figures["per_class"], method, name_of)
+        ]
+    for audit, where in {old: "the held-out images", judged: images}.items():
         if (sites := audit.per_site(method if audit is judged else "temperature")) is not None:
             figures["sites"] = sites.to_dict("index")
-            sections += [
-                Section(f"By {results['settings']['by']}, on the {where}", [_site_table(sites)])
-            ]
-    sections += _review_sections(found)
-    parts = [
+            folds[f"By {settings['by']}, on {where}"] = [_site_table(sites)]
+    plain = old.fits.calibrator("temperature")
+    if new and new.audit:
+        folds["Mistakes or wrong labels, in the new images"] = new.folder.review(
+            "review_new", plain
+        )
+    folds["Mistakes or wrong labels, in the held-out images"] = folder.review("review", plain)
+    folds[f"When to hand over to a person, on {images}"] = [
         *_abstention_parts(judged, figures["abstention"], method),
-        _sets_table(found.sets, judged),
+        _sets_table(figures["sets"], judged),
     ]
-    sections += [Section(f"When to hand over to a person, on the {images}", parts)]
     if old.shifted:
-        sections += [
-            Section("Under noise, blur and other corruption", _corrupted_parts(old, method))
-        ]
-    sections += [Section("Every method and measure", list(_every_method(old, new)))]
-    sections += [Section("What was done", list(_notes(found, results)))]
+        folds["Under noise, blur and other corruption"] = _corrupted_parts(old)
+    folds["Every method and measure"] = [*_every_method(old, new)]
+    folds["What was done"] = [*_notes(results, new), *folder.job.images.notes]
 
-    summary: list[Any] = [*verdict.sentences, _first_picture(old, new, method)]
-    summary += [commands := steps.deploying(method)]
-    if judged is not old and judged.is_faulty(method) and len(judged.labels) >= MIN_IMAGES:
-        summary += [steps.auditing_new()]
-    results = results | {
-        "verdict": _verdict_record(old, verdict.sentences, method),
-        "figures": figures,
-    }
-    if warning:  # calibrating a model that is fed wrongly would only hide the mistake
-        return Report(TITLE, [warning, MISFED], sections, results, folded=True)
-    return Report(TITLE, summary, sections, results | {"next": commands.lines}, folded=True)
+    results = results | {"verdict": _verdict_record(old, verdict), "figures": figures}
+    summary: list[Any] = [warning, "Check those first. Until then, the figures below mean little."]
+    if not warning:  # calibrating a model that is fed wrongly would only hide the mistake
+        results["next"] = (commands := steps.deploying(method)).lines
+        summary = [*verdict.sentences, _first_picture(old, new, method), commands]
+        if judged is not old and judged.is_faulty(method) and len(judged.labels) >= MIN_IMAGES:
+            summary.append(steps.auditing_new())
+    return Report(TITLE, summary, [Section(*one) for one in folds.items()], results, folded=True)
 
 
-def _verdict_record(old: Audit, sentences: list[str], method: str) -> Record:
+def _verdict_record(old: Audit, verdict: Verdict) -> Record:
+    method = verdict.method
     ahead = {"On held-out images": old.leaders()}
     ahead |= {"Under corruption": old.leaders(*old.shifted)} if old.shifted else {}
     return {
-        "sentences": sentences,
+        "sentences": verdict.sentences,
         "comparisons": [
             f"{where}, the lead goes to {', '.join(NAMES[one] for one in names)}."
             for where, names in ahead.items()
@@ -141,25 +138,22 @@ def _first_picture(old: Audit, new: NewImages | None, method: str) -> Picture:
     return claims_picture(claims)
 
 
-def _unlabelled_sections(found: Findings, steps: NextSteps) -> Iterator[Section]:
-    if not ((new := found.new) and new.guess and found.new_folder) or new.audit:
-        return
-    name_of = found.folder.job.class_name
-    table = class_table("Estimates without labels", new.guess.per_class, name_of)
-    yield Section("Each class, on the new images", [table])
-    yield Section("The likeliest mistakes, on the new images", [found.new_folder.doubts(new.guess)])
-    parts: list[Any] = [
-        "The estimate can be wrong under a shift. A few labels give an interval that holds."
-    ]
-    if new.reclassified and new.reclassified["changed"]:
-        parts[0] += (
-            f" They would also show whether {NAMES['reclassified']} helps: it would change "
-            f"{new.reclassified['changed']:.0%} of the answers, and then expects "
-            f"{new.reclassified['estimate']:.0%} to be right."
+def _unlabelled_folds(new: NewImages, steps: NextSteps, name_of: Namer) -> dict[str, list[Any]]:
+    guess = new.guess
+    assert guess is not None
+    check: list[Any] = ["It can be wrong under a shift. A few labels give an interval that holds."]
+    if found := new.reclassified:  # only this method learns from labels
+        check[0] += (
+            f" They also show whether {NAMES['reclassified']} helps: it would change "
+            f"{found['changed']:.0%} of the answers, and expects {found['estimate']:.0%} right."
         )
-    if new.reclassified:  # only that method learns from labels
-        parts.append(steps.labelling(new.guess.method))
-    yield Section("How to check the estimate", parts)
+        check.append(steps.labelling(guess.method))
+    doubts = new.folder.least_sure(guess.answers, guess.confidence)
+    return {
+        "Each class, on the new images": [class_table("Rough estimates", guess.per_class, name_of)],
+        "The likeliest mistakes, on the new images": [doubts],
+        "How to check the estimate": check,
+    }
 
 
 def _calibration_parts(audit: Audit, method: str) -> list[Any]:
@@ -228,18 +222,7 @@ def _site_table(sites: pd.DataFrame) -> Table:
     return replace(table, n_label_columns=2)
 
 
-def _review_sections(found: Findings) -> Iterator[Section]:
-    calibrator = found.old.fits.calibrator("temperature")
-    if found.new and found.new.audit and found.new_folder:
-        parts = found.new_folder.review("review_new", calibrator)
-        yield Section("Mistakes or wrong labels, in the new images", parts)
-    yield Section(
-        "Mistakes or wrong labels, in the held-out images",
-        found.folder.review("review", calibrator),
-    )
-
-
-def _corrupted_parts(audit: Audit, method: str) -> list[Any]:
+def _corrupted_parts(audit: Audit) -> list[Any]:
     records = [row | {"method": NAMES[row["recalibration"]]} for row in audit.shifted_figures]
     clean = [row | {"recalibration": name, "severity": 0} for name, row in audit.figures.items()]
     winner = audit.leaders(*audit.shifted)[0]
@@ -319,7 +302,7 @@ def _every_method(old: Audit, new: NewImages | None) -> Iterator[Any]:
     )
     for name, images, audit in (("new", "new", new and new.audit), ("clean", "held-out", old)):
         if audit:
-            leads = dict.fromkeys(audit.methods, "no") | dict.fromkeys(audit.leaders(), "yes")
+            leads = dict.fromkeys(audit.ranked, "no") | dict.fromkeys(audit.leaders(), "yes")
             rows = [
                 row
                 | {
@@ -332,7 +315,7 @@ def _every_method(old: Audit, new: NewImages | None) -> Iterator[Any]:
             yield table_of(name, f"On the {images} images", rows, _COLUMNS | _MORE_COLUMNS)
 
 
-def _notes(found: Findings, results: Record) -> Iterator[str]:
+def _notes(results: Record, new: NewImages | None) -> Iterator[str]:
     settings, sizes = results["settings"], results["sizes"]
     yield (
         f"The model ({settings['model']}) got pixels on the scale {settings['pixel_scale']}. The "
@@ -348,11 +331,10 @@ def _notes(found: Findings, results: Record) -> Iterator[str]:
     if settings["fitted_on"]:
         seen = ", ".join(dict.fromkeys(name for name, _ in settings["fitted_on"]))
         yield f"The methods for shift learnt from {seen}, and were tested on none of these."
-    yield from found.folder.job.images.notes
-    if (new := found.new) and found.new_folder:
+    if new:
         if new.audit and new.guess:
             shift = "a shift" if new.guess.is_shifted else "no shift"
             yield f"Without their labels, it finds {shift} and estimates {new.guess.estimate}."
         if new.foreign is not None:
             yield f"{new.foreign:.1%} of the new images look foreign, as up to 5% of any do."
-        yield from (f"In the new data: {note}" for note in found.new_folder.job.images.notes)
+        yield from (f"In the new data: {note}" for note in new.folder.job.images.notes)

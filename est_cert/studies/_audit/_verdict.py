@@ -9,6 +9,7 @@ from est_cert.studies._study import WAYS, mean_of
 
 _BLIND_ECE = 0.05  # where noise alone can reach this, finding no gap shows little
 _USELESS_AUROC = 0.6
+_TOO_ROUGH = 0.5  # as the width of an interval
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def _best_on_new(new: NewImages, audit: Audit) -> str:
 
 def _best_as_fitted(audit: Audit) -> str:
     """With nothing to adapt to: the best on held-out images, and of those the most robust."""
-    fixed = [one for one in audit.methods if not WAYS[one].adapts]
+    fixed = [one for one in audit.ranked if not WAYS[one].adapts]
     return audit.leaders(*audit.shifted, among=_sound(audit, audit.leaders(among=fixed)))[0]
 
 
@@ -72,10 +73,10 @@ def _measured(audit: Audit, images: str) -> str:
         if abs(gap) < own["ece"] / 2:
             fault = "too sure of some and too unsure of others"
         return f"No. On {images} the model is {fault}: {claim}."
-    if own["ece_noise_limit"] > _BLIND_ECE:
+    if (unseen := max(own["ece_noise_limit"], claim.accuracy - claim.interval[0])) > _BLIND_ECE:
         return (
             f"Not proven. On {images} {claim}, but they are too few to rule out a calibration "
-            f"error of {own['ece_noise_limit']:.2f}."
+            f"error of {unseen:.2f}."
         )
     if own["auroc"] < _USELESS_AUROC:  # a flat confidence can be perfectly calibrated
         return (
@@ -118,6 +119,8 @@ def _elsewhere(old: Audit, new: NewImages | None) -> list[str]:
 
 def _weak_spot(judged: Audit, new: NewImages | None, method: str, name_of: Namer) -> str:
     if new and new.guess and not new.audit:
+        if new.guess.estimate.high - new.guess.estimate.low > _TOO_ROUGH:
+            return "the estimate is too rough to say which class suffers"
         return f"on the new images {weakest_class(new.guess.per_class, name_of, estimated=True)}"
     if (sites := judged.per_site(method)) is not None and len(worse := sites.index[sites["worse"]]):
         more = f" and {len(worse) - 1} more" * (len(worse) > 1)

@@ -100,7 +100,7 @@ class Stream:
         parts, sizes = zip(*((one.sample, one.record["images"]) for one in self._window))
         pool = Outputs.joined(parts)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # about few images
-            if not self.calibrator.reclassifies:
+            if not self._has_beliefs:
                 return self.calibrator.estimate_confusion(pool) * sum(sizes) / len(pool)
             counts = np.zeros((pool.n_classes, pool.n_classes))
             for (beliefs, answers), size in zip(self._beliefs(pool, parts), sizes):
@@ -108,7 +108,7 @@ class Stream:
         return counts
 
     def _confidences(self, pool: Outputs, parts: list[Outputs]) -> list[np.ndarray]:
-        if not self.calibrator.reclassifies:
+        if not self._has_beliefs:
             return list(map(self.calibrator.adapted_to(pool).predict_confidence, parts))
         return [one[np.arange(len(one)), top] for one, top in self._beliefs(pool, parts)]
 
@@ -119,11 +119,13 @@ class Stream:
 
         The window shows what each class looks like now, and a batch which classes it holds.
         """
-        adapted = self.calibrator.adapted_to(pool, reclassify=True)
+        fitted = self.calibrator
+        adapted = fitted.adapted_to(pool, reclassify=fitted.reclassifies)
         beliefs = [Outputs.read(adapted.predict_proba(part), False).proba() for part in parts]
         shares = (np.vstack(beliefs).sum(axis=0) + 1) / (len(pool) + pool.n_classes)
+        has_own_answers = fitted.keeps_class or fitted.class_mix_
         return [
-            (_in_own_mix(one, shares), part.top if self.calibrator.keeps_class else one.argmax(1))
+            (_in_own_mix(one, shares), fitted.predict(part) if has_own_answers else one.argmax(1))
             for part, one in zip(parts, beliefs)
         ]
 
@@ -167,6 +169,11 @@ class Stream:
             files, direction = arrays[f"{place}/files"], arrays.get(f"{place}/direction")
             window.append(_Recent(record, sample, files, direction))
         return replace(self, history=history, _window=window)
+
+    @property
+    def _has_beliefs(self) -> bool:
+        """Whether whole rows of probabilities judge its answers, rather than their confidence."""
+        return self.calibrator.reclassifies or bool(self.calibrator.class_mix_)
 
     @property
     def _mark(self) -> np.ndarray:
