@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
@@ -163,19 +163,22 @@ def read_text(path: PathLike) -> str:
     return text.rstrip("\x1a")  # DOS ends a file so
 
 
-def _is_plain_ascii(path: PathLike) -> bool:
-    """Then `read_text` would change nothing, and a large table need not be held in memory."""
+def _is_plain(path: PathLike) -> bool:
+    """Whether `read_text` would change nothing, and no line but the first has a space to skip."""
     with existing_file(path).open("rb") as stream:
-        blocks = iter(partial(stream.read, _SAMPLE_BYTES), b"")
-        is_plain = all(one.isascii() and b"\0" not in one and b"\x1a" not in one for one in blocks)
-        return is_plain and stream.tell() > 0
+        first = stream.readline()
+        rest = iter(partial(stream.read, _SAMPLE_BYTES), b"")
+        return bool(first) and all(
+            block.isascii() and not any(byte in block for byte in b"\0\x1a ")
+            for block in chain([first.replace(b" ", b"")], rest)
+        )
 
 
 def read_table(
     path: PathLike, notes: list[str], *, all_text: bool = False, as_text: Sequence[str] = ()
 ) -> list[Column]:
     """The columns that have content. The first rows give the layout, and pandas parses."""
-    is_plain = _is_plain_ascii(path)
+    is_plain = _is_plain(path)
     with Path(path).open("rb") if is_plain else io.BytesIO(read_text(path).encode()) as stream:
         frame, header = _parsed(stream, Path(path) if is_plain else None, notes, all_text, as_text)
     lines, columns = frame.index, [cells.to_numpy() for _, cells in frame.items()]
@@ -196,7 +199,7 @@ def read_table(
 def _parsed(
     stream: IO[bytes], file: Path | None, notes: list[str], all_text: bool, as_text: Sequence[str]
 ) -> tuple[pd.DataFrame, list[str]]:
-    """The cells by their lines, and the header. ``file``, if given, holds what the stream does."""
+    """The cells by their lines, and the header. ``file`` is the stream's, if it `_is_plain`."""
     head = (stream.read(_SAMPLE_BYTES) + b"".join(islice(stream, 4))).splitlines(keepends=True)
     delimiter, width, rows = _split([line.decode() for line in head[:_SAMPLE_ROWS]])
     first_line, header = _find_header(rows, width)
@@ -223,7 +226,7 @@ def _parsed(
                 keep_default_na=False,  # "None" and "NA" can be classes
                 na_values=[""],
                 skip_blank_lines=False,  # so that the rows keep their line numbers
-                skipinitialspace=True,
+                skipinitialspace=not n_skipped,  # it costs a third
             )
     except pd.errors.ParserError as error:
         unseen = first_line - 1 - n_skipped
