@@ -28,8 +28,8 @@ _BAR = 0.27
 
 def quoted(name: object) -> str:
     """A user's text within a sentence, which a long one must not swamp."""
-    text = str(name)
-    return f"'{text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + '...'}'"
+    text, half = str(name), _LONGEST_NAME // 2
+    return f"'{text}'" if len(text) <= _LONGEST_NAME else f"'{text[:half]}...{text[-half:]}'"
 
 
 def namer(class_names: Sequence[str] | None) -> Namer:
@@ -64,7 +64,10 @@ def _class_records(images: np.ndarray, predicted: np.ndarray, hits: np.ndarray) 
 
 def weakest_class(records: list[Record], name_of: Namer, *, estimated: bool = False) -> str:
     """A clause, to follow a semicolon."""
-    judged = [row for row in records if row["images"] >= _FEWEST_OF_A_CLASS]
+    fewest: float = _FEWEST_OF_A_CLASS
+    if estimated:  # stray beliefs add up to a small, weak class, even where it is absent
+        fewest = max(fewest, sum(row["images"] for row in records) / len(records) / 2)
+    judged = [row for row in records if row["images"] >= fewest]
     if not judged:
         return "no class has enough images to be judged alone"
     # With two more images, of which one is found, so that the smallest class doesn't win by luck.
@@ -73,7 +76,8 @@ def weakest_class(records: list[Record], name_of: Namer, *, estimated: bool = Fa
     if recall > 0.995:
         return "no class stands out as weak"
     if estimated:
-        return f"its weakest class seems to be {name}, of which it finds about {recall:.0%}"
+        common = "common " * (len(judged) < len(records))
+        return f"its weakest {common}class seems to be {name}, of which it finds about {recall:.0%}"
     found = round(recall * row["images"])
     return f"its weakest class is {name}, where it finds {found:,} of {row['images']:,} images"
 

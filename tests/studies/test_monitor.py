@@ -13,6 +13,7 @@ import est_cert
 from est_cert.cli import main
 from est_cert.studies._monitor._report import rated
 from est_cert.studies._monitor._stream import first_of_new_source
+from est_cert.studies._pages import estimated_classes, weakest_class
 
 N_CLASSES, SIDE = 4, 6
 CENTRES = 3.5 * np.eye(N_CLASSES, SIDE**2)
@@ -87,6 +88,11 @@ def test_a_stated_class_mix_is_judged_by_the_answers_that_it_gives(model):
     given = np.mean(mixed.predict(x).argmax(axis=1) == y)
     assert given < 0.6  # reclassifying would get most of them right
     assert watch(mixed, "day.npz")["figures"][0]["accuracy"] == pytest.approx(given, abs=0.05)
+
+
+def test_a_class_that_may_be_absent_is_not_called_the_weakest():
+    records = estimated_classes(np.array([[90, 5, 5], [30, 60, 10], [6, 5, 1.0]]))
+    assert "common class seems to be '1'" in weakest_class(records, str, estimated=True)
 
 
 def test_new_classes_from_one_source_are_no_change():

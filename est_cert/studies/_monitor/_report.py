@@ -72,7 +72,7 @@ def monitor_report(
     )
     sections = [
         Section("Each batch", [_table("batches", caption, records), *_notes(records)]),
-        Section("Each class", [class_table("Estimates for the last window", per_class, name_of)]),
+        Section("Each class", [class_table("Rough estimates for the window", per_class, name_of)]),
     ]
     if len(history) > len(records):
         sections.append(Section("History", [_table("history", "Every batch so far", history)]))
@@ -109,7 +109,7 @@ def next_command(
 
 
 def _answer(records: list[Record], last: Record, least: float | None) -> str:
-    now = f"the recent batches are at about {last['window_accuracy']:.0%}"
+    now = f"the recent batches are at {last['window_accuracy']:.1%}"
     if least is None:
         return f"By estimate, {now}; set {option('min_accuracy')} to get an alarm."
     if alarms := select(records, breach=True):
@@ -117,7 +117,7 @@ def _answer(records: list[Record], last: Record, least: float | None) -> str:
             f"Alarm. The estimated accuracy fell below {100 * least:g}%, first at "
             f"{quoted(alarms[0]['batch'])}; {now}."
         )
-    return f"No alarm. Nothing shows an accuracy below {100 * least:g}%, and {now}."
+    return f"No alarm. Nothing shows an accuracy below {100 * least:g}%; by estimate, {now}."
 
 
 def _of_sources(history: list[Record], changes: list[str]) -> str:
