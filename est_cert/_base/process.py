@@ -1,6 +1,7 @@
 """Process-wide settings. Only the command line and study workers may apply them."""
 
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -16,6 +17,9 @@ def configure_process() -> None:
     os.environ.setdefault("MPLBACKEND", "Agg")
     # TensorFlow takes the tracing of several networks, once each, for one that is traced too often.
     logging.getLogger("tensorflow").addFilter(lambda one: "retracing" not in one.getMessage())
+    # Importing Keras and tracing make millions of objects that last, and by default Python spends
+    # a sixth of that time in searching them for cycles.
+    gc.set_threshold(20_000)
     if platform.libc_ver()[0] == "glibc":
         # By default glibc returns every large tensor's memory to the system, and each training
         # step then pays to fault those pages in again.
