@@ -10,6 +10,9 @@ from hypothesis import settings
 from est_cert._base.process import configure_process
 
 configure_process()
+# Each core has a process of tests, so further threads would only spin while they wait for one.
+for library in ("OMP_NUM", "OPENBLAS_NUM", "TF_NUM_INTRAOP", "TF_NUM_INTEROP"):
+    os.environ.setdefault(f"{library}_THREADS", "1")
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
