@@ -147,4 +147,5 @@ def beside(out: PathLike | None, source: PathLike, ending: str) -> Path:
 
 
 def export_command(file: PathLike, target: PathLike, **adapting: object) -> str:
-    return command("export", file, format="keras", with_confidence=True, **adapting, out=target)
+    whole = {"format": "keras", "with_confidence": True, "with_resizing": True}
+    return command("export", file, **whole, **adapting, out=target)

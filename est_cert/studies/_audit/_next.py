@@ -66,9 +66,8 @@ class NextSteps:
 
     def _calibrating(self, key: str) -> tuple[Path, list[str]]:
         file, flags = self._made("calibrated.estcert"), {"data": self._typed("data"), **self.flags}
-        return file, [
-            command("calibrate", self._typed("model"), **flags, calibration=key, out=file)
-        ]
+        line = command("calibrate", self._typed("model"), **flags, calibration=key, out=file)
+        return file, [line]
 
     def _made(self, ending: str) -> Path:
         return beside(self.out, self._typed("model"), ending)

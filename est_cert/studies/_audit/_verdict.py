@@ -23,17 +23,11 @@ class Verdict:
 def reach_verdict(old: Audit, new: NewImages | None = None, name_of: Namer = str) -> Verdict:
     """With new images it is about those, and the others only serve for comparison."""
     judged = new.audit if new and new.audit else old
+    is_explained = old.is_faulty(old.own)  # a gap on images like these needs no adapting
     if new and new.audit:
-        method, answer = (
-            _best_on_new(new, judged),
-            _measured(judged, f"the {new.size:,} new images"),
-        )
-        advice = _advice(judged, method)
-    elif (
-        new
-        and new.guess
-        and (new.guess.is_shifted or (_is_off(new) and not old.is_faulty(old.own)))
-    ):
+        method = _best_on_new(new, judged)
+        answer, advice = _measured(judged, f"the {new.size:,} new images"), _advice(judged, method)
+    elif new and new.guess and (new.guess.is_shifted or (_is_off(new) and not is_explained)):
         method, answer = new.guess.method, _estimated(new)
         advice = f"{_recommending(method)}; only labels can confirm that this works here."
     else:
@@ -94,9 +88,8 @@ def _is_off(new: NewImages) -> bool:
 def _estimated(new: NewImages) -> str:
     assert new.guess is not None
     estimate = new.guess.estimate
-    images = (
-        f"The {new.size:,} new images {'have shifted' if new.guess.is_shifted else 'show no shift'}"
-    )
+    shift = "have shifted" if new.guess.is_shifted else "show no shift"
+    images = f"The {new.size:,} new images {shift}"
     facts = (
         f"it claims {new.claimed:.0%}, and is right an estimated {estimate.accuracy:.0%} of the "
         f"time ({estimate.low:.0%} to {estimate.high:.0%})"
