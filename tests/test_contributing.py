@@ -47,6 +47,7 @@ def insert(path, text, after):
     path.write_text(before.replace(after, after + text, 1), encoding="utf-8")
 
 
+@pytest.mark.thorough
 def test_one_file_and_one_line_add_a_calibrator_and_two_edits_a_corruption(project):
     package = project / "est_cert"
     (package / "calibration/_shrinkage.py").write_text(CALIBRATOR)

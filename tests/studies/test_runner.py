@@ -67,6 +67,7 @@ def scheduler():
         yield cluster.scheduler_address
 
 
+@pytest.mark.thorough
 def test_dask_gives_the_local_results(tmp_path, scheduler):
     options = {
         "methods": ["temperature", "ensemble"],
@@ -82,6 +83,7 @@ def test_dask_gives_the_local_results(tmp_path, scheduler):
             assert theirs[figure] == pytest.approx(ours[figure], abs=1e-5)
 
 
+@pytest.mark.thorough
 def test_dask_survives_a_killed_worker(tmp_path, scheduler):
     with ThreadPoolExecutor() as pool:
         result = pool.submit(run, tmp_path, chain(tmp_path, [1, 2, 3], waiting=2), scheduler)

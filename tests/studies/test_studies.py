@@ -72,10 +72,14 @@ def test_a_network_that_failed_to_learn_is_pointed_out():
 
 
 @pytest.mark.usefixtures("few_simulated_batches")
-def test_the_quick_shift_study(tmp_path):
-    assert main(["study", "shift", "--preset", "quick", "--out", str(tmp_path)]) == 0
+@pytest.mark.parametrize(
+    ("flags", "n_analyses"),
+    [("--methods vanilla", 2), pytest.param("", 8, marks=pytest.mark.thorough)],
+)
+def test_the_quick_shift_study(flags, n_analyses, tmp_path):
+    assert main([*f"study shift --preset quick {flags} --out".split(), str(tmp_path)]) == 0
     figures = results_of(tmp_path)["cases"][0]["figures"]
-    assert len(figures) == 8
+    assert len(figures) == n_analyses
     sets = figures["vanilla"]["sets"]
     assert {row["corruption"] for row in sets} == {"clean", "impulse_noise", "translation"}
     none, multi, ours = (

@@ -153,6 +153,7 @@ def in_float32(way):
 
 
 @pytest.mark.portable
+@pytest.mark.thorough
 @pytest.mark.parametrize("way", WAYS)
 def test_float16_under_xla_learns_what_float32_does(way, monkeypatch):
     """As on a GPU, where Keras turns XLA on and the CPU's fast path is not used."""
@@ -235,6 +236,7 @@ assert (gap := np.abs(swag_on_two - swag_on_one).mean()) < 0.01, gap
 
 
 @pytest.mark.portable
+@pytest.mark.thorough
 def test_two_devices_learn_what_one_does():
     flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
     subprocess.run([sys.executable, "-c", ON_TWO_DEVICES], env=os.environ | flags, check=True)
