@@ -53,7 +53,7 @@ def crops(n_images: int, size: tuple[int, int], seed: int = 0) -> np.ndarray:
     rng, photos = np.random.default_rng(seed), [*map(Image.fromarray, load_sample_images().images)]
     corners, sides = rng.integers((440, 227), size=(n_images, 2)), rng.integers(60, 200, n_images)
     boxes = np.c_[corners, corners + sides[:, None]].tolist()
-    return np.stack([photos[i % 2].resize(size, box=tuple(box)) for i, box in enumerate(boxes)])
+    return np.array([photos[i % 2].resize(size, box=tuple(box)) for i, box in enumerate(boxes)])
 
 
 def write_folder(folder: str, x: np.ndarray, y: np.ndarray, suffix: str = "jpg") -> None:
@@ -210,12 +210,12 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         table(100_000, 10, 4)
         table(100_000, 10, 17)
-        table(10_000, 1000, 6)
+        table(5000, 1000, 6)
         decoding(1000, (32, 32), "png", 32)
         decoding(500, (160, 160), "jpg", 160)
         decoding(200, (500, 375), "jpg", 224)
         adapting(20_000, 1000, 512)
-        audit("ResNet-20", resnet20((32, 32, 3), N_CLASSES, seed=0), 2000)
-        audit("MobileNetV2", mobilenet(224), 80)
-        new_images(128, 800)
+        audit("ResNet-20", resnet20((32, 32, 3), N_CLASSES, seed=0), 1500)
+        audit("MobileNetV2", mobilenet(224), 64)
+        new_images(128, 500)
         adapted_export(128)

@@ -12,6 +12,7 @@ from est_cert._base.pixels import ImageShape
 from est_cert.data._images._files import Decoder, ImageFile, fit_pixels, read_image
 
 _CHECKED_AT_ONCE = 64
+_TINY_SIDE = 64  # such images decode so fast that threads would only queue for the interpreter
 
 
 @dataclass(eq=False)
@@ -106,7 +107,9 @@ class ImageSet:
         if isinstance(self._items, np.ndarray) and self._items.shape[1:] == shape:
             own = self._items[wanted]
             return np.rint(own).astype(np.uint8) if rounded and self.is_deep else own
-        are_bytes = rounded or all(_stays_as_it_is(self._items[row], shape) for row in wanted)
+        are_bytes = rounded or all(
+            _stays_as_it_is(self._items[row], shape) for row in wanted.tolist()
+        )
         pixels = np.empty((len(wanted), *shape), np.uint8 if are_bytes else np.float32)
 
         def fill(place: slice) -> bool:
@@ -115,7 +118,9 @@ class ImageSet:
             pixels[place] = np.rint(image).clip(0, 255) if has_fractions and rounded else image
             return has_fractions
 
-        interpolated = map_blocks(fill, row_blocks(len(wanted), 1, 1))
+        places = row_blocks(len(wanted), 1, 1)
+        is_tiny = max(*self.own_shape, *shape) <= _TINY_SIDE
+        interpolated = [*map(fill, places)] if is_tiny else map_blocks(fill, places)
         return pixels if any(interpolated) else pixels.astype(np.uint8, copy=False)
 
     def _read_one(self, row: int, shape: ImageShape, decoder: Decoder | None) -> np.ndarray:
