@@ -19,12 +19,13 @@ from sklearn.datasets import load_sample_images
 import est_cert
 from est_cert._keras._loading.runtimes import start_litert
 from est_cert._keras._running.image_stream import ImageStream
+from est_cert._keras._running.inference import Inference
 from est_cert.calibration import FeatureAwareCalibration
 from est_cert.cli import main
 from est_cert.data import open_images, read_predictions
 from est_cert.model._export._formats import to_litert
 from est_cert.networks import resnet20
-from scripts.benchmarks.passes import bare_seconds, time_and_passes
+from scripts.benchmarks.passes import time_and_passes
 from scripts.benchmarks.timing import (
     Work,
     agreement,
@@ -92,14 +93,16 @@ def write_case(name: str, network: keras.Model, n_images: int) -> None:
 
 def audit(title: str, network: keras.Model, n_images: int, rounds: int = 3) -> None:
     write_case(name := f"audit{(side := network.input_shape[1])}", network, n_images)
-    some, counts = crops(min(n_images, 1024), (side, side)), []
+    # Our own traced network is the floor: Keras's predict has a cost for each call.
+    some, bare, counts = crops(min(n_images, 1024), (side, side)), Inference([network]), []
+    bare.run(some[:64])
 
     def one_round() -> tuple[float, float]:
         seconds, n_passes = time_and_passes(
             partial(run, f"audit {name}.keras --data {name} --out a")
         )
         counts.append(n_passes)
-        return seconds, n_passes * bare_seconds(network, some)
+        return seconds, n_passes * timed(partial(bare.run, some)) / len(some)
 
     times = median_round(one_round, rounds)
     work = f"`audit`, {title}, {n_images:,} images of {side} px"

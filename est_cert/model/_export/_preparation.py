@@ -32,18 +32,19 @@ def preprocessing_of(
     fitted: "CalibratedModel", model: keras.Model, resizes: bool
 ) -> dict[str, Any]:
     """What whoever serves ``model`` must do to an image."""
-    shape = _shape_of_files(fitted)
+    shape, scale = _shape_of_files(fitted), "0-255" if resizes else _pixel_scale(fitted)
+    stated = BYTE_RANGE if scale == "0-255" else fitted.value_range
     steps = {
         "input": "images",
         "dtype": "float32",
         "shape": model.input.shape,
-        "pixel_range": BYTE_RANGE if resizes else fitted.value_range or fitted.pixel_range_,
+        "pixel_range": stated or fitted.pixel_range_,
     }
     if shape is None:
         return steps
     is_pillows = fitted.resize in ("antialiased", "nearest")
     return steps | {
-        "pixel_scale": "0-255" if resizes else _pixel_scale(fitted),
+        "pixel_scale": scale,
         "channels": "RGB" if shape[2] == 3 else "grey",
         "decode_with": "Pillow" if is_pillows else "tf.io.decode_image",
         "size": shape[:2],
