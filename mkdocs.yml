@@ -26,19 +26,13 @@ plugins:
 nav:
   - index.md
   - Manual:
-      - own-model.md
-      - shift.md
-      - monitoring.md
+      - check.md
+      - fix.md
+      - deploy.md
+      - watch.md
       - decide.md
-      - calibration.md
-      - metrics.md
-      - guarantees.md
-      - degraded.md
-      - training.md
-      - methods.md
-      - corruptions.md
-      - studies.md
-      - performance.md
+      - train.md
+      - results.md
       - files.md
   - changelog.md
   - Contributing:

@@ -95,7 +95,8 @@ class LastLayerLaplace(Predictor):
     Parameters
     ----------
     model : keras.Model
-        Sequential or functional, with a dense layer or a 1x1 convolution as its head.
+        Sequential or functional, with a dense layer or a 1x1 convolution as its head, on at most
+        8,192 features.
     x : images
         Those that it was trained on, as an array or a data set.
     y : array of shape (N,) or (N, K)

@@ -39,6 +39,10 @@ def fast_on_cpu(model: keras.Model) -> keras.Model:
     saves ``model``, so files hold stock layers. On a GPU, and for a subclassed model, this
     returns ``model`` itself.
 
+    It fuses batch norm, and computes convolutions on small maps as matrix products. Use it along
+    with ``TF_ENABLE_ONEDNN_OPTS=1``, which alone can slow deep networks down. With AVX-512, oneDNN
+    is on by default, and the twin gains little.
+
     Parameters
     ----------
     model : keras.Model

@@ -1,1 +1,1 @@
-"""The shift-aware method. `_calibrator` is the way in, and docs/degraded.md the overview."""
+"""The shift-aware method. `_calibrator` is the way in."""

@@ -113,7 +113,13 @@ class ShiftAwareCalibration(Calibrator):
 
     Adapting first tests whether the images have changed, in a way that ignores the class mix.
     If they have, it takes confidence from the classes into which errors have piled, as far as a
-    changed mix can't explain the pile. docs/degraded.md gives the method and its limits.
+    changed mix can't explain the pile. docs/fix.md gives its limits.
+
+    The pile is read in two ways: as errors, by Sinkhorn's matching of the class frequencies (after
+    Lu et al., "Characterizing Out-of-Distribution Error via Optimal Transport"); and as a new mix
+    (Saerens et al., "Adjusting the Outputs of a Classifier to New a Priori Probabilities").
+    Experts that are fitted on simulated batches weigh the two. They assume that a batch shares one
+    kind of shift, and that most batches keep their class mix.
 
     Fit on several families of corruption, each from mild to severe. Under shift, the interval of
     `estimate_accuracy` is at least 20 points either way, until it is given some labels. A batch of
