@@ -71,7 +71,7 @@ def _audit(commands: Any) -> None:
         dest="corruptions",
         action="store_const",
         const=(),
-        help="skip the corruptions, which is about 20 times faster",
+        help="skip the corruptions, which is about 15 times faster",
     )
     add("--severities", nargs="+", type=int, metavar="S", help="from 1 to 5 (default 1 3 5)")
     add(
