@@ -17,10 +17,6 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "thorough: takes long, so only .ci/run runs it")
-
-
 @pytest.fixture(scope="session")
 def data_folder():
     folder = os.environ.get("EST_CERT_DATA")

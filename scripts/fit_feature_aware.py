@@ -22,7 +22,9 @@ from scipy.optimize import minimize
 from est_cert._base.features import unit
 from est_cert.calibration import FeatureAwareCalibration
 from est_cert.calibration._feature_aware._batch import Batch
+from est_cert.calibration._feature_aware._evidence import evidence_of, self_trained
 from est_cert.calibration._feature_aware._guesses import GUESSES, PLAUSIBILITY, Guess
+from est_cert.calibration._feature_aware._signs import signs_of
 from est_cert.studies._research._natural._domains import Embedder, open_family
 from est_cert.studies._research._natural._pairs import WHOLE, Domain, Sizes, Source
 from est_cert.studies._research._natural._protocol import field_test, means_by_kind
@@ -33,7 +35,9 @@ TRUE_GUESSES = {"skewed 10:1": (1, 1, 0), "three classes": (0, 1, 0), "one class
 # Recentring mends only a mixed batch, and never plainly harms one. Too few real batches show that.
 SETTLED = {"recentring_harms": np.array([3.0, 3.0]), "recentring_mends": np.array([-3.0, -3.0])}
 # Off the fitted log odds of "few classes", or errors that pile up on a few classes pass for that.
-FEW_CLASSES_DISCOUNT = 1.0
+FEW_CLASSES_DISCOUNT = 0.75
+# No family has narrow features. This was set on LeNet-5 and ResNet-20 under corruptions.
+NARROW = {"narrowness": -0.36}
 COLUMNS = ["ece", "top_label_brier", "accuracy_error", "harmed", "covered", "width", "accuracy"]
 Family = dict[str, Domain]
 Pair = tuple[Domain, Domain]
@@ -85,15 +89,16 @@ def examples_of(pair: Pair) -> Iterator[dict]:
     fitted.fit(source.held_out.clean, source.held_out.labels)
     for kind, scored in source.batches(pair[1], "fit", int(rng.integers(2**31))):
         outputs, labels = scored.clean, np.asarray(scored.labels)
-        batch = Batch(outputs, fitted.reference_.first_opinion, fitted.temperature_)
+        batch = Batch(outputs, fitted.reference_, fitted.temperature_)
         rows = np.resize(rng.permutation(len(labels)), N_ROWS)
-        evidence = batch.evidence(np.full(len(labels), -1))
+        trained = self_trained(batch, no_labels := np.full(len(labels), -1))
+        evidence = evidence_of(batch, trained, no_labels)
         arrays = {
             "evidence": {
                 name: np.broadcast_to(one, outputs.values.shape)[rows]
                 for name, one in evidence.items()
             },
-            "signs": batch.signs,
+            "signs": signs_of(batch, trained),
             "log_shares": np.log(batch.shares)[None],
             "asked": np.column_stack([outputs.top, labels])[rows],
             "plain": 1 - outputs.doubt(fitted.temperature_)[rows],
@@ -127,7 +132,10 @@ class Fitter:
     def __init__(self, examples: pd.DataFrame) -> None:
         self._examples = examples
         guesses = [
-            (dict.fromkeys(one.evidence, 0.5), dict.fromkeys(one.sharpness, 0.0))
+            (
+                dict.fromkeys(one.evidence, 0.5),
+                {name: 0.0 for name in one.sharpness if name not in NARROW},
+            )
             for one in GUESSES.values()
         ]
         odds = {name: jnp.zeros(2) for name in PLAUSIBILITY if name not in SETTLED}
@@ -158,6 +166,7 @@ class Fitter:
             tol=1e-6,
         )
         found = jax.tree.map(lambda one: np.float64(one).round(2).tolist(), self._unravel(best.x))
+        found["guesses"][0][1].update(NARROW)
         GUESSES.update((name, Guess(*one)) for name, one in zip(list(GUESSES), found["guesses"]))
         odds = found["plausibility"] | {name: one.tolist() for name, one in SETTLED.items()}
         odds["constant"][0] = round(odds["constant"][0] - FEW_CLASSES_DISCOUNT, 2)

@@ -11,4 +11,4 @@ if [ "${1:-}" = --quick ]; then
     exec pytest --numprocesses 2 --dist loadfile -m "not slow" \
         {est_cert,tests}/{metrics,calibration,corruptions,data,plots,report}
 fi
-pytest --numprocesses 2 --dist loadfile
+pytest --numprocesses 2 --dist loadfile -m "not thorough"

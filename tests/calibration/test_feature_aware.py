@@ -127,6 +127,19 @@ def test_it_judges_later_images_too_and_keeps_a_bounded_sample():
     assert brier(confidence, logits, y) < brier(fitted.predict_confidence(logits), logits, y) / 2
 
 
+@pytest.mark.parametrize(("width", "gap"), [(128, 6.0), (512, 4.5)], ids=["clustered", "diffuse"])
+def test_with_many_classes_the_confidence_holds_for_the_batch_and_for_later_images(width, gap):
+    world = Clusters(200, width, gap)
+    fitted = fitted_on(world, 2000)
+    logits, features, y = world.draw(2000, shift=2)
+    adapted = fitted.adapted_to(logits[:1000], features=features[:1000])
+    confidence = adapted.predict_confidence(logits, features=features)
+    assert adapted.is_shifted_
+    for rows in (slice(1000), slice(1000, None)):
+        correct = logits[rows].argmax(axis=1) == y[rows]
+        assert confidence[rows].mean() == pytest.approx(correct.mean(), abs=0.05)
+
+
 def test_a_good_witness_helps_and_one_of_noise_is_ignored():
     world = Clusters(6, gap=2.5)
     (old_logits, old, old_y), (logits, new, y) = world.draw(300), world.draw(600, shift=1)

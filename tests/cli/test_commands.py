@@ -53,6 +53,7 @@ def test_a_seed_repeats_a_run_and_the_files_agree(tmp_path):
     np.testing.assert_allclose(model.predict(digits().test.x), saved["probs"], atol=1e-6)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "flags",
     [

@@ -1,1 +1,1 @@
-"""The feature-aware method. `_calibrator` is the way in, and docs/shift.md the overview."""
+"""The feature-aware method. `_calibrator` is the way in, and docs/fix.md the overview."""

@@ -17,8 +17,9 @@ from est_cert.calibration._base import MIN_BATCH, Calibrator, Shifted
 from est_cert.calibration._feature_aware._adaptation import Adaptation
 from est_cert.calibration._feature_aware._batch import Batch
 from est_cert.calibration._feature_aware._class_mix import new_class_mix
-from est_cert.calibration._feature_aware._geometry import BLOCK_VALUES
-from est_cert.calibration._feature_aware._reference import Reference, sample_size
+from est_cert.calibration._feature_aware._conclusion import conclude
+from est_cert.calibration._feature_aware._geometry import BATCH_ROWS, BLOCK_VALUES
+from est_cert.calibration._feature_aware._reference import Reference
 from est_cert.calibration._known_rows import KnownRows
 from est_cert.calibration._shift_aware._calibrator import ShiftAwareCalibration
 from est_cert.calibration._temperature import fit_temperature
@@ -34,7 +35,7 @@ class FeatureAwareCalibration(Calibrator):
     Adapting first tests whether the images have changed, in a way that ignores the class mix. If
     they have, it learns a second classifier from the clusters in the batch's own features. The
     confidence is that classifier's probability for the network's answer, and ``reclassify=True``
-    gives its own answer. If only the class mix has changed, it corrects for that. docs/shift.md
+    gives its own answer. If only the class mix has changed, it corrects for that. docs/fix.md
     gives the method and its limits.
 
     ``features`` is an array of shape (N, D), which holds what the network's last layer takes; or a
@@ -110,18 +111,14 @@ class FeatureAwareCalibration(Calibrator):
     def _adapted(
         self, outputs: Outputs, labels: np.ndarray | None = None, reclassify: bool = False
     ) -> Self:
-        is_known = None if labels is None else labels >= 0
-        rows = sample_rows(len(outputs), sample_size(outputs.n_classes), is_known)
+        rows = _learnt_rows(outputs, labels)
         adapted, batch, error = self._without_labels(outputs[rows], outputs)
         if labels is None:
             return adapted
         # The labels are compared with a confidence that has not seen them.
         sample, labels = outputs[rows], labels[rows]
         guess, measured = (adapted._judged(sample, one, error) for one in (None, labels))
-        taught: Adaptation = adapted.adaptation_  # type: ignore[assignment]
-        if batch is not None:
-            taught = replace(taught, opinion=batch.opinion(labels)[0])
-        adapted.adaptation_ = taught
+        taught = adapted._teach(batch, labels)
         confidence = adapted._confidence(sample)
         wanted = _compromise(float(confidence.mean()), guess, measured)
         known = KnownRows.of(sample, labels) if reclassify else None
@@ -129,14 +126,24 @@ class FeatureAwareCalibration(Calibrator):
         return adapted
 
     def _estimate(self, outputs: Outputs, labels: np.ndarray | None) -> AccuracyEstimate:
-        rows = sample_rows(len(outputs), sample_size(outputs.n_classes))
-        adapted, _, error = self._without_labels(outputs[rows], outputs)
+        rows = _learnt_rows(outputs, labels)
+        adapted, batch, error = self._without_labels(outputs[rows], outputs)
         adapted.keeps_class = self.keeps_class
         guess = adapted._judged(outputs, None, error)
         if labels is None:
             return guess
         measured = adapted._judged(outputs, labels, error)
-        return replace(measured, accuracy=_compromise(guess.accuracy, guess, measured))
+        if self.keeps_class:  # or the labels would change the very answers that they measured
+            adapted._teach(batch, labels[rows])
+        believed = adapted._judged(outputs, None, error).accuracy
+        return replace(measured, accuracy=_compromise(believed, guess, measured))
+
+    def _teach(self, batch: Batch | None, labels: np.ndarray) -> Adaptation:
+        """Learn any shifted batch again, with its labels."""
+        assert self.adaptation_ is not None
+        if batch is not None:
+            self.adaptation_ = replace(self.adaptation_, opinion=conclude(batch, labels)[0])
+        return self.adaptation_
 
     def _without_labels(self, sample: Outputs, whole: Outputs) -> tuple[Self, Batch | None, float]:
         """Adapted, with any shifted batch, and how far off the mean confidence may then be."""
@@ -151,8 +158,8 @@ class FeatureAwareCalibration(Calibrator):
         opinion, error = None, _ERROR_PER_SCORE * max(0, score - _USUAL_SCORE)
         error += max(0, _RELIABLE - reference.reliance)  # or the features may hide a shift
         if share := float(np.clip((score - 1) / (_SURE_SHIFT - 1), 0, 1)):
-            batch = Batch(sample, reference.first_opinion, self.temperature_)
-            opinion, own_error = batch.opinion()
+            batch = Batch(sample, reference, self.temperature_)
+            opinion, own_error = conclude(batch)
             error = share * own_error + (1 - share) * error
         mix = None if share else new_class_mix(reference, sample.proba(self.temperature_))
         adapted.adaptation_ = Adaptation(opinion, share, class_mix=mix)
@@ -207,6 +214,10 @@ class FeatureAwareCalibration(Calibrator):
         if self.adaptation_ is None:
             return plain
         return self.adaptation_.graph(outputs, plain, self.expert_)
+
+
+def _learnt_rows(outputs: Outputs, labels: np.ndarray | None) -> np.ndarray:
+    return sample_rows(len(outputs), BATCH_ROWS, None if labels is None else labels >= 0)
 
 
 def _blocks(outputs: Outputs) -> list[Outputs]:

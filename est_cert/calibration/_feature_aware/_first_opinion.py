@@ -10,6 +10,7 @@ from scipy.special import entr, log_softmax
 
 from est_cert._base.features import TINY, Views, class_sums, sample_rows, unit
 from est_cert.calibration._feature_aware._geometry import (
+    BATCH_ROWS,
     Ridge,
     centred,
     level,
@@ -18,6 +19,7 @@ from est_cert.calibration._feature_aware._geometry import (
     one_hot,
 )
 from est_cert.calibration._feature_aware._projection import axis_count, main_axes
+from est_cert.calibration._feature_aware._shift_test import directions
 
 if TYPE_CHECKING:
     from est_cert.calibration._feature_aware._reference import Reference
@@ -52,31 +54,30 @@ class FirstOpinion:
     """It looks at each image alone, and knows nothing of a shift."""
 
     def __init__(self, reference: "Reference") -> None:
-        self.reference, labels, shares = reference, reference.labels, reference.class_shares
+        self._reference, labels, shares = reference, reference.labels, reference.class_shares
         self._points = points = self._joined(reference.views)
         self.centres = _class_means(points, labels, len(shares))[0]
+        self.breadth = directions(points - self.centres[labels])
 
-        axes = _PROBE_GAIN * main_axes(points, max(_PROBE_AXES, len(shares)), whitening=0)
-        ridge, targets = Ridge(points @ axes), one_hot(labels, len(shares)) - shares
-        left_out = ridge.left_out(targets) + shares
-        gain, loss = _best_gain(left_out, labels)
-        self._weights, self._offsets = gain * axes @ ridge.coefficients(targets), gain * shares
+        # The usual shape comes from no more rows than a batch's, so that the two compare.
+        rows = sample_rows(len(labels), BATCH_ROWS)
+        self._weights, self._offsets, probe, loss = _probe(points, labels, shares, rows)
         self.skill = float(np.clip((1 - loss / entr(shares).sum()) / _FULL_SKILL, 0, 1))
 
         # The network and each array of features get one vote, and a weak probe less.
         self._network_share = 1 / (1 + reference.reliance**2 * float(reference.trust.sum()))
-        probe = gain * left_out
         logits = level(probe if reference.logits is None else reference.logits.astype(np.float32))
-        scores, (self._profiles, self._counts) = self._mixed(logits, probe), _profiles(logits)
-        self.mean_logits, self._variance = logits.mean(axis=0), logits.var(axis=0).sum() + TINY
+        self.mean_logits, (self._profiles, self._counts) = logits.mean(axis=0), _profiles(logits)
+        points, logits = points[rows], logits if reference.logits is None else logits[rows]
+        self._variance = logits.var(axis=0).sum() + TINY
         self._noise = (logits - self._profiles[logits.argmax(axis=1)]).var(axis=0).sum()
-        compact = unit(points @ main_axes(points, axis_count(*scores.shape)))
-        self.usual = Shape.of(scores, neighbour_graph(compact, _N_NEIGHBOURS))
+        compact = unit(points @ main_axes(points, axis_count(*logits.shape)))
+        self.usual = Shape.of(self._mixed(logits, probe), neighbour_graph(compact, _N_NEIGHBOURS))
         self._usual_nearness = max(self._nearness(points, skipped=1), 0.01)
 
     def points(self, views: Views) -> np.ndarray:
         """Unit rows, in the calibration images' own terms."""
-        tests = self.reference.shift_tests
+        tests = self._reference.shift_tests
         return self._joined(tuple(test.standardizer(view) for test, view in zip(tests, views)))
 
     def scores(self, points: np.ndarray, logits: np.ndarray) -> np.ndarray:
@@ -94,7 +95,7 @@ class FirstOpinion:
         return max(float(squares @ counts / len(logits) / self._variance), 0)
 
     def _joined(self, views: Views) -> np.ndarray:
-        trust = self.reference.trust.astype(np.float32)
+        trust = self._reference.trust.astype(np.float32)
         return unit(np.hstack([weight * view for weight, view in zip(trust, views) if weight]))
 
     def _mixed(self, logits: np.ndarray, probe: np.ndarray) -> np.ndarray:
@@ -106,12 +107,24 @@ class FirstOpinion:
         return float(found[:, :_N_NEAREST].mean())
 
 
+def _probe(
+    points: np.ndarray, labels: np.ndarray, shares: np.ndarray, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+    """A ridge probe's weights and offsets, then its logits and NLL on ``rows``, each left out."""
+    n_axes, width = max(_PROBE_AXES, len(shares)), points.shape[1]
+    axes = main_axes(points, n_axes, 0) if n_axes < width else np.eye(width, dtype=np.float32)
+    axes *= _PROBE_GAIN
+    ridge, targets = Ridge(points @ axes), one_hot(labels, len(shares)) - shares
+    left_out = ridge.left_out(targets, rows) + shares
+    gain, loss = _best_gain(left_out, labels[rows])
+    return gain * axes @ ridge.coefficients(targets), gain * shares, gain * left_out, loss
+
+
 def _class_means(rows: np.ndarray, labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """And how many rows each class has."""
     counts = np.bincount(labels, minlength=count)
-    return class_sums(rows, labels, count) / np.maximum(counts, 1)[:, None].astype(
-        np.float32
-    ), counts
+    divisors = np.maximum(counts, 1).astype(np.float32)
+    return class_sums(rows, labels, count) / divisors[:, None], counts
 
 
 def _profiles(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

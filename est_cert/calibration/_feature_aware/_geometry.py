@@ -5,6 +5,7 @@ from scipy.sparse import csr_array, diags_array
 
 from est_cert._base.blocks import row_blocks
 
+BATCH_ROWS = 4096  # the most of a batch that are learnt from, which bounds the time and the memory
 BLOCK_VALUES = 2**22
 _SPREADING_STEPS = 5
 
@@ -43,21 +44,34 @@ def shared(own: np.ndarray, graph: csr_array, share: float, labels: np.ndarray) 
 
 
 class Ridge:
-    """With a penalty of 1. One inverse serves any number of targets."""
+    """With a penalty of 1. One inverse serves any number of targets.
 
-    def __init__(self, rows: np.ndarray, weights: np.ndarray | None = None) -> None:
+    Further rows X, whose targets Y never change, can be given by their sums: X'X and X'Y.
+    """
+
+    def __init__(
+        self,
+        rows: np.ndarray,
+        weights: np.ndarray | None = None,
+        fixed_gram: np.ndarray | float = 0.0,
+        fixed_sums: np.ndarray | None = None,
+    ) -> None:
         weighted = rows if weights is None else rows * weights[:, None]
-        gram = (weighted.T @ rows).astype(np.float64) + np.eye(rows.shape[1])
-        self.rows, self._solver = rows, np.linalg.inv(gram).astype(np.float32) @ weighted.T
+        gram = (weighted.T @ rows).astype(np.float64) + fixed_gram + np.eye(rows.shape[1])
+        inverse = np.linalg.inv(gram).astype(np.float32)
+        self.rows, self._solver = rows, inverse @ weighted.T
+        self._fixed = 0.0 if fixed_sums is None else inverse @ fixed_sums
         self._own_say = np.einsum("nd,dn->n", rows, self._solver)[:, None]
 
     def coefficients(self, targets: np.ndarray) -> np.ndarray:
-        return self._solver @ targets
+        return self._solver @ targets + self._fixed
 
-    def left_out(self, targets: np.ndarray) -> np.ndarray:
+    def left_out(self, targets: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Each row's value in a fit on the others."""
-        fitted = self.rows @ self.coefficients(targets)
-        return (fitted - self._own_say * targets) / (1 - self._own_say)
+        fitted = self.rows[rows] @ self.coefficients(targets)
+        fitted -= self._own_say[rows] * targets[rows]
+        fitted /= 1 - self._own_say[rows]
+        return fitted
 
 
 def one_hot(labels: np.ndarray, n_classes: int) -> np.ndarray:

@@ -23,36 +23,43 @@ class Guess:
         self, evidence: Mapping[str, np.ndarray], signs: Mapping[str, float], shares: np.ndarray
     ) -> np.ndarray:
         total = sum(weight * evidence[name] for name, weight in self.evidence.items())
-        factor = math.exp(sum(weight * signs[name] for name, weight in self.sharpness.items()))
-        return softmax(factor * total + np.log(shares), axis=-1)
+        total *= math.exp(sum(weight * signs[name] for name, weight in self.sharpness.items()))
+        total += np.log(shares)
+        return softmax(total, axis=-1)
 
 
 GUESSES = {
     "mixed": Guess(
-        evidence={"own_recentred": 0.08, "recentred": 0.76, "self_trained": 0.46},
-        sharpness={"familiarity": 0.21, "smoothness": 0.05},
+        evidence={"recentred": 0.97, "self_trained": 0.49},
+        sharpness={
+            "agreement": 0.21,
+            "distortion": -0.2,
+            "familiarity": 0.14,
+            "unexplained": 0.16,
+            "narrowness": -0.36,
+        },
     ),
     "few classes": Guess(
-        evidence={"as_seen": 1.32, "own": 0.17, "presence": 1.05, "self_trained": -0.19},
-        sharpness={"familiarity": 0.16, "spread": 0.03},
+        evidence={"as_seen": 1.32, "own": 0.21, "presence": 1.07, "self_trained": -0.18},
+        sharpness={"familiarity": 0.18, "spread": 0.03},
     ),
     "one class": Guess(
-        evidence={"likeness": 0.43, "mean_score": 0.52, "own": 0.27, "presence": 1.6},
-        sharpness={"alignment": -0.75, "familiarity": 0.32},
+        evidence={"likeness": 0.43, "mean_score": 0.51, "own": 0.32, "presence": 1.62},
+        sharpness={"alignment": -0.78, "familiarity": 0.33},
     ),
 }
 # What each sign adds to the log odds of "few classes" and of "one class", against "mixed".
 PLAUSIBILITY = {
-    "constant": (-2.89, -1.56),
-    "variety": (-0.58, -0.22),
-    "sureness": (-0.49, -0.74),
-    "unexplained": (-1.19, -1.31),
-    "familiarity": (0.25, 1.19),
-    "directions": (-1.42, 0.58),
-    "smoothness": (0.84, -1.62),
-    "alignment": (0.41, -1.09),
-    "move": (0.96, 2.02),
-    "distortion": (-0.0, -0.16),
+    "constant": (-2.66, -1.51),
+    "variety": (-0.58, -0.2),
+    "sureness": (-0.47, -0.69),
+    "unexplained": (-1.13, -1.27),
+    "familiarity": (0.27, 1.18),
+    "directions": (-1.41, 0.57),
+    "smoothness": (0.79, -1.66),
+    "alignment": (0.42, -1.07),
+    "move": (0.95, 1.95),
+    "distortion": (-0.08, -0.27),
     "recentring_harms": (3.0, 3.0),
     "recentring_mends": (-3.0, -3.0),
 }
@@ -64,16 +71,11 @@ def says_of(signs: Mapping[str, float]) -> np.ndarray:
     return softmax([0, *log_odds])
 
 
-def combined(
-    evidence: Mapping[str, np.ndarray],
-    signs: Mapping[str, float],
-    shares: np.ndarray,
-    says: np.ndarray,
-) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The mixed belief, (N, K), and each guess's own."""
-    shape = evidence["as_seen"].shape
-    own = [np.broadcast_to(one.beliefs(evidence, signs, shares), shape) for one in GUESSES.values()]
-    return sum(float(say) * one for say, one in zip(says, own)), own  # type: ignore[return-value]
+def beliefs_of(
+    evidence: Mapping[str, np.ndarray], signs: Mapping[str, float], shares: np.ndarray
+) -> list[np.ndarray]:
+    """Each guess's own, of shape (N, K)."""
+    return [guess.beliefs(evidence, signs, shares) for guess in GUESSES.values()]
 
 
 def says_after(says: np.ndarray, own: list[np.ndarray], labels: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ _MIN_SAMPLE, _MAX_SAMPLE, _SAMPLE_PER_CLASS = 4096, 10_000, 10
 _GOOD_ENOUGH = 0.9  # a probe with this share of the network's skill is relied on fully
 
 
-def sample_size(n_classes: int) -> int:
+def _sample_size(n_classes: int) -> int:
     """The most rows that are kept, which bounds the time and the memory."""
     return int(np.clip(_SAMPLE_PER_CLASS * n_classes, _MIN_SAMPLE, _MAX_SAMPLE))
 
@@ -37,7 +37,7 @@ class Reference(Saved):
 
     @classmethod
     def fit(cls, outputs: Outputs, labels: np.ndarray, temperature: float) -> "Reference":
-        rows = sample_rows(len(labels), sample_size(n_classes := outputs.n_classes))
+        rows = sample_rows(len(labels), _sample_size(n_classes := outputs.n_classes))
         outputs, labels = outputs[rows], labels[rows]
         tests = [ShiftTest.fit(view, labels, n_classes) for view in outputs.features]
         views = [test.standardizer(view) for test, view in zip(tests, outputs.features)]

@@ -43,7 +43,7 @@ class ShiftTest(Saved):
         variances = (squares + _PRIOR_ROWS * pooled) / (freedom + _PRIOR_ROWS)
         variances[counts == 0] = 1  # the rows have unit length
         some = rows if freedom.sum() < len(rows) / 2 else residuals
-        n_directions = max(1, _FREEDOM_KEPT * _directions(some))
+        n_directions = max(1, _FREEDOM_KEPT * directions(some))
         limit = chi2.isf(_FALSE_ALARMS, n_directions) / n_directions
         return cls(standardizer, centres.astype(np.float32), counts, variances, float(limit))
 
@@ -83,7 +83,7 @@ def best_mix(centres: np.ndarray, mean: np.ndarray, total: float = 1.0) -> np.nd
     return nnls(system, np.append(mean, _SUM_TO_ONE * total), maxiter=30 * len(centres))[0]
 
 
-def _directions(rows: np.ndarray) -> float:
+def directions(rows: np.ndarray) -> float:
     """In how many directions the rows vary, were those all equal: tr(S)^2 / tr(S^2)."""
     rows = rows[sample_rows(len(rows), _ROWS_FOR_SHAPE)]
     products = (rows @ rows.T).astype(np.float64)
