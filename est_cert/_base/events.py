@@ -37,7 +37,7 @@ def against_the_rest(
     scores, is_positive = proba[:, positive].astype(np.float64), labels == positive
     if is_positive.all() or not is_positive.any():
         raise ValueError(
-            f"This needs positives (class {positive}) and negatives, but there are "
+            f"This needs rows of the positive class and of others, but there are "
             f"{is_positive.sum():,} positives in {len(labels):,} rows."
         )
     return is_positive, scores, positive

@@ -14,6 +14,7 @@ USABLE_WIDTH = 0.2  # a wider interval settles few decisions
 _KOLMOGOROV_99 = 1.63
 _NEGLIGIBLE_DISTANCE = 0.01
 _ERROR_PER_DISTANCE = 1.5
+_ERROR_PER_MOVE = 0.15  # Bayes' rule is no better than the calibration at rare scores
 _UNSEEN_MISTAKES = 4  # about as many as rows without one can hide, at 97.5%
 _BELIEFS_WORTH = 10  # in labels, for each predicted class
 
@@ -98,7 +99,7 @@ def _shares_up_to(edges: np.ndarray, values: np.ndarray, weights: Weights = None
 
 
 def sampling_estimate(
-    confidence: np.ndarray, n_fitted_rows: int, misfit: float, model_error: float = 0.0
+    confidence: np.ndarray, n_fitted_rows: float, misfit: float, model_error: float = 0.0
 ) -> AccuracyEstimate:
     """The mean confidence, allowing for chance in these rows and in those of the fit.
 
@@ -112,6 +113,17 @@ def sampling_estimate(
     reach = math.hypot(Z_95 * math.sqrt(variance), model_error) + 0.5 / n_rows
     low, high = sorted((mean, mean + misfit))
     return AccuracyEstimate(mean, max(0.0, low - reach), min(1.0, high + reach), n_rows)
+
+
+def error_of_own_mix(beliefs: np.ndarray, move: float, n_fitted_rows: int) -> float:
+    """How far off the mean confidence may be, if it moved so far for a mix that was read from it.
+
+    The more the classes overlap, the more each error in the beliefs feeds back through their mean.
+    """
+    overlap, shares = np.mean(np.sum(beliefs * (1 - beliefs), axis=1)), beliefs.mean(axis=0)
+    variance = overlap / 2 * (1 / len(beliefs) + 1 / n_fitted_rows)
+    feedback = overlap / max(1 - shares @ shares - overlap, 1e-9)
+    return Z_95 * math.sqrt(feedback * variance) + _ERROR_PER_MOVE * move
 
 
 def labelled_estimate(

@@ -21,6 +21,7 @@ from est_cert._base.saving import is_registered
 from est_cert._base.scored import ShiftKey
 from est_cert.calibration._accuracy import (
     AccuracyEstimate,
+    error_of_own_mix,
     expected_confusion,
     labelled_estimate,
     sampling_estimate,
@@ -95,11 +96,6 @@ class Calibrator(Decisions, ClassifierMixin, BaseEstimator):
 
     def __init__(self, *, from_logits: bool = False) -> None:
         self.from_logits = from_logits
-
-    @property
-    def is_shifted_(self) -> bool | None:
-        """Whether the batch has shifted. None until adapted, or unless it `detects_shift`."""
-        return None
 
     @property
     def classes_(self) -> np.ndarray:
@@ -306,12 +302,12 @@ class Calibrator(Decisions, ClassifierMixin, BaseEstimator):
         -------
         AccuracyEstimate
             With labels, its interval is valid under any shift. Without, it widens if the scores
-            show a shift; one that `detects_shift` also corrects for that, unless it has a stated
-            class mix.
+            show a shift; one that `detects_shift` also corrects for that. A stated class mix
+            decides the answers, but they are judged at the mix that the batch shows.
         """
         outputs = self._read_new(scores, features, self.takes_features)
         labels = outputs.partial_labels(y, self.class_names_)
-        if self.class_mix_:  # it is the answers for that mix which are judged, as they stand
+        if self.class_mix_:
             return self._judge(outputs, labels, self)
         return self._estimate(outputs, labels)
 
@@ -320,8 +316,8 @@ class Calibrator(Decisions, ClassifierMixin, BaseEstimator):
     ) -> np.ndarray:
         """The expected confusion matrix of rows that have no labels, or only a few.
 
-        One that adapts does so first. Any other, or one with a stated class mix, takes its
-        probabilities at face value.
+        One that adapts does so first. Any other takes its probabilities at face value, at the
+        batch's own class mix if one was stated.
 
         Parameters
         ----------
@@ -341,7 +337,7 @@ class Calibrator(Decisions, ClassifierMixin, BaseEstimator):
             judge = self._adapted(outputs, labels if self.learns_from_labels else None)
             judge.keeps_class = self.keeps_class
         accuracy = None if labels is None else self.estimate_accuracy(outputs, y=labels).accuracy
-        beliefs = judge._final_beliefs(outputs)
+        beliefs = (self._unstated(outputs) if self.class_mix_ else judge)._final_beliefs(outputs)
         return expected_confusion(beliefs, judge.predict(outputs), labels, accuracy)
 
     def evaluate(
@@ -411,14 +407,34 @@ class Calibrator(Decisions, ClassifierMixin, BaseEstimator):
         return self._judge(outputs, labels, self._adapted(outputs) if self.adapts else self)
 
     def _judge(self, outputs: Outputs, labels: np.ndarray | None, judge: Self) -> AccuracyEstimate:
+        confidence, error = judge._believed(outputs)
         # Means of rows, since the labels of a multi-label head may all go wrong together.
-        confidence = judge.predict_confidence(outputs).reshape(len(outputs), -1).mean(axis=1)
+        confidence = confidence.reshape(len(outputs), -1).mean(axis=1)
         if labels is None:
-            error = self._model_error(outputs)
-            return sampling_estimate(confidence, self.n_rows_, self.misfit_, error)
+            # For a stated mix, the few rows of its common classes count for most of the fit.
+            worth = self.profile_.n_rows if self.class_mix_ and self.profile_ else self.n_rows_
+            return sampling_estimate(confidence, worth, self.misfit_, error)
         is_known = labels.reshape(len(labels), -1)[:, 0] >= 0
         correct = (judge.predict(outputs) == labels).reshape(len(labels), -1).mean(axis=1)
         return labelled_estimate(confidence, confidence[is_known], correct[is_known])
+
+    def _believed(self, outputs: Outputs) -> tuple[np.ndarray, float]:
+        """The chance that each answer in this batch is right, and how far off their mean may be."""
+        stated = self.predict_confidence(outputs)
+        if not self.class_mix_:
+            return stated, self._model_error(outputs)
+        beliefs = (judge := self._unstated(outputs))._final_beliefs(outputs)
+        confidence = beliefs[np.arange(len(outputs)), self.predict(outputs)]
+        if self.detects_shift:
+            own = self._estimate(outputs, None)
+            error = max(own.high - own.accuracy, own.accuracy - own.low)
+        else:
+            error = self._model_error(outputs)
+        move = abs(float(np.mean(confidence - stated)))
+        if judge.class_mix_:
+            return confidence, error + error_of_own_mix(beliefs, move, self.n_rows_)
+        # Adapting may take an uneven mix for a part of the shift, and the stated one still be true.
+        return confidence, error + move / 2
 
     def _evaluate(self, outputs: Outputs, labels: np.ndarray, weights: Weights) -> dict[str, float]:
         top, confidence = self.predict(outputs), self.predict_confidence(outputs)

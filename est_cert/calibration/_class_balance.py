@@ -17,6 +17,7 @@ from est_cert._base.outputs import Outputs, log_of, log_softmax
 from est_cert._base.saving import Saved
 
 _MOST_VALUES, _MOST_OF_A_CLASS = 2**19, 5000
+_MOST_STEPS, _TOLERANCE = 200, 1e-5
 _FLOOR = 1e-30  # float32 runtimes can still take its logarithm
 
 
@@ -60,6 +61,23 @@ class ClassBalance(Saved):
     def at(self, shares: np.ndarray) -> "ClassBalance":
         moved = log_of(weights_for_mix(shares, self.shares))
         return replace(self, bias=self.bias + moved, shares=shares)
+
+    def shares_in(self, proba: np.ndarray, stated: np.ndarray) -> np.ndarray:
+        """A batch's likeliest class mix, drawn to the stated one as far as chance explains."""
+        is_seen = self.shares > 0
+        likelihoods = self.applied(proba, proba.shape).proba() / np.where(is_seen, self.shares, 1)
+        shares = self.shares
+        for _ in range(_MOST_STEPS):  # of expectation maximisation
+            shares, before = (
+                shares * (1 / (likelihoods @ shares) @ likelihoods) / len(proba),
+                shares,
+            )
+            if np.abs(shares - before).sum() < _TOLERANCE:
+                break
+        # As in James and Stein's estimator: the gain in likelihood, against what noise gains.
+        gain = np.sum(log_of(likelihoods @ shares) - log_of(likelihoods @ stated))
+        by_chance = (is_seen.sum() - 1) / 2
+        return shares + (stated - shares) * (by_chance / gain if gain > by_chance else 1)
 
     def applied(self, proba: np.ndarray, given_shape: tuple[int, ...]) -> Outputs:
         return Outputs(

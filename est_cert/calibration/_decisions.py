@@ -1,6 +1,7 @@
 """The calls that lead from a confidence to a decision, which every calibrator takes."""
 
 import copy
+import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from est_cert._base.blocks import map_blocks, row_blocks
 from est_cert._base.class_mix import Shares, check_shares, weights_for_mix
 from est_cert._base.class_names import class_indices, in_class_order, positive_class
+from est_cert._base.features import sample_rows
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
 from est_cert._base.groups import check_groups, groups_of
 from est_cert._base.outputs import Outputs, Scores
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from est_cert.calibration import ConformalSets
 
 _WIDEST_LOG_ODDS = 10  # probabilities within this never round to a tie
+_MOST_VALUES = 2**22  # that a batch's class mix is read from
 _LEFT_OUT = 1e30  # a logit this far below the others adds nothing to their sum
 
 
@@ -59,8 +62,8 @@ class Decisions(Hooks):
                 f"The threshold was set for {point.aim}, and is wrong at another class mix. Give "
                 "the class mix first, and then set the threshold."
             )
-        mixed, mix = copy.copy(self), check_shares(shares, self.n_classes_, self.class_names_)
-        mixed.class_mix_, mixed.keeps_class, mixed.misfit_ = self.balance_.at(mix), False, 0.0
+        mix = check_shares(shares, self.n_classes_, self.class_names_)
+        mixed = self._at_mix(mix)
         mixed.profile_ = self.profile_ and self.profile_.at(mix)
         mixed.conformal_sets_ = self.conformal_sets_ and self.conformal_sets_.for_class_mix(mix)
         return mixed
@@ -103,6 +106,13 @@ class Decisions(Hooks):
             aim.setdefault("prevalence", self.class_mix_.shares[positive])
         scale = max(np.abs(odds).max() / _WIDEST_LOG_ODDS, 1)
         point = operating_point(labels == positive, expit(odds / scale), groups=units, **aim)
+        if point.level and not (point.sensitivity and point.specificity):
+            warnings.warn(
+                f"This threshold is of no use: to promise that {point.aim}, it must flag "
+                f"{'every negative' if point.sensitivity else 'no positive'}. If the scores are "
+                "rounded, or many are exactly 0 or 1, give the logits. Else aim lower.",
+                stacklevel=2,
+            )
         flagging, cut = copy.copy(self), float(scale * logit(point.threshold))
         flagging.operating_point_ = replace(point, threshold=float(expit(cut)), positive=positive)
         flagging.flag_log_odds_ = cut
@@ -140,6 +150,23 @@ class Decisions(Hooks):
         lead = outputs.logits[:, positive : positive + 1] - largest
         odds = lead - ops.log(outputs.row_sum(ops.exp(others - largest)))
         return ops.cast(ops.greater_equal(odds, self.flag_log_odds_), "float32")
+
+    def _at_mix(self, shares: np.ndarray) -> Self:
+        """A copy in which only the probabilities have moved."""
+        assert self.balance_ is not None
+        mixed = copy.copy(self)
+        mixed.class_mix_, mixed.keeps_class, mixed.misfit_ = self.balance_.at(shares), False, 0.0
+        return mixed
+
+    def _unstated(self, outputs: Outputs) -> Self:
+        """A copy that believes this batch rather than the stated mix, to judge the answers by."""
+        assert self.balance_ is not None and self.class_mix_ is not None
+        if self.detects_shift and (adapted := self._adapted(outputs)).is_shifted_:
+            adapted.class_mix_, adapted.keeps_class = None, True
+            return adapted
+        sample = outputs[sample_rows(len(outputs), _MOST_VALUES // self.n_classes_)]
+        proba = self._proba(self._remapped(sample))
+        return self._at_mix(self.balance_.shares_in(proba, self.class_mix_.shares))
 
     def _read_own(self, scores: Scores) -> Outputs:
         check_is_fitted(self, "n_classes_")

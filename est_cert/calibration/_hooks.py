@@ -84,6 +84,11 @@ class Hooks(SavedEstimator):
         return False
 
     @property
+    def is_shifted_(self) -> bool | None:
+        """Whether the batch has shifted. None until adapted, or unless it `detects_shift`."""
+        return None
+
+    @property
     def finding(self) -> str:
         """What the fit found, if a few words can say it."""
         return ""

@@ -106,9 +106,10 @@ class PerLabel(Calibrator):
     def _misfit(self, outputs: Outputs, labels: Labels, weights: Weights) -> float:
         return float(np.mean([one.misfit_ for one in self.calibrators_]))
 
-    def _model_error(self, outputs: Outputs) -> float:
-        pairs = self._pairs(outputs)
-        return float(np.mean([own._model_error(own._read_new(one)) for own, one in pairs]))
+    def _believed(self, outputs: Outputs) -> tuple[np.ndarray, float]:
+        each = [own._believed(own._read_new(one)) for own, one in self._pairs(outputs)]
+        confidences, errors = zip(*each)
+        return np.column_stack(confidences), float(np.mean(errors))
 
     def _classes(self, outputs: Outputs) -> np.ndarray:
         return np.column_stack([own.predict(one) for own, one in self._pairs(outputs)])

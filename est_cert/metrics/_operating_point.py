@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,9 +13,20 @@ from est_cert._base.arguments import check_fraction, check_number, option
 from est_cert._base.events import against_the_rest
 from est_cert._base.groups import Groups, check_groups, groups_of, highest_rate, sizes_of
 from est_cert._base.saving import Saved
+from est_cert.metrics._clinical import summarize_binary
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MARGIN = 1e-5  # as a share of a score: a runtime's rounding must not move a tie across
 _N_STARTS, _STEPS_PER_START = 5, 30
+# By how many of a rate's value and its interval's two ends reach the target.
+_VERDICTS = (
+    ("broken", "missed, by more than chance. Calibrate again, on images from this source"),
+    ("unsettled", "missed here, but by no more than chance explains"),
+    ("unsettled", "reached here, though the interval extends below it"),
+    ("kept", "reached, by more than chance"),
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,27 @@ class OperatingPoint(Saved):
     aim: str
     target: float | tuple[float, ...]
     level: float
+
+    def _judged(
+        self, labels: np.ndarray, flags: np.ndarray, groups: Groups, prevalence: float
+    ) -> tuple["pd.DataFrame", float, tuple[str, str] | None]:
+        """On new rows: its rates, their prevalence, and any promise's fate, short and in full."""
+        if self.aim == "precision":  # it was promised at that prevalence alone
+            prevalence = self.prevalence
+        pair = labels == self.positive, flags.astype(np.float64)
+        rates = summarize_binary(*pair, prevalence=prevalence, groups=groups).loc[:"npv"]
+        if not self.level or isinstance(self.target, tuple):
+            return rates, prevalence, None
+        rate = rates.loc["ppv" if self.aim == "precision" else self.aim]
+        if rate.isna().any():
+            return (
+                rates,
+                prevalence,
+                ("unsettled", "Nothing was flagged, so there is no precision."),
+            )
+        word, fate = _VERDICTS[np.sum(rate >= self.target)]
+        sentence = f"The promised {self.aim} of {100 * self.target:g}% was {fate}."
+        return rates, prevalence, (word, sentence)
 
 
 def operating_point(
@@ -188,11 +221,12 @@ def _lowest_precise(
         else:
             chance = 0.0
     if lowest is None:
+        n_highest = np.sum(descending >= descending[counts[0] - 1])  # with all that tie
         raise ValueError(
             f"No threshold can promise a precision of {100 * target:g}%. That needs at least "
             f"{needed:,} {'positives' if groups is None else 'groups with positives'} above every "
-            f"negative, or more with a few false alarms; the highest {counts[0]:,} rows hold "
-            f"{np.sum(~is_false[: counts[0]]):,} positives. Label more, or lower "
+            f"negative, or more with a few false alarms; the highest {n_highest:,} rows hold "
+            f"{np.sum(~is_false[:n_highest]):,} positives. Label more, or lower "
             f"{option('precision')}."
         )
     return lowest

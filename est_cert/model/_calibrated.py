@@ -219,8 +219,6 @@ class CalibratedModel(Estimates):
         self._fitted().require("adapts", *["reclassifies"] * bool(reclassify))
         adapted, (outputs, y) = copy.copy(self), self._batch(x, y)
         adapted.calibrator_ = self.calibrator_.adapted_to(outputs, y=y, reclassify=reclassify)
-        if self.calibrator_.class_mix_ and not adapted.calibrator_.class_mix_:
-            adapted.class_shares_ = None
         if (sets := self.conformal_sets_) is not None:
             adapted.conformal_sets_ = sets.adapted_to(outputs, adapted.calibrator_, y)
         if (detector := self.foreign_detector_) is not None:
@@ -245,7 +243,8 @@ class CalibratedModel(Estimates):
         if not self.multi_label:
             shares = check_shares(shares, calibrator.n_classes_, self.class_names)
         mixed.calibrator_ = calibrator.for_class_mix(shares)
-        mixed.class_shares_ = stated = np.asarray(shares, np.float64)
+        stated = np.asarray(shares, np.float64)
+        mixed.class_shares_ = None if calibrator.detects_shift else stated
         mixed.conformal_sets_ = self.conformal_sets_ and self.conformal_sets_.for_class_mix(stated)
         return mixed
 

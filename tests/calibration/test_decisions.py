@@ -42,6 +42,22 @@ def test_a_biased_model_gets_the_true_probabilities_of_the_new_mix(n_rows, error
     assert n_rows < 3000 or estimate.high - estimate.low < 0.04
 
 
+@pytest.mark.parametrize("prevalence", [0.2, 0.5, 0.8])
+def test_the_answers_for_a_wrong_mix_are_judged_at_the_true_one(prevalence):
+    (logits, y, _), (new, new_y, _) = biased(3000, 0.5), biased(3000, prevalence, seed=1)
+    mixed = TemperatureScaling(from_logits=True).fit(logits, y).for_class_mix(0.05)
+    truth = confusion_matrix(new_y, mixed.predict(new)) / 3000
+    assert mixed.predict_confidence(new).mean() > truth.trace() + 0.04
+    np.testing.assert_allclose(mixed.estimate_confusion(new) / 3000, truth, atol=0.03)
+    both = PerLabel(from_logits=True).fit(np.c_[logits, -logits], np.c_[y, 1 - y])
+    for estimate in (
+        mixed.estimate_accuracy(new),
+        both.for_class_mix([0.05, 0.95]).estimate_accuracy(np.c_[new, -new]),
+    ):
+        assert estimate.accuracy == pytest.approx(truth.trace(), abs=0.03)
+        assert estimate.low < truth.trace() < estimate.high
+
+
 def test_weights_and_a_rare_class_count_in_the_mix_of_the_fit():
     logits, y, _ = biased(30_000, 0.1)
     new, _, truth = biased(2000, 0.4, seed=1)
@@ -62,6 +78,7 @@ def test_shares_by_name_and_bad_shares():
         "each of the 3": 0.05,
         "from 0 to 1": [-1, 1, 1],
         "'d'": {"d": 1},
+        "share for 'b' too": {"a": 0.5, "c": 0.5},
     }
     for message, shares in bad.items():
         with pytest.raises(ValueError, match=message):
@@ -97,6 +114,17 @@ def test_logits_whose_probabilities_round_to_one_give_the_same_flags():
     assert (flags[0] == flags[1]).all() and 0.95 < 1 - flags[1][y == 0].mean() < 0.98
 
 
+def test_saturated_scores_are_named_as_the_cause_of_a_useless_threshold():
+    logits, y, _ = biased(1000, 0.5)
+    fitted = TemperatureScaling().fit(proba := expit(5 * logits - 15).round(2), y)
+    for aim, words in (("sensitivity", "every negative"), ("specificity", "no positive")):
+        with pytest.warns(match=f"must flag {words}"):
+            fitted.with_operating_point(proba, y, **{aim: 0.99})
+    top = f"highest {np.sum(proba == 1)} rows hold {y[proba == 1].sum()} positives"
+    with pytest.raises(ValueError, match=top):
+        fitted.with_operating_point(proba, y, precision=0.97)
+
+
 def test_the_specificity_and_the_sets_hold_where_the_hard_class_is_common():
     def rows(rng, n_rows, shares):
         y = rng.choice(3, n_rows, p=shares)  # class 1 looks much like class 2
@@ -130,6 +158,12 @@ def test_adapting_never_corrects_the_mix_twice_and_keeps_the_flags():
     flagging = fitted.with_operating_point(old["scores"], y, positive=1, sensitivity=0.9)
     mixed = flagging.for_class_mix(shares)
     same, moved = batch(shares)[0], batch(shares, np.array([0, 2, 0] + [3] * 6))[0]
+    for true_shares in (shares, [1 / 3] * 3):
+        new, new_y = batch(true_shares, np.array([2, 0, 0] + [3] * 6))
+        estimate, truth = mixed.estimate_accuracy(**new), np.mean(mixed.predict(**new) == new_y)
+        assert estimate.low < truth < estimate.high
+        assert mixed.estimate_confusion(**new).trace() / 400 == pytest.approx(estimate.accuracy)
+    assert abs(estimate.accuracy - truth) < 0.1 < mixed.predict_confidence(**new).mean() - truth
     kept = mixed.adapted_to(**same)
     assert kept.is_shifted_ is False and kept.operating_point_.level == 0.95
     assert (kept.predict_proba(**same) == mixed.predict_proba(**same)).all()

@@ -88,6 +88,11 @@ def test_a_stated_class_mix_is_judged_by_the_answers_that_it_gives(model):
     given = np.mean(mixed.predict(x).argmax(axis=1) == y)
     assert given < 0.6  # reclassifying would get most of them right
     assert watch(mixed, "day.npz")["figures"][0]["accuracy"] == pytest.approx(given, abs=0.05)
+    mixed = model.for_class_mix([1, 1e-6, 1e-6, 1e-6])  # and no shift shows it wrong
+    np.savez("day.npz", x=(x := photos("usual", y, 1)))
+    given = np.mean(mixed.predict(x).argmax(axis=1) == y)
+    assert mixed.predict_confidence(x).mean() > given + 0.1
+    assert watch(mixed, "day.npz")["figures"][0]["accuracy"] == pytest.approx(given, abs=0.04)
 
 
 def test_a_class_that_may_be_absent_is_not_called_the_weakest():

@@ -120,8 +120,11 @@ class Stream:
         The window shows what each class looks like now, and a batch which classes it holds.
         """
         fitted = self.calibrator
-        adapted = fitted.adapted_to(pool, reclassify=fitted.reclassifies)
-        beliefs = [Outputs.read(adapted.predict_proba(part), False).proba() for part in parts]
+        if fitted.class_mix_:
+            beliefs = list(map(fitted._unstated(pool)._final_beliefs, parts))
+        else:
+            adapted = fitted.adapted_to(pool, reclassify=True)
+            beliefs = [Outputs.read(adapted.predict_proba(part), False).proba() for part in parts]
         shares = (np.vstack(beliefs).sum(axis=0) + 1) / (len(pool) + pool.n_classes)
         has_own_answers = fitted.keeps_class or fitted.class_mix_
         return [
