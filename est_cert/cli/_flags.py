@@ -60,9 +60,10 @@ def count(text: str) -> int:
 
 
 def fraction(text: str) -> float:
-    if not 0 <= (value := float(text)) <= 1:
-        raise ArgumentTypeError(f"must be from 0 to 1; got {text!r}")
-    return value
+    with suppress(ValueError):
+        if 0 <= (value := float(text)) <= 1:
+            return value
+    raise ArgumentTypeError(f"must be from 0 to 1; got {text!r}")
 
 
 def class_mix(text: str) -> str | list[float] | dict[str, float]:

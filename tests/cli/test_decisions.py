@@ -66,6 +66,14 @@ def test_a_table_gets_a_mix_and_flags_whose_promise_is_judged(run):
     assert "missed, by more than chance" in run("evaluate c --data worse.csv").out
 
 
+def test_what_the_rows_cannot_show_is_said(run):
+    run("calibrate held.csv --class-mix 1,0 --out c")
+    assert "Flagging 'well'" in run("evaluate c --data held.csv").out
+    run("calibrate held.csv --sensitivity 0.9 --positive sick --out c")
+    table(1).query("label == 'well'").to_csv("well.csv", index=False)
+    assert "can't be judged" in run("evaluate c --data well.csv").err
+
+
 def test_results_by_site_and_one_calibration_error(run):
     rows = table(0)
     rows.loc[(rows.site == 2) & (rows.index < 900), "label"] = "well"
@@ -90,6 +98,7 @@ def test_results_by_site_and_one_calibration_error(run):
         ("--sensitivity 0.9 --specificity 0.9", "not allowed with argument --sensitivity"),
         ("--sensitivity 0.999", "needs at least 2,995 positives"),
         ("--sensitivity 1", "sensitivity"),
+        ("--sensitivity 95%", "must be from 0 to 1"),
         ("--costs 0 1", "both above 0"),
         ("--positive sick", "goes with an aim"),
         ("--groups nurse", "no column 'nurse'"),

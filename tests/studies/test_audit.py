@@ -19,7 +19,7 @@ from est_cert.studies._audit import _job
 from est_cert.studies._audit._folder import Folder
 from est_cert.studies._audit._measure import Audit, _rows_to_certify, _unchecked_ece, leaders
 from est_cert.studies._audit._new_images import open_new_images
-from est_cert.studies._audit._next import NextSteps
+from est_cert.studies._audit._next import NextSteps, decision_flags
 from est_cert.studies._audit._verdict import reach_verdict
 from est_cert.studies._study import Recalibrations
 from tests.support import overconfident
@@ -180,6 +180,24 @@ def test_a_calibrated_file_is_judged_by_the_confidence_that_it_gives(tmp_path):
     assert clean["saved"]["ece"] < 0.04 < clean["none"]["ece"]
     assert f"claims {clean['saved']['confidence']:.1%}" in report.summary[0]
     assert "leave the model as it is" in str(report)
+
+
+def test_a_saved_threshold_and_class_mix_are_judged_and_kept():
+    model = est_cert.CalibratedModel(bayes_classifier(), class_names=[*"abc"])
+    model = model.fit(*(fit := colours(1200, seed=2))).for_class_mix([0.98, 0.01, 0.01])
+    model = model.with_operating_point(*fit, sensitivity=0.97, positive="c")
+    report = est_cert.audit(model, colours(1200), corruptions=(), progress=False)
+    assert not report.summary[0].startswith("No.") and "judged at theirs" in str(report)
+    assert "The promised sensitivity of 97% was" in str(report) and "of 'c'" in report.summary[1]
+    x, y = colours(1200)
+    found = report.results["figures"]["clinical"]["specificity"]
+    assert found["low"] < 1 - model.predict_flag(x)[y != 2].mean() < found["high"] < 0.95
+    given = dict.fromkeys(["new_data", "witness", "class_names", "from_logits"])
+    decision = decision_flags(model.calibrator_, model.class_names)
+    steps = NextSteps(given | {"model": "m", "data": "d"}, "out", True, decision)
+    flags = vars(build_parser().parse_args(shlex.split(steps.deploying("platt").lines[0])[1:]))
+    wanted = {"class_mix": [0.98, 0.01, 0.01], "sensitivity": 0.97, "positive": "c"}
+    assert flags.items() >= wanted.items()
 
 
 def test_a_screening_model_by_patient_and_site_with_wrong_labels(tmp_path, monkeypatch):

@@ -1,14 +1,13 @@
 """``est-cert evaluate``, which imports Keras only to run a model."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from est_cert._base.class_mix import weights_for_mix
+from est_cert._base.class_mix import has_mix, prevalence_of, weights_for_mix
 from est_cert._base.class_names import positive_class
 from est_cert._base.events import Pair, checked, events
 from est_cert._base.files import to_json
@@ -32,16 +31,7 @@ if TYPE_CHECKING:
 
 _N_RESAMPLES = 200
 _OTHER_ERRORS = ("aece", "amce")
-_RATES = ["sensitivity", "specificity", "ppv", "npv"]
 _MOST_SITES = 20
-_BY_CHANCE = 3  # standard errors of a class's share
-# By how many of a rate's value and its interval's two ends reach the target.
-_VERDICTS = (
-    ("broken", "missed, by more than chance. Calibrate again, on images from this source"),
-    ("unsettled", "missed here, but by no more than chance explains"),
-    ("unsettled", "reached here, though the interval extends below it"),
-    ("kept", "reached, by more than chance"),
-)
 
 Part = tuple[dict[str, Any], str]  # for the JSON, and as text
 
@@ -144,14 +134,13 @@ def _of_calibrated(file: str, data: str, **reading: Any) -> _Rows:
 def _say_other_mix(batch: "Batch", stated: np.ndarray) -> None:
     """Test sets are often balanced, and a model for another mix then looks badly calibrated."""
     labels = np.asarray(batch.labels)
-    counts, expected = np.bincount(labels, minlength=len(stated)), stated * len(labels)
-    if (np.abs(counts - expected) <= _BY_CHANCE * np.sqrt(expected) + 1).all():
+    if has_mix(labels, stated):
         return
     text = (
         f"The model is for {mix_of(stated, batch.class_names)}. These rows have another, so it "
         "will look badly calibrated on them."
     )
-    if counts[stated > 0].all():
+    if (counts := np.bincount(labels, minlength=len(stated)))[stated > 0].all():
         weights = weights_for_mix(stated, counts)[labels]
         figures = batch.calibrator.evaluate(batch.outputs, labels, sample_weight=weights)
         accuracy, ece = figures["accuracy"], figures["ece"]
@@ -167,7 +156,10 @@ def _on_the_ece(judged: Pair, n_bins: int, groups: np.ndarray | None) -> str:
     if groups is None:
         perfect = f"score {ece_noise_floor(judged[1], n_bins=n_bins):.4f}"
     else:  # the noise floor is that of independent rows
-        perfect = f"stray so far with a chance of {calibration_p_value(*judged, groups=groups):.3f}"
+        chance = calibration_p_value(*judged, groups=groups)
+        perfect = (
+            f"stray so far with a chance of {'under ' * (chance < 0.001)}{max(chance, 0.001):.3f}"
+        )
     return (
         f"ECE uses {n_bins} uniform bins. Its 95% interval is {low:.4f} to {high:.4f}, and a "
         f"perfectly calibrated model would {perfect}."
@@ -185,29 +177,26 @@ def _class_to_judge(rows: _Rows, wanted: str | None) -> int | None:
         return positive_class(wanted, n_classes, rows.class_names)
     positive = rows.point.positive if rows.point else 1
     has_both = 0 < np.mean(labels == positive) < 1
+    if rows.point and not has_both:
+        say("The threshold can't be judged without rows of its class and of others.")
     return positive if has_both and (rows.point or n_classes == 2) else None
 
 
 def _clinical(rows: _Rows, positive: int, groups: np.ndarray | None) -> Part:
     assert rows.classes is not None
     labels, proba = rows.classes
-    point = rows.point if rows.point and rows.point.positive == positive else None
-    prevalence = np.mean(labels == positive) if rows.shares is None else rows.shares[positive]
-    if point and point.aim == "precision":  # it was promised at that prevalence alone
-        prevalence = point.prevalence
-    summary = partial(summarize_binary, prevalence=prevalence, groups=groups)
-    table, rule = summary(labels, proba, positive=positive), "from a probability of 0.5"
-    if point:
-        table.loc[_RATES] = summary(labels == positive, np.asarray(rows.flags, float)).loc[_RATES]
-        rule = "by the saved threshold"
+    prevalence = prevalence_of(positive, labels, rows.shares)
+    table = summarize_binary(labels, proba, positive=positive, prevalence=prevalence, groups=groups)
+    rule, promise = "from a probability of 0.5", None
+    if rows.point and rows.point.positive == positive and rows.flags is not None:
+        rates, prevalence, promise = rows.point._judged(labels, rows.flags, groups, prevalence)
+        table.loc[rates.index], rule = rates, "by the saved threshold"
     name = name_of(positive, rows.class_names)
     caption = f"Flagging {name} {rule}, at a prevalence of {100 * prevalence:.3g}%"
     text = str(Table("", caption, ["metric", "value", "95% from", "to"], [*table.itertuples()]))
     found = {"positive": positive, "binary": table.to_dict("index")}
-    if point and point.level and isinstance(point.target, float):
-        rate = table.loc["ppv" if point.aim == "precision" else point.aim]
-        found["promise"], verdict = _VERDICTS[np.sum(rate >= point.target)]
-        text += f"\n\nThe promised {point.aim} of {100 * point.target:g}% was {verdict}."
+    if promise:
+        found["promise"], text = promise[0], f"{text}\n\n{promise[1]}"
     return found, text
 
 

@@ -32,7 +32,7 @@ from est_cert.studies._audit._folder import Folder
 from est_cert.studies._audit._measure import MIN_IMAGES, Audit
 from est_cert.studies._audit._multi_label import multi_label_report
 from est_cert.studies._audit._new_images import NewImages, open_new_images
-from est_cert.studies._audit._next import NextSteps
+from est_cert.studies._audit._next import NextSteps, decision_flags
 from est_cert.studies._audit._report import audit_report
 from est_cert.studies._pages import can_export
 from est_cert.studies._study import Recalibrations, Record
@@ -201,7 +201,8 @@ def audit(
     if job.pixel_scale != "0-255":
         reading["pixel_scale"] = job.pixel_scale
     given = {"model": model, "data": data, "new_data": new_data, "new_labels": new_labels}
-    steps = NextSteps(given | reading | {"groups": groups}, out, can_export(job.model))
+    decision = decision_flags(job.calibrator, job.class_names)
+    steps = NextSteps(given | reading | {"groups": groups}, out, can_export(job.model), decision)
     settings = {
         "model": model if isinstance(model, str | os.PathLike) else type(model).__name__,
         "pixel_scale": job.pixel_scale,

@@ -3,6 +3,7 @@
 import warnings
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 
@@ -10,10 +11,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+from est_cert._base.class_mix import has_mix, prevalence_of
 from est_cert._base.events import uniform_bins
 from est_cert._base.groups import Groups, check_groups, sizes_of
 from est_cert._base.scored import CLEAN, Scored, ShiftKey
-from est_cert.calibration import ConformalSets
+from est_cert.calibration import Calibrator, ConformalSets
 from est_cert.metrics import (
     abstention_threshold,
     bootstrap_interval,
@@ -33,10 +35,20 @@ _N_BINS, _N_RESAMPLES = 15, 400
 _COVERAGES = (0.9, 0.95, 0.99)
 
 
+@dataclass(frozen=True)
+class Clinical:
+    table: pd.DataFrame
+    positive: int
+    prevalence: float
+    rule: str = "from a probability of 0.5"
+    promise: tuple[str, str] | None = None  # its fate, as a word and as a sentence
+
+
 class Audit:
     """Every method on one set of labelled images, and on any corrupted copies of them.
 
-    The methods in ``unranked`` are measured, but don't compete.
+    The methods in ``unranked`` are measured, but don't compete. Held-out sets are often balanced,
+    so unless it ``keeps_mix``, a model that was saved for another class mix is moved to theirs.
     """
 
     def __init__(
@@ -46,6 +58,7 @@ class Audit:
         groups: np.ndarray | None = None,
         sites: np.ndarray | None = None,
         unranked: Sequence[str] = (),
+        keeps_mix: bool = False,
     ) -> None:
         self.fits, self.labels, self.sites = fits, test.labels, sites
         self.groups = check_groups(groups, len(test.labels))
@@ -54,18 +67,23 @@ class Audit:
         self.own = self.methods[0]  # what the model gives as it is
         # No command takes a saved model back to its bare network.
         self.ranked = [one for one in self.methods if one != "none" or one == self.own]
+        stated = fits.saved and fits.saved.class_mix_
+        self.moves_mix = bool(stated and not (keeps_mix or has_mix(self.labels, stated.shares)))
         fits.calibrator("temperature")  # its warnings are about the data
         # The others' are about methods that may never be shown, or about one stress test.
         with warnings.catch_warnings(action="ignore"):
             self.calibrators = {
                 m: fits.ready_for(m, test.clean) for m in (*self.methods, *unranked)
             }
+            if self.moves_mix:
+                self.calibrators["saved"] = _at_mix_of(self.labels, fits.saved)
             self._predictions = {
                 (name, CLEAN): predictions(one, test.clean)
                 for name, one in self.calibrators.items()
             }
             for name, (key, outputs) in product(self.methods, test.shifted.items()):
-                self._predictions[name, key] = fits.predictions(name, outputs)
+                ready = self.calibrators[name] if name == "saved" else fits.ready_for(name, outputs)
+                self._predictions[name, key] = predictions(ready, outputs)
 
     def answers(self, method: str) -> np.ndarray:
         return self._predictions[method, CLEAN][0]
@@ -131,11 +149,8 @@ class Audit:
 
     def prediction_sets(self) -> list[Record]:
         """At each usual coverage for which there are enough calibration images."""
-        clean, labels, groups = (
-            self.fits.held_out.clean,
-            self.fits.held_out.labels,
-            self.fits.groups,
-        )
+        clean, labels = self.fits.held_out.clean, self.fits.held_out.labels
+        groups = self.fits.groups
         sets = ConformalSets(from_logits=clean.are_logits).fit(clean, labels, groups=groups)
         n_units = _worth(len(labels), check_groups(groups, len(labels)))
         true_entries, records = (np.arange(len(self.labels)), self.labels), []
@@ -168,15 +183,9 @@ class Audit:
 
     def per_class(self, method: str) -> list[Record]:
         """Confidences are by predicted class, since that is all that is known of an answer."""
-        proba, answers, (_, confidence) = (
-            self.proba(method),
-            self.answers(method),
-            self.pair(method),
-        )
-        own, (was_right, _) = (
-            self.proba(self.own)[np.arange(len(answers)), answers],
-            self.pair(self.own),
-        )
+        proba, answers = self.proba(method), self.answers(method)
+        confidence, was_right = self.pair(method)[1], self.pair(self.own)[0]
+        own = self.proba(self.own)[np.arange(len(answers)), answers]
         return [
             row
             | {
@@ -193,11 +202,30 @@ class Audit:
             return None
         return summarize_sites(*self.pair(method), self.sites, groups=self.groups)
 
-    def clinical(self, method: str) -> pd.DataFrame | None:
-        """For a head of two classes, if both are among the images."""
-        if self.outputs[CLEAN].n_classes != 2 or not np.ptp(self.labels):
+    def clinical(self, method: str) -> Clinical | None:
+        """For two classes or a saved threshold, which the next commands keep with any method."""
+        saved, labels, outputs = self.fits.saved, self.labels, self.outputs[CLEAN]
+        point = saved.operating_point_ if saved else None
+        positive = point.positive if point else 1
+        if not (point or outputs.n_classes == 2) or np.mean(labels == positive) in (0, 1):
             return None
-        return summarize_binary(self.labels, self.proba(method), groups=self.groups)
+        shares = saved.class_mix_.shares if saved and saved.class_mix_ else None
+        prevalence = prevalence_of(positive, labels, shares)
+        table = summarize_binary(
+            labels, self.proba(method), positive=positive, prevalence=prevalence, groups=self.groups
+        )
+        if not (saved and point):
+            return Clinical(table, positive, prevalence)
+        flags = saved.predict_flag(outputs)
+        rates, prevalence, promise = point._judged(labels, flags, self.groups, prevalence)
+        table.loc[rates.index] = rates
+        return Clinical(table, positive, prevalence, "by the saved threshold", promise)
+
+
+def _at_mix_of(labels: np.ndarray, saved: Calibrator | None) -> Calibrator:
+    assert saved is not None and saved.balance_ is not None
+    counts = np.bincount(labels, minlength=saved.n_classes_) * (saved.balance_.shares > 0)
+    return saved._at_mix(counts / counts.sum())
 
 
 def in_columns(proba: np.ndarray) -> np.ndarray:
@@ -251,11 +279,9 @@ def _rows_to_certify(
 
     def suffice(copies: int) -> bool:
         pair = (np.tile(correct, copies), np.tile(confidence, copies))
-        units = (
-            None
-            if groups is None
-            else np.add.outer(len(groups) * np.arange(copies), groups).ravel()
-        )
+        units = None
+        if groups is not None:
+            units = np.add.outer(len(groups) * np.arange(copies), groups).ravel()
         return abstention_threshold(*pair, max_error=max_error, groups=units).coverage > 0
 
     tried = range(2, max(2, MOST_TO_CERTIFY // len(correct)) + 1)

@@ -85,11 +85,12 @@ class NewImages:
     @classmethod
     def judge(cls, folder: Folder, rows: np.ndarray, scored: Scored, old: Audit) -> "NewImages":
         outputs, fits = scored.clean, old.fits
-        answers, confidence = predictions(old.calibrators[old.own], outputs)
+        answers, confidence = predictions(fits.saved, outputs)
         audit = foreign = reclassified = None
         can_reclassify = fits.can_fit("reclassified")
         if scored.labels is not None:
-            audit = Audit(fits, scored, *folder.columns(rows), ["reclassified"] * can_reclassify)
+            unranked = ["reclassified"] * can_reclassify
+            audit = Audit(fits, scored, *folder.columns(rows), unranked, keeps_mix=True)
         if outputs.features:
             detector = ForeignDetector().fit(fits.held_out.clean, fits.held_out.labels)
             foreign = float(detector.is_foreign(outputs).mean())

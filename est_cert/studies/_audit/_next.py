@@ -1,12 +1,13 @@
 """The commands that lead from an audit's verdict to a deployed file."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from est_cert._base.commands import command
 from est_cert._base.files import PathLike
+from est_cert.calibration import CALIBRATORS, Calibrator
 from est_cert.report import Commands
 from est_cert.studies._pages import beside, export_command
 from est_cert.studies._study import WAYS, Record
@@ -21,13 +22,29 @@ _STAND_INS = {
 _MOST_LISTED = 20
 
 
+def decision_flags(saved: Calibrator | None, class_names: list[str] | None) -> Record:
+    flags: Record = {}
+    if saved and saved.class_mix_:
+        flags["class_mix"] = ",".join(f"{share:g}" for share in saved.class_mix_.shares)
+    elif all(mixes := [one.class_mix_ for one in getattr(saved, "calibrators_", ())]) and mixes:
+        flags["class_mix"] = ",".join(f"{mix.shares[1]:g}" for mix in mixes)
+    if saved and (point := saved.operating_point_):
+        positive = class_names[point.positive] if class_names else point.positive
+        flags |= {point.aim: point.target, "positive": positive}
+    return flags
+
+
 @dataclass(frozen=True)
 class NextSteps:
-    """``given`` holds the audit's arguments that say what to read, and how."""
+    """``given`` holds the audit's arguments that say what to read, and how.
+
+    ``decision`` has the flags that give a saved model's class mix and threshold again.
+    """
 
     given: Record
     out: PathLike | None
     can_export: bool
+    decision: Record = field(default_factory=dict)
 
     @property
     def flags(self) -> Record:
@@ -66,6 +83,9 @@ class NextSteps:
 
     def _calibrating(self, key: str) -> tuple[Path, list[str]]:
         file, flags = self._made("calibrated.estcert"), {"data": self._typed("data"), **self.flags}
+        flags |= self.decision
+        if CALIBRATORS[key].adapts and not CALIBRATORS[key].detects_shift:
+            flags.pop("class_mix", None)  # it can't adapt with one
         line = command("calibrate", self._typed("model"), **flags, calibration=key, out=file)
         return file, [line]
 

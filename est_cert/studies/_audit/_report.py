@@ -66,10 +66,9 @@ def audit_report(
     folds = _unlabelled_folds(new, steps, name_of) if new and not new.audit else {}
     folds[f"Calibration, on {images}"] = _calibration_parts(judged, method)
     if (clinical := judged.clinical(method)) is not None:
-        figures["clinical"] = clinical.to_dict("index")
-        folds[f"Sensitivity and specificity, on {images}"] = _clinical_parts(
-            judged, method, name_of
-        )
+        figures["clinical"] = clinical.table.to_dict("index")
+        parts = _clinical_parts(judged, method, name_of)
+        folds[f"Sensitivity and specificity, on {images}"] = parts
     if not new or new.audit:
         folds[f"Each class, on {images}"] = [
             _class_table(judged, figures["per_class"], method, name_of)
@@ -169,29 +168,25 @@ def _calibration_parts(audit: Audit, method: str) -> list[Any]:
 
 
 def _clinical_parts(audit: Audit, method: str, name_of: Namer) -> list[Any]:
-    frames: dict[str, Any] = {NAMES[one]: audit.clinical(one) for one in (audit.own, method)}
-    rows = [
-        [
-            title,
-            *(
-                Number(value, style, ends)
-                for value, *ends in (one.loc[key] for one in frames.values())
-            ),
-        ]
-        for key, (title, style) in _CLINICAL.items()
-    ]
+    each = {NAMES[one]: found for one in (audit.own, method) if (found := audit.clinical(one))}
+    found, rows = each[NAMES[method]], []
+    for key, (title, style) in _CLINICAL.items():
+        figures = (one.table.loc[key] for one in each.values())
+        rows.append([title, *(Number(value, style, ends) for value, *ends in figures)])
     caption = (
-        f"{quoted(name_of(1))} counts as positive, from a probability of 0.5; est-cert calibrate "
-        "--sensitivity sets a threshold with a guarantee. Predictive values hold at these images' "
-        f"prevalence, {audit.labels.mean():.1%}. A calibrated model has slope 1 and intercept 0."
+        f"{quoted(name_of(found.positive))} is flagged {found.rule}. Predictive values hold at a "
+        f"prevalence of {found.prevalence:.1%}. A calibrated model has slope 1 and intercept 0."
     )
+    if not found.promise:
+        caption += " est-cert calibrate --sensitivity sets a threshold with a guarantee."
+    curve = audit.labels == found.positive, audit.proba(method)[:, found.positive]
     picture = Picture.draw(
         "decision_curve",
         f"Acting on the model ({NAMES[method]}) does most good where its curve is the highest.",
         (4.8, 3.6),
-        lambda figure: decision_curve_plot(audit.labels, audit.proba(method), ax=figure.subplots()),
+        lambda figure: decision_curve_plot(*curve, ax=figure.subplots()),
     )
-    return [Table("clinical", caption, ["Measure", *frames], rows), picture]
+    return [Table("clinical", caption, ["Measure", *each], rows), picture]
 
 
 def _class_table(audit: Audit, records: list[Record], method: str, name_of: Namer) -> Table:

@@ -1,7 +1,8 @@
-"""An audit's first screen in three sentences: the answer, where it fails, and what to do."""
+"""The sentences of an audit's first screen: the answer, where it fails, and what to do."""
 
 from dataclasses import dataclass
 
+from est_cert._base.scored import CLEAN
 from est_cert.studies._audit._measure import Audit
 from est_cert.studies._audit._new_images import NewImages
 from est_cert.studies._pages import Namer, counted_classes, quoted, weakest_class
@@ -38,7 +39,15 @@ def reach_verdict(old: Audit, new: NewImages | None = None, name_of: Namer = str
         advice = _advice(old, method)
     clauses = [_weak_spot(judged, new, method, name_of), *_elsewhere(old, new)]
     detail = "; ".join(clauses)
-    return Verdict([answer, f"{detail[0].upper()}{detail[1:]}.", advice], method)
+    sentences = [answer, f"{detail[0].upper()}{detail[1:]}.", advice]
+    if judged.moves_mix:
+        sentences.append(
+            "The held-out images have another class mix than the stated one, so the model's "
+            "confidence was judged at theirs."
+        )
+    if (clinical := judged.clinical(judged.own)) and clinical.promise:
+        sentences.append(clinical.promise[1])
+    return Verdict(sentences, method)
 
 
 def _sound(audit: Audit, methods: list[str]) -> list[str]:
@@ -119,10 +128,12 @@ def _weak_spot(judged: Audit, new: NewImages | None, method: str, name_of: Namer
         more = f" and {len(worse) - 1} more" * (len(worse) > 1)
         return f"it does worse at {quoted(worse[0])}{more} than elsewhere"
     if (clinical := judged.clinical(judged.own)) is not None:
-        found, cleared = clinical["value"][["sensitivity", "specificity"]]
+        found, cleared = clinical.table["value"][["sensitivity", "specificity"]]
+        is_binary = judged.outputs[CLEAN].n_classes == 2
+        others = quoted(name_of(1 - clinical.positive)) if is_binary else "the others"
         return (
-            f"it finds {found:.0%} of {quoted(name_of(1))} (sensitivity) and {cleared:.0%} "
-            f"of {quoted(name_of(0))} (specificity)"
+            f"it finds {found:.0%} of {quoted(name_of(clinical.positive))} (sensitivity) and "
+            f"{cleared:.0%} of {others} (specificity)"
         )
     return weakest_class(counted_classes(judged.labels, judged.answers(judged.own)), name_of)
 
