@@ -73,10 +73,10 @@ def weakest_class(records: list[Record], name_of: Namer, *, estimated: bool = Fa
     # With two more images, of which one is found, so that the smallest class doesn't win by luck.
     row = min(judged, key=lambda row: (row["recall"] * row["images"] + 1) / (row["images"] + 2))
     name, recall = quoted(name_of(row["class"])), row["recall"]
+    common = "common " * (len(judged) < len(records))
     if recall > 0.995:
-        return "no class stands out as weak"
+        return f"no {common}class stands out as weak"
     if estimated:
-        common = "common " * (len(judged) < len(records))
         return f"its weakest {common}class seems to be {name}, of which it finds about {recall:.0%}"
     found = round(recall * row["images"])
     return f"its weakest class is {name}, where it finds {found:,} of {row['images']:,} images"

@@ -47,8 +47,8 @@ class Clinical:
 class Audit:
     """Every method on one set of labelled images, and on any corrupted copies of them.
 
-    The methods in ``unranked`` are measured, but don't compete. Held-out sets are often balanced,
-    so unless it ``keeps_mix``, a model that was saved for another class mix is moved to theirs.
+    The methods in ``unranked`` are measured, but don't compete. Labelled sets are often balanced,
+    so a model that was saved for another class mix is moved to theirs.
     """
 
     def __init__(
@@ -58,7 +58,6 @@ class Audit:
         groups: np.ndarray | None = None,
         sites: np.ndarray | None = None,
         unranked: Sequence[str] = (),
-        keeps_mix: bool = False,
     ) -> None:
         self.fits, self.labels, self.sites = fits, test.labels, sites
         self.groups = check_groups(groups, len(test.labels))
@@ -68,7 +67,7 @@ class Audit:
         # No command takes a saved model back to its bare network.
         self.ranked = [one for one in self.methods if one != "none" or one == self.own]
         stated = fits.saved and fits.saved.class_mix_
-        self.moves_mix = bool(stated and not (keeps_mix or has_mix(self.labels, stated.shares)))
+        self.moves_mix = bool(stated and not has_mix(self.labels, stated.shares))
         fits.calibrator("temperature")  # its warnings are about the data
         # The others' are about methods that may never be shown, or about one stress test.
         with warnings.catch_warnings(action="ignore"):

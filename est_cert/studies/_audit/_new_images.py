@@ -89,8 +89,8 @@ class NewImages:
         audit = foreign = reclassified = None
         can_reclassify = fits.can_fit("reclassified")
         if scored.labels is not None:
-            unranked = ["reclassified"] * can_reclassify
-            audit = Audit(fits, scored, *folder.columns(rows), unranked, keeps_mix=True)
+            audit = Audit(fits, scored, *folder.columns(rows), ["reclassified"] * can_reclassify)
+            answers, confidence = audit.answers(audit.own), audit.pair(audit.own)[1]
         if outputs.features:
             detector = ForeignDetector().fit(fits.held_out.clean, fits.held_out.labels)
             foreign = float(detector.is_foreign(outputs).mean())

@@ -1,5 +1,6 @@
 """The sentences of an audit's first screen: the answer, where it fails, and what to do."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from est_cert._base.scored import CLEAN
@@ -39,15 +40,19 @@ def reach_verdict(old: Audit, new: NewImages | None = None, name_of: Namer = str
         advice = _advice(old, method)
     clauses = [_weak_spot(judged, new, method, name_of), *_elsewhere(old, new)]
     detail = "; ".join(clauses)
-    sentences = [answer, f"{detail[0].upper()}{detail[1:]}.", advice]
-    if judged.moves_mix:
-        sentences.append(
-            "The held-out images have another class mix than the stated one, so the model's "
-            "confidence was judged at theirs."
-        )
-    if (clinical := judged.clinical(judged.own)) and clinical.promise:
-        sentences.append(clinical.promise[1])
+    sentences = [answer, f"{detail[0].upper()}{detail[1:]}.", *_as_saved(judged), advice]
     return Verdict(sentences, method)
+
+
+def _as_saved(audit: Audit) -> Iterator[str]:
+    """On a saved model's class mix and threshold."""
+    if audit.moves_mix:
+        yield (
+            "The labelled images have another class mix than the stated one, so it was judged at "
+            "theirs; if they are typical of the field, calibrate again with that."
+        )
+    if (clinical := audit.clinical(audit.own)) and clinical.promise:
+        yield clinical.promise[1]
 
 
 def _sound(audit: Audit, methods: list[str]) -> list[str]:
@@ -142,7 +147,8 @@ def _advice(audit: Audit, method: str) -> str:
     if method == audit.own:
         if audit.is_faulty(method):
             return "No calibrator that was fitted on the held-out images mends that."
-        return "Recommended: leave the model as it is."
+        has_flag = audit.fits.saved and audit.fits.saved.operating_point_  # which is judged apart
+        return f"Recommended: leave {'its confidence' if has_flag else 'the model'} as it is."
     before, after = audit.figures[audit.own], audit.figures[method]
     effect = f"takes the calibration error from {before['ece']:.3f} to {after['ece']:.3f}"
     if audit.shifted:
