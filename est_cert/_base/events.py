@@ -27,12 +27,19 @@ def checked(y_true: ArrayLike, y_proba: ArrayLike) -> Pair:
     return check_labels(y_true, proba.shape, "y_true"), proba
 
 
+def in_columns(proba: np.ndarray) -> np.ndarray:
+    """A sigmoid gets a column for each of its two classes."""
+    if proba.size > len(proba):
+        return proba
+    return np.column_stack([1 - proba.astype(np.float64), proba])
+
+
 def against_the_rest(
     y_true: ArrayLike, y_proba: ArrayLike, positive: int | str
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """Which rows are of this class, their probabilities of it in float64, and its number."""
     labels, proba = checked(y_true, y_proba)
-    proba = proba if proba.ndim == 2 else np.column_stack([1 - proba.astype(np.float64), proba])
+    proba = in_columns(proba)
     positive = positive_class(positive, proba.shape[1], column_names(in_class_order(y_proba, None)))
     scores, is_positive = proba[:, positive].astype(np.float64), labels == positive
     if is_positive.all() or not is_positive.any():

@@ -33,8 +33,13 @@ def groups_of(rows: slice | np.ndarray, groups: Groups) -> Groups:
 
 
 def sizes_of(groups: np.ndarray) -> np.ndarray:
-    """The size of each row's group. Its mean is how many rows count as one, if they are alike."""
+    """The size of each row's group."""
     return np.bincount(groups)[groups]
+
+
+def worth_of(n_rows: int, groups: Groups) -> float:
+    """How many independent rows these are worth, if each group's rows are alike."""
+    return float(n_rows if groups is None else n_rows / sizes_of(groups).mean())
 
 
 def sums_of(hits: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -13,9 +13,9 @@ from est_cert._base.groups import (
     groups_of,
     numbered_groups,
     rate_bounds,
-    sizes_of,
     sums_of,
     tally,
+    worth_of,
 )
 from est_cert._base.inputs import COARSEST_STEP, smallest_positive
 from est_cert._base.logistic import fit_line
@@ -193,8 +193,7 @@ def _reach(influence: np.ndarray, groups: Groups, n_units: float, tail: float) -
 def _n_units(is_positive: np.ndarray, groups: Groups) -> float:
     """What the rarer class's groups are worth."""
     return min(
-        rows.sum() / (1 if groups is None else sizes_of(groups[rows]).mean())
-        for rows in (is_positive, ~is_positive)
+        worth_of(rows.sum(), groups_of(rows, groups)) for rows in (is_positive, ~is_positive)
     )
 
 

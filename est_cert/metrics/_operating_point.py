@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_fraction, check_number, option
 from est_cert._base.events import against_the_rest
-from est_cert._base.groups import Groups, check_groups, groups_of, highest_rate, sizes_of
+from est_cert._base.groups import Groups, check_groups, groups_of, highest_rate, worth_of
 from est_cert._base.saving import Saved
 from est_cert.metrics._clinical import summarize_binary
 
@@ -184,7 +184,7 @@ def _highest_kept(
     kind, found = "positives" if aim == "sensitivity" else "negatives", f"{len(scores):,}"
     if groups is not None:
         kind, n_groups = f"groups with {kind}", len(np.unique(groups))
-        worth = int(len(scores) / sizes_of(groups).mean() + 1e-9)
+        worth = int(worth_of(len(scores), groups) + 1e-9)
         found = f"{n_groups:,}" + f", whose unequal sizes make them worth {worth:,}" * (
             worth < n_groups
         )
@@ -211,7 +211,7 @@ def _lowest_precise(
     order, part = np.argsort(-scores), miss_chance / _N_STARTS
     descending, is_false, groups = scores[order], ~is_positive[order], groups_of(order, groups)
     needed = _rows_needed(most_false, part)
-    first = min(len(order), needed * (1 if groups is None else sizes_of(groups).mean()))
+    first = min(len(order), needed * len(order) / worth_of(len(order), groups))
     counts = np.geomspace(first, len(order), _N_STARTS * _STEPS_PER_START).round().astype(int)
     lowest, chance = None, 0.0
     for step, end in enumerate(np.searchsorted(-descending, -descending[counts - 1], "right")):

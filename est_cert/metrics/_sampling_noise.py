@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from est_cert._base.arguments import check_choice, check_count, check_fraction
 from est_cert._base.blocks import row_blocks
-from est_cert._base.events import checked, events
-from est_cert._base.groups import check_groups, sizes_of
+from est_cert._base.events import checked, events, in_columns
+from est_cert._base.groups import check_groups, worth_of
 from est_cert._base.inputs import check_probabilities, half_step
 from est_cert.metrics._reliability import BINNINGS
 
@@ -83,7 +83,7 @@ def bootstrap_interval(
     labels, proba = checked(y_true, y_proba)
     rng, n_rows = np.random.default_rng(seed), len(labels)
     check_count("n_resamples", n_resamples, minimum=2)
-    chances = proba if proba.ndim == 2 else np.column_stack([1 - proba, proba])
+    chances = in_columns(proba)
     mistakes = np.flatnonzero(chances.argmax(axis=1) != labels)
     tails = wider = np.array([1 - level, 1 + level]) / 2
     if (units := check_groups(groups, n_rows)) is not None:
@@ -91,7 +91,7 @@ def bootstrap_interval(
 
         mistakes, order, sizes = np.unique(units[mistakes]), units.argsort(), np.bincount(units)
         # Hesterberg's expanded percentiles, for as many groups as these are worth.
-        freedom = max(n_rows / sizes_of(units).mean() - 1, 1)
+        freedom = max(worth_of(n_rows, units) - 1, 1)
         wider = ndtr(math.sqrt(1 + 1 / freedom) * stdtrit(freedom, tails))
 
     def draw(n_surprises: int) -> float:
@@ -204,7 +204,7 @@ def calibration_p_value(
     expected = counts * levels
     observed, variance = _range_of(hits - expected), float(np.sum(expected * (1 - levels)))
     units = check_groups(groups, len(happened))
-    n_alike = 1.0 if units is None else sizes_of(units).mean()
+    n_alike = len(happened) / worth_of(len(happened), units)
     if variance >= _MIN_VARIANCE * n_alike:
         if units is not None:
             totals = np.bincount(units, happened - confidence - np.mean(happened - confidence))

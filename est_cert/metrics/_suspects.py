@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from est_cert._base.events import checked
+from est_cert._base.events import checked, in_columns
 
 
 def suspect_labels(y_true: ArrayLike, y_proba: ArrayLike) -> np.ndarray:
@@ -28,7 +28,7 @@ def suspect_labels(y_true: ArrayLike, y_proba: ArrayLike) -> np.ndarray:
     array([3, 1])
     """
     labels, proba = checked(y_true, y_proba)
-    proba = proba if proba.ndim == 2 else np.column_stack([1 - proba, proba])
+    proba = in_columns(proba)
     chances = proba[np.arange(len(labels)), labels]
     rows = np.flatnonzero(chances < proba.max(axis=1))
     return rows[np.argsort(chances[rows], kind="stable")]

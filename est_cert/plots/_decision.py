@@ -9,7 +9,8 @@ from est_cert._base.arguments import check_fraction
 from est_cert._base.events import against_the_rest
 from est_cert._base.plot_style import COLOURS, add_legend, axes_or_new, finish
 
-_THRESHOLDS = np.arange(1, 200) / 200
+_STEPS = np.arange(1, 200) / 200
+_MOST_PREVALENCES = 20  # for a rare class, all that matters happens at low thresholds
 
 
 def decision_curve_plot(
@@ -45,15 +46,17 @@ def decision_curve_plot(
     """
     is_positive, scores, _ = against_the_rest(y_true, y_proba, 1)
     share = is_positive.mean() if prevalence is None else check_fraction("prevalence", prevalence)
+    highest = min(1.0, _MOST_PREVALENCES * float(share))
+    thresholds = highest * _STEPS
     found, false = (
-        1 - np.searchsorted(np.sort(scores[rows]), _THRESHOLDS) / rows.sum()
+        1 - np.searchsorted(np.sort(scores[rows]), thresholds) / rows.sum()
         for rows in (is_positive, ~is_positive)
     )
-    harm, ax = (1 - share) * _THRESHOLDS / (1 - _THRESHOLDS), axes_or_new(ax)
-    handles = ax.plot(_THRESHOLDS, share * found - harm * false, color=COLOURS[0], zorder=3)
-    handles += ax.plot(_THRESHOLDS, share - harm, color=COLOURS[1], linestyle="--", linewidth=1)
+    harm, ax = (1 - share) * thresholds / (1 - thresholds), axes_or_new(ax)
+    handles = ax.plot(thresholds, share * found - harm * false, color=COLOURS[0], zorder=3)
+    handles += ax.plot(thresholds, share - harm, color=COLOURS[1], linestyle="--", linewidth=1)
     handles += ax.plot([0, 1], [0, 0], color="0.4", linestyle=":", linewidth=1.2)
-    ax.set(xlim=(0, 1), ylim=(-0.15 * share, 1.05 * share))
+    ax.set(xlim=(0, highest), ylim=(-0.15 * share, 1.05 * share))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     finish(ax, "Threshold probability", "Net benefit")
     add_legend(ax, handles, ["Model", "Flag all", "Flag none"])

@@ -10,10 +10,11 @@ from pathlib import Path
 import keras
 import numpy as np
 from matplotlib.figure import Figure
+from scipy.special import stdtrit
 
 from est_cert._base.commands import command
 from est_cert._base.files import PathLike
-from est_cert._base.groups import Groups, rate_bounds, tally
+from est_cert._base.groups import Groups, rate_bounds, tally, worth_of
 from est_cert._base.plot_style import COLOURS, add_legend
 from est_cert.methods import DeepEnsemble
 from est_cert.report import Picture, Table
@@ -94,6 +95,21 @@ def class_table(
         {"Class": "class", "Images": "images:,.0f", "Recall": "recall:.0%"}
         | {"Precision": "precision:.0%", "Times predicted": "predicted:,.0f", **(more or {})},
     )
+
+
+def reach(values: np.ndarray, groups: Groups, tail: float = 0.025) -> float:
+    """Half of an interval for their mean. Groups never narrow it."""
+    errors = (values - values.mean()) / len(values)
+    totals = errors if groups is None else np.bincount(groups, errors)
+    freedom = max(worth_of(len(values), groups) - 1, 1)
+    variance = max(totals @ totals, errors @ errors) * (1 + 1 / freedom)
+    return float(stdtrit(freedom, 1 - tail) * np.sqrt(variance))
+
+
+def noise_widening(correct: np.ndarray, confidence: np.ndarray, groups: Groups) -> float:
+    """A factor for the noise floor, which draws each image alone; a group's go wrong together."""
+    surprises = correct - confidence
+    return max(1, reach(surprises, groups) / (reach(surprises, None) or 1))
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,8 @@ def test_the_decision_curve_counts_alarms():
             share * found - (1 - share) * false / 4
         )
         assert np.interp(0.2, *everyone.get_data()) == pytest.approx(share - (1 - share) / 4)
+    rare = decision_curve_plot(y, proba, prevalence=0.002)
+    assert rare.get_xlim()[1] < 0.05 and np.sum(rare.lines[1].get_ydata() > 0) > 5
     plt.close("all")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from est_cert._base.class_mix import has_mix, prevalence_of, weights_for_mix
 from est_cert._base.class_names import positive_class
-from est_cert._base.events import Pair, checked, events
+from est_cert._base.events import Pair, checked, events, in_columns
 from est_cert._base.files import to_json
 from est_cert._base.groups import check_groups
 from est_cert._base.progress import say
@@ -98,7 +98,7 @@ def _of_predictions(file: str, **reading: Any) -> _Rows:
         pair = found.y_true == 1, found.y_proba
         return _Rows(found.summarize(), pair, pair, found.other_columns, None, None)
     labels, proba = classes = checked(found.y_true, found.y_proba)
-    answers = events(labels, proba if proba.ndim == 2 else np.column_stack([1 - proba, proba]))
+    answers = events(labels, in_columns(proba))
     return _Rows(
         found.summarize(),
         events(*classes),

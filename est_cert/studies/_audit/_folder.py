@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from est_cert._base.events import in_columns
 from est_cert._base.groups import numbered_groups
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import BYTE_RANGE
@@ -17,7 +18,6 @@ from est_cert.data import split_groups
 from est_cert.metrics import suspect_labels
 from est_cert.model import UserJob
 from est_cert.report import Table, Thumbnail
-from est_cert.studies._audit._measure import in_columns
 
 _N_SHOWN = 12
 _THUMBNAIL_SIZE = (128, 128)

@@ -9,11 +9,10 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 from est_cert._base.class_mix import has_mix, prevalence_of
-from est_cert._base.events import uniform_bins
-from est_cert._base.groups import Groups, check_groups, sizes_of
+from est_cert._base.events import in_columns, uniform_bins
+from est_cert._base.groups import Groups, check_groups, worth_of
 from est_cert._base.scored import CLEAN, Scored, ShiftKey
 from est_cert.calibration import Calibrator, ConformalSets
 from est_cert.metrics import (
@@ -25,7 +24,7 @@ from est_cert.metrics import (
     summarize_confidence,
     summarize_sites,
 )
-from est_cert.studies._pages import Claim, counted_classes
+from est_cert.studies._pages import Claim, counted_classes, noise_widening, reach
 from est_cert.studies._study import REGISTERED_WAYS, Recalibrations, Record, auroc, predictions
 
 MIN_IMAGES, MOST_TO_CERTIFY = 40, 20_000
@@ -112,10 +111,8 @@ class Audit:
 
     def _figures(self, method: str) -> Record:
         correct, confidence = pair = self.pair(method)
-        losses, surprises = brier_losses(*pair), correct - confidence
+        losses, widening = brier_losses(*pair), noise_widening(correct, confidence, self.groups)
         brier, spread = losses.mean(), reach(losses, self.groups)
-        # The noise floor draws each image alone, and a group's images go wrong together.
-        widening = max(1, reach(surprises, self.groups) / (reach(surprises, None) or 1))
         return summarize_confidence(*pair) | {
             "confidence": confidence.mean(),
             "ece_interval": bootstrap_interval(
@@ -151,7 +148,7 @@ class Audit:
         clean, labels = self.fits.held_out.clean, self.fits.held_out.labels
         groups = self.fits.groups
         sets = ConformalSets(from_logits=clean.are_logits).fit(clean, labels, groups=groups)
-        n_units = _worth(len(labels), check_groups(groups, len(labels)))
+        n_units = worth_of(len(labels), check_groups(groups, len(labels)))
         true_entries, records = (np.arange(len(self.labels)), self.labels), []
         for aim in (aim for aim in _COVERAGES if aim / (1 - aim) < n_units):
             members = {key: sets.predict_set(one, aim) for key, one in self.outputs.items()}
@@ -227,11 +224,6 @@ def _at_mix_of(labels: np.ndarray, saved: Calibrator | None) -> Calibrator:
     return saved._at_mix(counts / counts.sum())
 
 
-def in_columns(proba: np.ndarray) -> np.ndarray:
-    """A sigmoid gets a column for each of its two classes."""
-    return proba if proba.size > len(proba) else np.column_stack([1 - proba, proba])
-
-
 def brier_losses(correct: np.ndarray, confidence: np.ndarray) -> np.ndarray:
     return (confidence - correct) ** 2
 
@@ -249,20 +241,6 @@ def leaders(losses: Mapping[str, np.ndarray], groups: Groups = None) -> list[str
         for name, own in losses.items()
         if np.mean(own - best) <= max(reach(own - best, groups, tail), _NEGLIGIBLE_BRIER)
     ]
-
-
-def reach(values: np.ndarray, groups: Groups, tail: float = 0.025) -> float:
-    """Half of an interval for their mean. Groups never narrow it."""
-    errors = (values - values.mean()) / len(values)
-    totals = errors if groups is None else np.bincount(groups, errors)
-    freedom = max(_worth(len(values), groups) - 1, 1)
-    variance = max(totals @ totals, errors @ errors) * (1 + 1 / freedom)
-    return float(stdtrit(freedom, 1 - tail) * np.sqrt(variance))
-
-
-def _worth(n_rows: int, groups: Groups) -> float:
-    """How many equal groups these are worth."""
-    return n_rows if groups is None else n_rows / sizes_of(groups).mean()
 
 
 def _unchecked_ece(happened: np.ndarray, confidence: np.ndarray) -> float:

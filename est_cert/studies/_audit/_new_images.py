@@ -15,8 +15,8 @@ from est_cert.calibration import AccuracyEstimate, ForeignDetector
 from est_cert.data import open_images
 from est_cert.model import UserJob
 from est_cert.studies._audit._folder import Folder
-from est_cert.studies._audit._measure import Audit, reach
-from est_cert.studies._pages import Claim, estimated_classes
+from est_cert.studies._audit._measure import Audit
+from est_cert.studies._pages import Claim, estimated_classes, reach
 from est_cert.studies._study import Recalibrations, Record, predictions
 
 _FEWEST_IMAGES = 10

@@ -182,7 +182,8 @@ def _clinical_parts(audit: Audit, method: str, name_of: Namer) -> list[Any]:
     curve = audit.labels == found.positive, audit.proba(method)[:, found.positive]
     picture = Picture.draw(
         "decision_curve",
-        f"Acting on the model ({NAMES[method]}) does most good where its curve is the highest.",
+        f"At these images' prevalence, acting on the model ({NAMES[method]}) does most good where "
+        "its curve is the highest.",
         (4.8, 3.6),
         lambda figure: decision_curve_plot(*curve, ax=figure.subplots()),
     )

@@ -32,7 +32,7 @@ from est_cert.metrics import (
 )
 from est_cert.model import CalibratedModel
 from est_cert.report import Report
-from est_cert.studies._pages import Claim, can_export, counted_classes
+from est_cert.studies._pages import Claim, can_export, counted_classes, noise_widening
 from est_cert.studies._study import Record, overridden
 from est_cert.studies._train._data import TrainData, named_data, own_data
 from est_cert.studies._train._methods import MethodSettings, as_arguments, train_method
@@ -265,7 +265,7 @@ def _test(
         if "temperature_" in calibrator.saved_fields:
             figures["temperature"] = calibrator.temperature_
     for stage, pair in events.items():
-        figures[stage]["ece_noise_floor"] = ece_noise_floor(pair[1])
+        figures[stage]["ece_noise_floor"] = ece_noise_floor(pair[1]) * noise_widening(*pair, groups)
         figures[stage]["ece_interval"] = bootstrap_interval(
             expected_calibration_error, *pair, groups=groups
         )
