@@ -30,36 +30,36 @@ class Guess:
 
 GUESSES = {
     "mixed": Guess(
-        evidence={"recentred": 0.97, "self_trained": 0.49},
+        evidence={"recentred": 1.07, "self_trained": 0.5},
         sharpness={
-            "agreement": 0.21,
+            "agreement": 0.22,
             "distortion": -0.2,
-            "familiarity": 0.14,
-            "unexplained": 0.16,
+            "familiarity": 0.13,
+            "unexplained": 0.17,
             "narrowness": -0.36,
         },
     ),
     "few classes": Guess(
-        evidence={"as_seen": 1.32, "own": 0.21, "presence": 1.07, "self_trained": -0.18},
+        evidence={"as_seen": 1.28, "own": 0.25, "presence": 1.08, "self_trained": -0.19},
         sharpness={"familiarity": 0.18, "spread": 0.03},
     ),
     "one class": Guess(
         evidence={"likeness": 0.43, "mean_score": 0.51, "own": 0.32, "presence": 1.62},
-        sharpness={"alignment": -0.78, "familiarity": 0.33},
+        sharpness={"alignment": -0.77, "familiarity": 0.33},
     ),
 }
 # What each sign adds to the log odds of "few classes" and of "one class", against "mixed".
 PLAUSIBILITY = {
     "constant": (-2.66, -1.51),
-    "variety": (-0.58, -0.2),
-    "sureness": (-0.47, -0.69),
-    "unexplained": (-1.13, -1.27),
-    "familiarity": (0.27, 1.18),
-    "directions": (-1.41, 0.57),
-    "smoothness": (0.79, -1.66),
-    "alignment": (0.42, -1.07),
-    "move": (0.95, 1.95),
-    "distortion": (-0.08, -0.27),
+    "variety": (-0.58, -0.21),
+    "sureness": (-0.45, -0.7),
+    "unexplained": (-1.1, -1.27),
+    "familiarity": (0.29, 1.19),
+    "directions": (-1.4, 0.56),
+    "smoothness": (0.76, -1.66),
+    "alignment": (0.4, -1.07),
+    "move": (0.92, 1.94),
+    "distortion": (-0.09, -0.28),
     "recentring_harms": (3.0, 3.0),
     "recentring_mends": (-3.0, -3.0),
 }
