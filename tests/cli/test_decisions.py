@@ -165,3 +165,13 @@ def test_training_keeps_patients_and_copies_in_one_part(run, tmp_path):
     pd.read_csv("scans.csv").assign(patient=patients % 4).to_csv("scans.csv", index=False)
     with pytest.raises(ValueError, match="too few to give each part several"):
         parts_of(groups="patient")
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_the_training_command_counts_patients(run, tmp_path):
+    write_scans(tmp_path / "scans", *digits().train.take(slice(200)), np.arange(200) // 2)
+    run("train --data scans --labels scans.csv --groups patient --network mlp --epochs 1 --out t")
+    parts = pd.read_csv("t/split.csv").merge(pd.read_csv("scans.csv"))
+    assert len(parts) == 200 and parts.groupby("patient").part.nunique().max() == 1
+    assert est_cert.load("t/model.estcert").conformal_sets_.group_sizes_.max() == 2
