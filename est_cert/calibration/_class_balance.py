@@ -68,10 +68,8 @@ class ClassBalance(Saved):
         likelihoods = self.applied(proba, proba.shape).proba() / np.where(is_seen, self.shares, 1)
         shares = self.shares
         for _ in range(_MOST_STEPS):  # of expectation maximisation
-            shares, before = (
-                shares * (1 / (likelihoods @ shares) @ likelihoods) / len(proba),
-                shares,
-            )
+            before = shares
+            shares = before * ((1 / (likelihoods @ before)) @ likelihoods) / len(proba)
             if np.abs(shares - before).sum() < _TOLERANCE:
                 break
         # As in James and Stein's estimator: the gain in likelihood, against what noise gains.

@@ -39,11 +39,11 @@ def test_a_few_labels_hold_the_accuracy_of_a_sure_model(confidence, n_labels, su
     assert np.mean([one.high - one.low for one in found]) < 1.15 * (exact.high - exact.low)
 
 
-def test_the_text_asks_only_for_labels_that_could_help():
+def test_it_asks_only_for_labels_that_could_help():
     logits, y = overconfident(500)
     fitted = TemperatureScaling(from_logits=True).fit(logits, y)
-    assert "about 12 labelled images" in str(fitted.estimate_accuracy(logits[:12]))
-    assert str(fitted.estimate_accuracy(logits[:12], y=[*y[:3], *[-1] * 9])).endswith("%)")
+    assert fitted.estimate_accuracy(logits[:12]).labels_needed == 12
+    assert fitted.estimate_accuracy(logits[:12], y=[*y[:3], *[-1] * 9]).labels_needed == 0
     whole = fitted.estimate_accuracy(logits[:12], y=y[:12])
     assert whole.low == whole.high == np.mean(logits[:12].argmax(axis=1) == y[:12])
 

@@ -242,6 +242,8 @@ def test_a_class_mix_sets_the_mean_keeps_the_flags_and_is_saved(fitted, data, tm
     np.testing.assert_allclose(weights @ proba, shares, atol=0.03)  # chance alone gives 0.01
     assert (mixed.predict(data.new) == proba.argmax(axis=1)).all() and fitted.class_mix_ is None
     np.testing.assert_allclose(mixed.predict_confidence(data.new), proba.max(axis=1))
+    estimate = mixed.estimate_accuracy(seen_by(mixed, data.new))  # these rows have another mix
+    assert estimate.low < mixed.score(data.new, data.new_y) < estimate.high
     flags = softmax(data.new, axis=1)[:, 1] >= mixed.operating_point_.threshold
     assert (mixed.predict_flag(data.new) == flags).all()
 
