@@ -47,6 +47,13 @@ def test_named_columns_come_as_text_for_the_rows_that_are_kept(tmp_path, text):
         read_predictions(path, other_columns=["ward"])
 
 
+def test_a_column_is_found_in_any_letter_case_and_the_labels_can_be_one(tmp_path):
+    (path := tmp_path / "table.csv").write_text("WHO,Label,score\n007,1,0.9\n7,0,0.2\n")
+    found = read_predictions(path, other_columns=["who", "label"])
+    assert found.other_columns["who"].tolist() == ["007", "7"]
+    assert found.other_columns["label"].tolist() == ["1", "0"] and found.y_true.tolist() == [1, 0]
+
+
 def test_a_patient_or_site_is_no_label_even_unnamed_and_arrays_are_handed_over(tmp_path):
     (path := tmp_path / "table.csv").write_text("patient_id,site,sick,p\n5,0,1,0.9\n9,1,0,0.2\n")
     assert read_scores(path).labels.tolist() == [1, 0]

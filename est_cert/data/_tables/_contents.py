@@ -24,7 +24,7 @@ from est_cert.data._tables._labels import (
     read_labels,
     read_marks,
 )
-from est_cert.data._tables._text import Column, naming, read_table, role_of
+from est_cert.data._tables._text import Column, naming, read_table, role_of, set_apart
 
 _WORD = r"(?:logits?|prob(?:s|a|ability)?|scores?|(?:y_)?pred|class|out(?:put)?|p)"
 _SCORE_WORD = re.compile(rf"^{_WORD}[\W_]+|[\W_]+{_WORD}$", re.IGNORECASE)
@@ -78,8 +78,7 @@ def read_contents(
             found.scores = array
         if columns:
             present = [column.name for column in columns]
-            found.apart = {column.name: column for column in columns if column.name in apart}
-            columns = [column for column in columns if column.name not in apart]
+            found.apart, columns = set_apart(columns, apart)
         missing = [name for name in apart if name not in found.apart]
         is_table = labels and Path(labels).is_file() and Path(labels).suffix.lower() not in _ARRAYS
         if missing and not is_table:

@@ -23,7 +23,7 @@ from est_cert._base.class_names import (
 )
 from est_cert._base.files import PathLike
 from est_cert._base.progress import one_line, say
-from est_cert.data._tables._text import Column, naming, read_table, read_text, role_of
+from est_cert.data._tables._text import Column, naming, read_table, read_text, role_of, set_apart
 
 _TAG = re.compile(r"""\s*(?:"((?:[^"]|"")*)"|'([^']*)'|([^;|,]*[^;|,\s]))""")
 
@@ -62,10 +62,10 @@ def read_columns(path: PathLike, files: Sequence[str], names: Sequence[str]) -> 
     if not names:
         return {}
     with naming(path):
-        columns = {column.name: column for column in read_table(path, [], all_text=True)}
+        columns, rest = set_apart(table := read_table(path, [], all_text=True), names)
         if unknown := [name for name in names if name not in columns]:
-            raise ValueError(f"there is no column {unknown[0]!r}, only {listed(columns)}.")
-        listed_files = _file_column([one for name, one in columns.items() if name not in names])
+            raise ValueError(f"there is no column {unknown[0]!r}, only {listed(table)}.")
+        listed_files = _file_column(rest)
     places = pd.Series(range(len(listed_files.cells)), listed_files.texts())
     rows = of_files(files, places[~places.index.duplicated()], path, []).loc[list(files)]
     return {name: columns[name].take(rows.to_numpy()) for name in names}
@@ -144,7 +144,7 @@ def _label_columns(
     path: PathLike, class_names: list[str] | None, notes: list[str], apart: Sequence[str]
 ) -> tuple[Column, list[Column], pd.DataFrame]:
     """The files; the columns that may hold their labels; and the columns of 0 and 1."""
-    columns = [one for one in read_table(path, notes, all_text=True) if one.name not in apart]
+    columns = set_apart(read_table(path, notes, all_text=True), apart)[1]
     files = _file_column(columns)
     others = [column for column in columns if column is not files]
     classes = [c for c, k in zip(others, find(others, class_names or [])) if k >= 0]

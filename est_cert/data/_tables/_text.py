@@ -6,7 +6,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -46,6 +46,26 @@ _SAMPLE_ROWS, _SAMPLE_BYTES, _TITLE_ROWS = 200, 2**16, 10
 def role_of(header: str) -> str | None:
     plain = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", header).casefold())
     return _ROLES.get(plain, "other" if _ID.fullmatch(header) else None)
+
+
+def headers_of(names: Iterable[str], headers: Collection[str]) -> dict[str, str]:
+    """The header that each name means, if any: itself, or the only one in another letter case."""
+    found = {}
+    for name in names:
+        alike = [header for header in headers if header.casefold() == name.casefold()]
+        if name in alike or len(alike) == 1:
+            found[name] = name if name in alike else alike[0]
+    return found
+
+
+def set_apart(
+    columns: list["Column"], names: Iterable[str]
+) -> tuple[dict[str, "Column"], list["Column"]]:
+    """The named columns, and those that may still get a role. The only labels can be both."""
+    by_header = {column.name: column for column in columns}
+    apart = {name: by_header[header] for name, header in headers_of(names, by_header).items()}
+    labels = [column for column in columns if role_of(column.name) == "label"]
+    return apart, [one for one in columns if one not in apart.values() or [one] == labels]
 
 
 def _text(cell: object) -> str:
@@ -212,7 +232,8 @@ def _parsed(
     stream.seek(sum(map(len, head[: first_line - 1])))
     has_commas = delimiter != "," and any(re.fullmatch(r"-?\d*,\d+", c) for c in rows[max(rows)])
     # The file 007 is not the file 7. Given even an empty dict, pandas 2 takes much more memory.
-    texts = [i for i, name in enumerate(header) if role_of(name) == "file" or name in as_text]
+    asked = headers_of(as_text, header).values()
+    texts = [i for i, name in enumerate(header) if role_of(name) == "file" or name in asked]
     try:
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
             frame = pd.read_csv(
