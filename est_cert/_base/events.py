@@ -127,3 +127,8 @@ def quantile_bins(
     midpoints = (below + above) / 2
     inner = np.where(midpoints < above, midpoints, below)  # adjacent floats have no midpoint
     return np.searchsorted(inner, values), np.concatenate([[0], inner, [1]])
+
+
+def near_chance(accuracy: float, n_classes: int) -> bool:
+    """Within a tenth of the way from chance to 100%."""
+    return bool(accuracy <= 1 / n_classes + 0.1 * (1 - 1 / n_classes))

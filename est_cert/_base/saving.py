@@ -185,11 +185,13 @@ def load(path: PathLike, *, custom_objects: Mapping[str, Any] | None = None) -> 
         return node
 
     if _is_bare_model(Path(path)):
-        raise ValueError(f"{path} is a model, and was not saved by est_cert. Calibrate it first.")
+        raise ValueError(
+            f"{path} is a model or an export. Give the .estcert that calibrate writes."
+        )
     with open_zip(path, "a file that est_cert saved") as archive:
         if MANIFEST not in archive.namelist():
             raise ValueError(
-                f"{path} was not saved by est_cert. If it is a Keras model, calibrate it first."
+                f"{path} was not saved by est_cert. Give the .estcert file that calibrate writes."
             )
         try:
             manifest = json.loads(archive.read(MANIFEST))

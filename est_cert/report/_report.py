@@ -280,6 +280,8 @@ class Report:
     folded : bool, default=False
         Whether the summary is a first screen, with a picture beside its sentences, and each
         section stays closed until it is clicked.
+    alarming : bool, default=False
+        Whether the first sentence is bad news, which gives it a warning's colour.
 
     Examples
     --------
@@ -294,6 +296,7 @@ class Report:
     sections: Sequence[Section]
     results: dict[str, Any]
     folded: bool = False
+    alarming: bool = False
 
     def __str__(self) -> str:
         texts = [part for part in self.summary if not isinstance(part, Picture)]

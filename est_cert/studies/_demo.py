@@ -71,11 +71,17 @@ def demo(out: PathLike, *, seed: int = 0, progress: bool = True) -> Report:
     columns = {"Accuracy": mean_cell("accuracy", ".1%")}
     columns |= {label: mean_cell("ece", recalibration=name) for name, label in names.items()}
     columns |= {"Noise floor": mean_cell("ece_noise_floor", recalibration="feature_aware")}
-    caption = "ECE, the gap between confidence and accuracy (lower is better). Severity 0 is clean."
+    caption = (
+        "ECE, the gap between confidence and accuracy (lower is better). Severity 0 is clean. The "
+        "noise floor is a perfect model's ECE on so few images, on average."
+    )
     table = means_table("ece", caption, records, ["severity"], columns)
+    worst = {row["recalibration"]: row for row in records}  # the last are the most severe
     opening = (
-        f"LeNet-5 on {len(splits.test.y)} handwritten digits under {_UNSEEN}, a corruption "
-        "that no calibrator has seen."
+        f"On {len(splits.test.y)} handwritten digits in thick {_UNSEEN}, which no calibrator has "
+        f"seen, LeNet-5 is right {worst['none']['accuracy']:.0%} of the time. It claims "
+        f"{worst['temperature']['confidence']:.0%} with a temperature, and "
+        f"{worst['feature_aware']['confidence']:.0%} with feature-aware calibration."
     )
     reading = (
         "Temperature scaling is fitted to clean images, so under shift it can be worse than doing "

@@ -72,6 +72,13 @@ def test_methods_combine_with_calibrations(tmp_path, flags):
     assert (tmp_path / "reliability.png").exists()
 
 
+@pytest.mark.filterwarnings("ignore:Accuracy is", "ignore:These data cannot")
+def test_a_model_that_learnt_nothing_is_not_sent_to_deployment(tmp_path, capsys):
+    train(tmp_path, "--learning-rate 1e-9 --train-size 64")
+    said = capsys.readouterr().out
+    assert "learnt next to nothing" in said and "est-cert export" not in said
+
+
 def test_the_demo_shows_the_gain_under_shift(tmp_path):
     assert main(["demo", "--out", str(tmp_path)]) == 0
     records = json.loads((tmp_path / "results.json").read_text())["figures"]

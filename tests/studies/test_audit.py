@@ -151,7 +151,9 @@ def test_with_new_labelled_images_the_first_screen_leads_to_the_file_it_promises
     figures = report.results["figures"]
     assert [row["images"] for row in figures["per_class"]] == np.bincount(y).tolist()
     gained = figures["new"]["reclassified"]["accuracy"]
-    assert gained > np.mean(said == y) + 0.1 and f"accuracy to {gained:.1%}" in report.summary[2]
+    assert (
+        gained > np.mean(said == y) + 0.1 and f"accuracy to about {gained:.1%}" in report.summary[2]
+    )
     for line in report.results["next"]:
         assert main(shlex.split(line)[1:]) == 0
     proba, _ = keras.saving.load_model("a $b/my net.deployed.keras")(x)

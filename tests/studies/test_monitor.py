@@ -82,6 +82,13 @@ def test_changes_are_dated_on_one_class_days_and_many_runs_equal_one(model):
     assert last["figures"][0]["notes"] == ["Already counted, as 11.npz."]
 
 
+def test_an_alarm_keeps_its_first_date_in_later_runs(model):
+    days = one_class_days(["red"] * 3)
+    for day in days:
+        report = est_cert.monitor(model, [day], min_accuracy=1, state="state", progress=False)
+        assert report.alarming and "first at '0.npz'" in report.summary[0]
+
+
 def test_a_stated_class_mix_is_judged_by_the_answers_that_it_gives(model):
     mixed, y = model.for_class_mix([0.7, 0.1, 0.1, 0.1]), np.arange(400) % N_CLASSES
     np.savez("day.npz", x=(x := photos("blue", y, 1)))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from est_cert._base.class_names import listed
 from est_cert.cli._commands._saved import FEWEST_TO_ADAPT, load_calibrated, of_images, resizing_of
 from est_cert.cli._commands._shared import check_output, flag_of, refuse
 
@@ -35,9 +36,12 @@ def run(
     )
     if with_resizing:
         images = "of any size, from 0 to 255."
-    outputs = "Its output is named 'probabilities'."
-    if with_confidence:
-        outputs = "Its outputs are named 'probabilities' and 'confidence'."
+    order = f", in the order {listed(model.class_names)}" if model.class_names else ""
+    outputs = f"It gives 'probabilities'{order}" + (
+        "; then 'confidence'." if with_confidence else "."
+    )
     print(f"Wrote {out}. It takes float32 images {images} {outputs}")
+    if adapt_to is not None:
+        print(f"Its confidence is for images from the source of {adapt_to}, and no others.")
     if point := model.calibrator_.operating_point_:
         print(f"A further output, 'flag', is 1 for {flag_of(point, model.class_names)}")

@@ -10,6 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from est_cert._base.arguments import option
 from est_cert._base.choices import PIXEL_SCALES
 from est_cert._base.class_names import check_class_count, in_natural_order, listed, outputs_of
+from est_cert._base.events import near_chance
 from est_cert._base.outputs import Outputs
 from est_cert._base.pixels import (
     BYTE_RANGE,
@@ -27,7 +28,6 @@ from est_cert.data import ImageSet
 
 RAW_PIXEL_GAIN = 0.02  # a Rescaling that shrinks more than this was made for raw pixels
 _MIN_USEFUL_DROP = 0.1  # of the way from the clean accuracy to chance
-_NEAR_CHANCE = 0.1  # of the way from chance to 100%
 _BLIND = 0.05  # how little probabilities vary between images that all look black
 _ROWS_CHECKED = 2000
 _IMAGES_THAT_SHOW_A_RANGE = 10
@@ -79,8 +79,8 @@ def check_answers(scored: Scored, scorer: Scorer, class_names: list[str] | None)
         return None
     message = (
         f"Accuracy is {accuracy:.1%}, near chance ({1 / outputs.n_classes:.1%}), and the "
-        "confidence will say so. If the model should do better, check the pixel scale, the "
-        "resizing and the class order."
+        "confidence will say so. If the model should do better, check its training, the "
+        "pixel scale, the resizing and the class order."
     )
     warnings.warn(message, stacklevel=5)
     return message
@@ -102,10 +102,6 @@ def check_new_scale(
             "{:.4g}. Bring them to the pixel scale of the fit. If they are on it, set the model's "
             "value_range to theirs.".format(*scored.pixel_range, *fitted)
         )
-
-
-def near_chance(accuracy: float, n_classes: int) -> bool:
-    return bool(accuracy <= 1 / n_classes + _NEAR_CHANCE * (1 - 1 / n_classes))
 
 
 def is_clearly_better(right: np.ndarray, other: np.ndarray, sigmas: float = 3) -> bool:

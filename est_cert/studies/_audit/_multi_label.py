@@ -1,6 +1,7 @@
 """The audit of a multi-label head, whose every label is judged alone."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from est_cert.report import Number, Report, Section, Table
 from est_cert.studies._audit._measure import brier_losses, leaders
 from est_cert.studies._audit._next import NextSteps
 from est_cert.studies._audit._report import TITLE
+from est_cert.studies._audit._verdict import is_bad_news
 from est_cert.studies._pages import quoted, reliability_of
 from est_cert.studies._study import FLAG_NAMES as NAMES
 from est_cert.studies._study import Record, mean_cell, means_table
@@ -90,7 +92,8 @@ def multi_label_report(
         "figures": {"clean": clean, "per_label": each},
         "next": commands.lines,
     }
-    return Report(TITLE, [*sentences, picture, commands], sections, results, folded=True)
+    summary: list[Any] = [*sentences, picture, commands]
+    return Report(TITLE, summary, sections, results, folded=True, alarming=is_bad_news(summary[0]))
 
 
 def _by_label(each: dict[str, Record], y: np.ndarray, job: UserJob) -> Table:

@@ -73,7 +73,7 @@ class NextSteps:
         file, lines = self._calibrating(method)
         tables = {"to_label": self._made("to_label.csv"), "out": self._made("predictions.csv")}
         lines.append(command("predict", file, self._typed("new_data"), adapt=True, **tables))
-        return self._to("pick some to label", lines)
+        return self._to("pick some images to label, which check the estimate", lines)
 
     def auditing_new(self) -> Commands:
         flags = {"data": self._typed("new_data"), **self.flags, "labels": self.given["new_labels"]}

@@ -17,7 +17,7 @@ from est_cert.studies._audit._folder import Folder
 from est_cert.studies._audit._measure import MIN_IMAGES, MOST_TO_CERTIFY, Audit
 from est_cert.studies._audit._new_images import NewImages
 from est_cert.studies._audit._next import NextSteps
-from est_cert.studies._audit._verdict import Verdict, reach_verdict
+from est_cert.studies._audit._verdict import Verdict, is_bad_news, reach_verdict
 from est_cert.studies._pages import Namer, claims_picture, class_table, quoted, reliability_of
 from est_cert.studies._study import FLAG_NAMES as NAMES
 from est_cert.studies._study import (
@@ -63,7 +63,7 @@ def audit_report(
     figures |= {"abstention": judged.abstention(method, settings["max_errors"])}
     figures |= {"sets": judged.prediction_sets()}
 
-    folds = _unlabelled_folds(new, steps, name_of) if new and not new.audit else {}
+    folds = _unlabelled_folds(new, name_of) if new and not new.audit else {}
     folds[f"Calibration, on {images}"] = _calibration_parts(judged, method)
     if (clinical := judged.clinical(method)) is not None:
         figures["clinical"] = clinical.table.to_dict("index")
@@ -99,7 +99,11 @@ def audit_report(
         summary = [*verdict.sentences, _first_picture(old, new, method), commands]
         if judged is not old and judged.is_faulty(method) and len(judged.labels) >= MIN_IMAGES:
             summary.append(steps.auditing_new())
-    return Report(TITLE, summary, [Section(*one) for one in folds.items()], results, folded=True)
+        if new and new.guess and new.reclassified and not new.audit:  # it learns from labels
+            summary.append(steps.labelling(new.guess.method))
+    sections = [Section(*one) for one in folds.items()]
+    is_bad = bool(warning) or is_bad_news(verdict.sentences[0])
+    return Report(TITLE, summary, sections, results, folded=True, alarming=is_bad)
 
 
 def _verdict_record(old: Audit, verdict: Verdict) -> Record:
@@ -137,16 +141,15 @@ def _first_picture(old: Audit, new: NewImages | None, method: str) -> Picture:
     return claims_picture(claims)
 
 
-def _unlabelled_folds(new: NewImages, steps: NextSteps, name_of: Namer) -> dict[str, list[Any]]:
+def _unlabelled_folds(new: NewImages, name_of: Namer) -> dict[str, list[Any]]:
     guess = new.guess
     assert guess is not None
     check: list[Any] = ["It can be wrong under a shift. A few labels give an interval that holds."]
-    if found := new.reclassified:  # only this method learns from labels
+    if found := new.reclassified:
         check[0] += (
             f" They also show whether {NAMES['reclassified']} helps: it would change "
             f"{found['changed']:.0%} of the answers, and expects {found['estimate']:.0%} right."
         )
-        check.append(steps.labelling(guess.method))
     doubts = new.folder.least_sure(guess.answers, guess.confidence)
     return {
         "Each class, on the new images": [class_table("Rough estimates", guess.per_class, name_of)],

@@ -44,6 +44,10 @@ def reach_verdict(old: Audit, new: NewImages | None = None, name_of: Namer = str
     return Verdict(sentences, method)
 
 
+def is_bad_news(answer: str) -> bool:
+    return answer.startswith(("No.", "Probably not."))
+
+
 def _as_saved(audit: Audit) -> Iterator[str]:
     """On a saved model's class mix and threshold."""
     if audit.moves_mix:
@@ -116,9 +120,7 @@ def _estimated(new: NewImages) -> str:
 
 def _elsewhere(old: Audit, new: NewImages | None) -> list[str]:
     if new and (new.audit or (new.guess and new.guess.is_shifted)):
-        return [
-            f"on the held-out images it was right {old.claim(old.own).accuracy:.1%} of the time"
-        ]
+        return [f"on all the held-out images it was {old.claim(old.own).accuracy:.1%} right"]
     if old.shifted and not new:
         return [f"on corrupted copies {old.claim(old.own, *old.shifted)}"]
     return []
@@ -155,9 +157,9 @@ def _advice(audit: Audit, method: str) -> str:
         ece = [mean_of(audit.shifted_figures, "ece", recalibration=m) for m in (audit.own, method)]
         effect += " (on corrupted copies from {:.3f} to {:.3f})".format(*ece)
     if after["accuracy"] != before["accuracy"]:
-        effect += f" and the accuracy to {after['accuracy']:.1%}"
+        effect += f" and the accuracy to about {after['accuracy']:.1%}"
     if audit.is_faulty(method):
-        effect += "; even then, its confidence is off by more than chance"
+        effect += f"; even then it can't be fully trusted, and claims {after['confidence']:.0%}"
     elif after["auroc"] < _USELESS_AUROC:
         effect += "; its confidence is then right on average, but can't single out the mistakes"
     return f"{_recommending(method)}, which {effect}."

@@ -119,6 +119,9 @@ def _judge(
     notes = list(dict.fromkeys(str(one.message) for one in caught if one.category is UserWarning))
     if images.unreadable:
         notes.append(f"{len(images.unreadable):,} image(s) can't be read, and were left out.")
+    subfolders = {name.partition("/")[0] for name in images.names if "/" in name}
+    if not stream.history and len(subfolders - set(model.class_names or ())) > 1:
+        notes.append(f"Its subfolders were pooled. If each is a batch, give {Path(path, '*')}.")
     foreign = float(model.is_foreign(outputs).mean()) if model.foreign_detector_ else None
     # Those about few images would repeat what the interval says.
     with warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ _UNREAD = dict.fromkeys(("digest", "shifted", "shift_score", "foreign", "accurac
 _UNREAD |= dict.fromkeys(("window_batches", "window_accuracy"))
 _COLUMNS = {"Batch": "batch", "Verdict": "verdict", "Source": "source", "Shifted": "shifted"}
 _COLUMNS |= {"Images": "images", "Estimated accuracy": "accuracy:.0%"}
-_COLUMNS |= {"Window's": "window_accuracy:.0%", "Foreign": "foreign:.0%"}
+_COLUMNS |= {"With its window": "window_accuracy:.0%", "Foreign": "foreign:.0%"}
 _MAX_TICKS, _MAX_TICK_LETTERS, _MAX_PLOTTED = 12, 12, 100
 
 
@@ -59,7 +59,7 @@ def monitor_report(
     unread = f"; {n_unread:,} of the batches could not be read" * bool(n_unread)
     paint = partial(_paint, history, min_accuracy)
     summary: list[Any] = [
-        _answer(records, history[-1], min_accuracy),
+        _answer(records, history, min_accuracy),
         _of_sources(history, changes),
         f"In the recent batches {weakest}{unread}.",
         Picture.draw("accuracy", "Estimates without labels, with 95% intervals", (5, 3.6), paint),
@@ -67,8 +67,8 @@ def monitor_report(
     ]
     caption = (
         "A verdict is on one batch alone. Its window is the recent batches from its source, up to "
-        f"it. Intervals aim at 95%. Up to {100 * model.false_alarms:g}% of ordinary images look "
-        "foreign."
+        "it, and can raise the alarm too. Foreign images resemble no known class, as do up to "
+        f"{100 * model.false_alarms:g}% of ordinary ones."
     )
     sections = [
         Section("Each batch", [_table("batches", caption, records), *_notes(records)]),
@@ -80,7 +80,8 @@ def monitor_report(
     results |= {"changes": changes, "alarm": any(row["breach"] for row in records)}
     results |= {"figures": records, "history": history, "per_class": per_class}
     results |= {"next": commands.lines}
-    return Report("Is the model still accurate?", summary, sections, results, folded=True)
+    title = "Is the model still accurate?"
+    return Report(title, summary, sections, results, folded=True, alarming=results["alarm"])
 
 
 def rated(row: Record, least: float | None) -> Record:
@@ -108,14 +109,17 @@ def next_command(
     return Commands(f"To {aim}, run:", [line])
 
 
-def _answer(records: list[Record], last: Record, least: float | None) -> str:
-    now = f"the recent batches are at {last['window_accuracy']:.1%}"
+def _answer(records: list[Record], history: list[Record], least: float | None) -> str:
+    now = f"the recent batches are at {history[-1]['window_accuracy']:.1%}"
     if least is None:
         return f"By estimate, {now}; set {option('min_accuracy')} to get an alarm."
     if alarms := select(records, breach=True):
+        # It may have begun in an earlier run.
+        before = takewhile(lambda row: row["digest"] != alarms[0]["digest"], history)
+        first = [alarms[0], *takewhile(lambda row: row["breach"], [*before][::-1])][-1]
         return (
             f"Alarm. The estimated accuracy fell below {100 * least:g}%, first at "
-            f"{quoted(alarms[0]['batch'])}; {now}."
+            f"{quoted(first['batch'])}; {now}."
         )
     return f"No alarm. Nothing shows an accuracy below {100 * least:g}%; by estimate, {now}."
 
@@ -124,6 +128,8 @@ def _of_sources(history: list[Record], changes: list[str]) -> str:
     tested = [row for row in history if row["shifted"] is not None]
     present = [row["shifted"] for row in select(tested, source=history[-1]["source"])]
     said = "The source has not changed during these batches"
+    if len(history) == 1:
+        said = f"This rests on one batch alone, of {history[0]['images']:,} images"
     if changes:
         times = f"{len(changes)} times, last " * (len(changes) > 1)
         said = f"The source changed {times}at {quoted(changes[-1])}"

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from est_cert._base.arguments import option
 from est_cert._base.commands import command
+from est_cert._base.events import near_chance
 from est_cert._base.files import PathLike
 from est_cert.report import Commands, Report, Section
 from est_cert.studies._pages import (
@@ -48,7 +50,14 @@ def training_report(
         f"{error}; chance alone gives {last['ece_noise_floor']:.3f} on this many images.",
         claims_picture(claims),
     ]
-    if "after" in events:
+    recalls = [row["recall"] for row in figures["per_class"] if row["images"]]
+    if is_useless := len(recalls) > 1 and near_chance(np.mean(recalls), len(recalls)):
+        summary[0] = f"It has learnt next to nothing. {summary[0]}"
+        summary[2] = (
+            f"Don't deploy it: give it more {option('epochs')}, more images, or a pretrained "
+            f"{option('network')}."
+        )
+    elif "after" in events:
         summary.append(commands := _next(Path(out), settings["data"], can_export))
         results = results | {"next": commands.lines}
     rows = [figures[stage] | {"stage": names[stage]} for stage in events]
@@ -59,7 +68,8 @@ def training_report(
         Section("Every measure", [metrics]),
         Section("What was done", list(_notes(results))),
     ]
-    return Report("How good is the trained model?", summary, sections, results, folded=True)
+    title = "How good is the trained model?"
+    return Report(title, summary, sections, results, folded=True, alarming=is_useless)
 
 
 def _next(out: Path, data: PathLike | None, can_export: bool) -> Commands:
