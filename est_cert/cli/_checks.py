@@ -10,14 +10,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import est_cert  # its packages load on first use, so a wrong path waits for none
 from est_cert._base.archives import open_zip
 from est_cert._base.arguments import check_choice, check_count, check_number, option
 from est_cert._base.files import existing_file, writable_folder
 from est_cert._base.model_files import SUFFIXES, check_export_path, format_of
 from est_cert._base.saving import MANIFEST, load
-from est_cert.calibration import CALIBRATORS, PerLabel
-from est_cert.corruptions import NAMES
-from est_cert.data import open_images
 
 Options = Mapping[str, Any]
 
@@ -61,7 +59,7 @@ def _given(options: Options, *names: str) -> list[Any]:
 
 def _check_values(options: Options) -> None:
     for name in _given(options, "corruption", "corruptions", "surrogate"):
-        check_choice("Each corruption", name, NAMES)
+        check_choice("Each corruption", name, est_cert.corruptions.NAMES)
     for severity in _given(options, "severities"):
         check_number("Each severity", severity, 1, 5)
     for seed in _given(options, "seed"):
@@ -86,7 +84,11 @@ def _runs_on_scores(command: str, options: Options) -> bool:
 
 
 def holds_calibrator(file: str) -> bool:
-    return _content_of(file).get("key") in (*CALIBRATORS, PerLabel.key)
+    key = _content_of(file).get("key")
+    return bool(key) and key in (
+        *est_cert.calibration.CALIBRATORS,
+        est_cert.calibration.PerLabel.key,
+    )
 
 
 def _check_models(options: Options) -> None:
@@ -99,7 +101,7 @@ def _check_saved(options: Options) -> None:
     if not (content := _content_of(options["file"])):
         load(options["file"])  # it says what is wrong
     with suppress(KeyError, TypeError):  # a predictor, or a multi-label head: Keras will tell
-        method = CALIBRATORS[content["state"]["calibrator"]["key"]]()
+        method = est_cert.calibration.CALIBRATORS[content["state"]["calibrator"]["key"]]()
         method.require(*[need for need, flags in _FLAGS_THAT_NEED.items() if flags & {*options}])
 
 
@@ -117,4 +119,6 @@ def _check_images(path: Path, in_class_folders: bool) -> None:
             return
     is_small = not any(islice(path.rglob("*"), _FEW_FILES, None))
     if is_small or (in_class_folders and not any(path.glob("*/"))):
-        open_images(path, labelled=in_class_folders, skip_unreadable=not in_class_folders)
+        est_cert.data.open_images(
+            path, labelled=in_class_folders, skip_unreadable=not in_class_folders
+        )
