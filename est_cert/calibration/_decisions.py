@@ -35,6 +35,11 @@ class Decisions(Hooks):
     operating_point_: OperatingPoint | None = None
     flag_log_odds_: float  # its threshold, in a form that can't round to 1
 
+    @property
+    def stated_shares(self) -> np.ndarray | None:
+        """What was given to `for_class_mix`, with a share for each class or label; or None."""
+        return self.class_mix_.shares if self.class_mix_ else None
+
     def for_class_mix(self, shares: Shares) -> Self:
         """A new calibrator for a place where the classes have these shares.
 

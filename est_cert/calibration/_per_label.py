@@ -55,6 +55,12 @@ class PerLabel(Calibrator):
         self.method = method
         self.from_logits = from_logits
 
+    @property
+    def stated_shares(self) -> np.ndarray | None:
+        """Each label's prevalence, as given to `for_class_mix`; or None."""
+        mixes = [one.class_mix_ for one in self.calibrators_ if one.class_mix_]
+        return np.array([mix.shares[1] for mix in mixes]) if mixes else None
+
     def for_class_mix(self, shares: Shares) -> Self:
         """A new calibrator for a place where the labels have these prevalences.
 

@@ -93,7 +93,7 @@ class Estimates(Answers):
 
 def class_shares(calibrator: Calibrator, outputs: Outputs) -> np.ndarray:
     """(K,), of each predicted class; or (L,), of each label of a multi-label head."""
-    if _has_class_mix(calibrator):  # the stated shares are known, but not those of the answers
+    if calibrator.stated_shares is not None:  # those are known, but not those of the answers
         proba = calibrator.predict_proba(outputs).mean(axis=0)
         return np.r_[1 - proba, proba] if outputs.is_sigmoid else proba
     predicted = calibrator.predict(outputs)
@@ -129,7 +129,3 @@ def _widened(
     return replace(
         estimate, low=max(0.0, estimate.low - reach), high=min(1.0, estimate.high + reach)
     )
-
-
-def _has_class_mix(calibrator: Calibrator) -> bool:
-    return any(one.class_mix_ for one in getattr(calibrator, "calibrators_", [calibrator]))

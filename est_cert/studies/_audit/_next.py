@@ -24,10 +24,8 @@ _MOST_LISTED = 20
 
 def decision_flags(saved: Calibrator | None, class_names: list[str] | None) -> Record:
     flags: Record = {}
-    if saved and saved.class_mix_:
-        flags["class_mix"] = ",".join(f"{share:g}" for share in saved.class_mix_.shares)
-    elif all(mixes := [one.class_mix_ for one in getattr(saved, "calibrators_", ())]) and mixes:
-        flags["class_mix"] = ",".join(f"{mix.shares[1]:g}" for mix in mixes)
+    if saved and (shares := saved.stated_shares) is not None:
+        flags["class_mix"] = ",".join(f"{share:g}" for share in shares)
     if saved and (point := saved.operating_point_):
         positive = class_names[point.positive] if class_names else point.positive
         flags |= {point.aim: point.target, "positive": positive}
