@@ -77,7 +77,7 @@ def column(name):
 def test_every_command_agrees_with_keras_own_loader(run, folder):
     _, model, x, y = folder
     figures = json.loads(run("evaluate m.estcert --data photos --json", module="own_code").out)
-    assert figures.pop("positive") == "rough" and "sensitivity" in figures.pop("binary")
+    assert figures.pop("positive") == 1 and "sensitivity" in figures.pop("binary")
     assert figures == pytest.approx(summarize(y, model.predict(x)), abs=1e-3)
     assert "40 resized to 8x8 (bilinear" in run("predict m.estcert photos --out p.csv").err
     confidence = np.array(column("confidence"), float)
