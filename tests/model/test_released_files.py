@@ -19,7 +19,7 @@ QUESTIONS = {
     ".sets": lambda model, x, batch: model.predict_set(x, 0.8),
     ".foreign": lambda model, x, batch: model.observe(batch).foreignness,
     ".top_k": lambda model, x, batch: model.predict_top_k_confidence(x),
-    ".flag": lambda model, x, batch: model.predict_flag(batch),
+    ".flag": lambda model, x, batch: model.predict_flag(x),
 }
 # These learn from a new batch, by today's method. What the file had learnt is asked by the others.
 LEARNT_ANEW = {("v2", "feature_aware.estimate"), ("v2", "feature_aware.adapted")}
