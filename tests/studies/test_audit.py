@@ -1,6 +1,7 @@
 import csv
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import keras
@@ -12,6 +13,7 @@ from sklearn.metrics import precision_score, recall_score, roc_auc_score
 import est_cert
 from est_cert._base.outputs import Outputs
 from est_cert._base.scored import Scored
+from est_cert.calibration import TemperatureScaling
 from est_cert.cli import main
 from est_cert.cli._parser import build_parser
 from est_cert.metrics import expected_calibration_error
@@ -200,6 +202,17 @@ def test_a_saved_threshold_and_class_mix_are_judged_and_kept():
     flags = vars(build_parser().parse_args(shlex.split(steps.deploying("platt").lines[0])[1:]))
     wanted = {"class_mix": [0.98, 0.01, 0.01], "sensitivity": 0.97, "positive": "c"}
     assert flags.items() >= wanted.items()
+
+
+def test_no_method_is_recommended_that_would_lose_a_stated_class_mix():
+    (logits, y), test = overconfident(600, seed=0), scored_of(*overconfident(600, seed=1))
+    faded = {("contrast", level): Outputs.read(logits / level, True) for level in range(1, 6)}
+    held_out = replace(scored_of(logits, y), shifted=faded)
+    saved = TemperatureScaling(from_logits=True).fit(logits, y)
+    mixed = saved.for_class_mix(np.full(saved.n_classes_, 1 / saved.n_classes_))
+    ranked = [Audit(Recalibrations(held_out, saved=one), test).ranked for one in (saved, mixed)]
+    assert "multi_image" in ranked[0] and "multi_image" not in ranked[1]
+    assert {"single_image", "shift_aware"} <= set(ranked[1])
 
 
 def test_a_screening_model_by_patient_and_site_with_wrong_labels(tmp_path, monkeypatch):

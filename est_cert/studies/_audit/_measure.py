@@ -14,7 +14,7 @@ from est_cert._base.class_mix import has_mix, prevalence_of
 from est_cert._base.events import in_columns, uniform_bins
 from est_cert._base.groups import Groups, check_groups, worth_of
 from est_cert._base.scored import CLEAN, Scored, ShiftKey
-from est_cert.calibration import Calibrator, ConformalSets
+from est_cert.calibration import CALIBRATORS, Calibrator, ConformalSets
 from est_cert.metrics import (
     abstention_threshold,
     bootstrap_interval,
@@ -25,7 +25,14 @@ from est_cert.metrics import (
     summarize_sites,
 )
 from est_cert.studies._pages import Claim, counted_classes, noise_widening, reach
-from est_cert.studies._study import REGISTERED_WAYS, Recalibrations, Record, auroc, predictions
+from est_cert.studies._study import (
+    REGISTERED_WAYS,
+    WAYS,
+    Recalibrations,
+    Record,
+    auroc,
+    predictions,
+)
 
 MIN_IMAGES, MOST_TO_CERTIFY = 40, 20_000
 _NEGLIGIBLE_ECE = 0.02  # a real gap below two points rarely changes a decision
@@ -65,7 +72,8 @@ class Audit:
         self.own = self.methods[0]  # what the model gives as it is
         # No command takes a saved model back to its bare network.
         self.ranked = [one for one in self.methods if one != "none" or one == self.own]
-        stated = fits.saved and fits.saved.class_mix_
+        if stated := fits.saved and fits.saved.class_mix_:
+            self.ranked = [one for one in self.ranked if not _loses_class_mix(one)]
         self.moves_mix = bool(stated and not has_mix(self.labels, stated.shares))
         fits.calibrator("temperature")  # its warnings are about the data
         # The others' are about methods that may never be shown, or about one stress test.
@@ -216,6 +224,11 @@ class Audit:
         rates, prevalence, promise = point._judged(labels, flags, self.groups, prevalence)
         table.loc[rates.index] = rates
         return Clinical(table, positive, prevalence, "by the saved threshold", promise)
+
+
+def _loses_class_mix(method: str) -> bool:
+    way = WAYS[method]
+    return bool(way.key and way.adapts and not CALIBRATORS[way.key].detects_shift)
 
 
 def _at_mix_of(labels: np.ndarray, saved: Calibrator | None) -> Calibrator:

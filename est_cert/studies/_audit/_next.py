@@ -7,7 +7,7 @@ from typing import Any
 
 from est_cert._base.commands import command
 from est_cert._base.files import PathLike
-from est_cert.calibration import CALIBRATORS, Calibrator
+from est_cert.calibration import Calibrator
 from est_cert.report import Commands
 from est_cert.studies._pages import beside, export_command
 from est_cert.studies._study import WAYS, Record
@@ -82,8 +82,6 @@ class NextSteps:
     def _calibrating(self, key: str) -> tuple[Path, list[str]]:
         file, flags = self._made("calibrated.estcert"), {"data": self._typed("data"), **self.flags}
         flags |= self.decision
-        if CALIBRATORS[key].adapts and not CALIBRATORS[key].detects_shift:
-            flags.pop("class_mix", None)  # it can't adapt with one
         line = command("calibrate", self._typed("model"), **flags, calibration=key, out=file)
         return file, [line]
 
