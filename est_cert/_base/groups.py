@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from est_cert._base.features import TINY, class_sums
+
 Groups = np.ndarray | None  # each row's group, numbered from 0. None makes each row its own.
 _ALL = slice(None)
 
@@ -40,6 +42,21 @@ def sizes_of(groups: np.ndarray) -> np.ndarray:
 def worth_of(n_rows: int, groups: Groups) -> float:
     """How many independent rows these are worth, if each group's rows are alike."""
     return float(n_rows if groups is None else n_rows / sizes_of(groups).mean())
+
+
+def design_effect(residuals: np.ndarray, groups: Groups, n_classes: int) -> float:
+    """By what factor the groups raise the variance of these rows' mean, as in Kish's surveys.
+
+    ``residuals`` (N, D) are about their classes' means, each of which has used up one group.
+    """
+    if groups is None:
+        return 1.0
+    distinct, groups = np.unique(groups, return_inverse=True)
+    sums = class_sums(residuals, groups, len(distinct))
+    between, within = (
+        np.vdot(one, one) * len(one) / max(len(one) - n_classes, 1) for one in (sums, residuals)
+    )
+    return max(1.0, float(between / (within + TINY)))
 
 
 def sums_of(hits: np.ndarray, sizes: np.ndarray) -> np.ndarray:

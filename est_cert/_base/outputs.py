@@ -47,6 +47,7 @@ class Outputs:
     multi_label: bool = False
     features: tuple[np.ndarray, ...] = ()  # each (N, D): the network's own, then any witnesses'
     foreignness: np.ndarray | None = None  # (N,), where the features were too large to keep
+    groups: np.ndarray | None = None  # (N,), in a fit: each row's patient or other unit
 
     @classmethod
     def read(
@@ -96,7 +97,7 @@ class Outputs:
     def _combined(self, parts: Sequence["Outputs"], combine: Callable) -> "Outputs":
         columns = {
             name: combine([getattr(part, name) for part in parts])
-            for name in ("values", "pixel_statistics", "foreignness")
+            for name in ("values", "pixel_statistics", "foreignness", "groups")
             if getattr(self, name) is not None
         }
         return replace(

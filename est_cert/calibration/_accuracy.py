@@ -84,12 +84,12 @@ class DoubtProfile(Saved):
         totals = mix / sizes @ self.by_class + 1e-12
         return replace(self, shares=totals[:-1] / totals[-1], n_rows=1 / np.sum(mix**2 / sizes))
 
-    def error(self, doubt: np.ndarray) -> float:
+    def error(self, doubt: np.ndarray, group_size: float) -> float:
         """How far off the mean confidence may be, beyond chance. Under a shift, a rule of thumb."""
         distance = np.abs(_shares_up_to(self.edges, doubt) - self.shares).max()
         by_chance = _KOLMOGOROV_99 * math.sqrt(1 / self.n_rows + 1 / len(doubt))
         if distance <= by_chance + _NEGLIGIBLE_DISTANCE:
-            return _UNSEEN_MISTAKES / self.n_rows
+            return _UNSEEN_MISTAKES * group_size / self.n_rows
         return USABLE_WIDTH + _ERROR_PER_DISTANCE * float(distance)
 
 
@@ -99,29 +99,35 @@ def _shares_up_to(edges: np.ndarray, values: np.ndarray, weights: Weights = None
 
 
 def sampling_estimate(
-    confidence: np.ndarray, n_fitted_rows: float, misfit: float, model_error: float = 0.0
+    confidence: np.ndarray,
+    n_fitted_rows: float,
+    misfit: float,
+    model_error: float,
+    group_size: float,
 ) -> AccuracyEstimate:
     """The mean confidence, allowing for chance in these rows and in those of the fit.
 
     ``misfit`` is the accuracy less the mean confidence, on the rows of the fit. More rows don't
     shrink it, so the interval stretches to that side. ``model_error`` is a further 95% allowance,
-    for what the calibrator gets wrong under shift.
+    for what the calibrator gets wrong under shift. The rows of a group may all go wrong together.
     """
     mean, n_rows = float(confidence.mean()), len(confidence)
-    variance = float(np.mean(confidence * (1 - confidence))) * (1 / n_rows + 1 / n_fitted_rows)
-    # Half a row more, because an observed accuracy moves in whole rows.
-    reach = math.hypot(Z_95 * math.sqrt(variance), model_error) + 0.5 / n_rows
+    step = min(group_size / n_rows, 1)  # in which an observed accuracy moves; half is added
+    variance = float(np.mean(confidence * (1 - confidence))) * (step + group_size / n_fitted_rows)
+    reach = math.hypot(Z_95 * math.sqrt(variance), model_error) + step / 2
     low, high = sorted((mean, mean + misfit))
     return AccuracyEstimate(mean, max(0.0, low - reach), min(1.0, high + reach), n_rows)
 
 
-def error_of_own_mix(beliefs: np.ndarray, move: float, n_fitted_rows: int) -> float:
+def error_of_own_mix(
+    beliefs: np.ndarray, move: float, n_fitted_rows: int, group_size: float
+) -> float:
     """How far off the mean confidence may be, if it moved so far for a mix that was read from it.
 
     The more the classes overlap, the more each error in the beliefs feeds back through their mean.
     """
     overlap, shares = np.mean(np.sum(beliefs * (1 - beliefs), axis=1)), beliefs.mean(axis=0)
-    variance = overlap / 2 * (1 / len(beliefs) + 1 / n_fitted_rows)
+    variance = overlap / 2 * group_size * (1 / len(beliefs) + 1 / n_fitted_rows)
     feedback = overlap / max(1 - shares @ shares - overlap, 1e-9)
     return Z_95 * math.sqrt(feedback * variance) + _ERROR_PER_MOVE * move
 

@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 
 from est_cert._base.class_names import class_indices, column_names, in_class_order, names_in
 from est_cert._base.features import Features
+from est_cert._base.groups import check_groups
 from est_cert._base.inputs import check_weights
 from est_cert._base.outputs import Scores
 from est_cert._base.scored import ShiftKey
@@ -57,6 +58,8 @@ class Calibrator(Estimates, ClassifierMixin, BaseEstimator):
         mix, turns it off.
     n_rows_, n_classes_ : int
         The size of the fit.
+    group_size_ : float
+        The size of the average row's group in the fit, or 1 without ``groups``.
     misfit_ : float
         The accuracy less the mean confidence, on the rows of the fit.
     class_names_ : list of str, or None
@@ -96,6 +99,7 @@ class Calibrator(Estimates, ClassifierMixin, BaseEstimator):
         y: ArrayLike,
         *,
         sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
         features: Features | None = None,
         shifted: Mapping[ShiftKey, Scores] | None = None,
     ) -> Self:
@@ -108,6 +112,9 @@ class Calibrator(Estimates, ClassifierMixin, BaseEstimator):
             The true classes.
         sample_weight : array of shape (N,), optional
             How many rows each row counts as.
+        groups : array of shape (N,), optional
+            Each row's patient or other unit. Cross-validation keeps one together, and intervals and
+            tests of a shift take later batches to come in such groups too.
         features : array, or a list of them
         shifted : dict, optional
             Maps (corruption name, severity) to the scores of the corrupted images, row for row.
@@ -125,6 +132,7 @@ class Calibrator(Estimates, ClassifierMixin, BaseEstimator):
             )
         labels = outputs.checked_labels(class_indices(y, names))
         weights = check_weights(sample_weight, len(outputs))
+        outputs = replace(outputs, groups=check_groups(groups, len(outputs)))
         corrupted = self._read_shifted(shifted, outputs, names)
         if self.takes_features:
             self._require_features(outputs)

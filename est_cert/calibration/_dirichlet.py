@@ -20,6 +20,7 @@ from scipy.optimize import minimize
 from est_cert._base.blocks import row_blocks
 from est_cert._base.events import Labels, Weights
 from est_cert._base.graph_outputs import GraphOutputs
+from est_cert._base.groups import Groups
 from est_cert._base.outputs import LOWEST_GRAPH_LOGIT, Outputs, log_softmax
 from est_cert.calibration._base import Shifted
 from est_cert.calibration._temperature import SoftmaxCalibrator, fit_temperature
@@ -59,7 +60,7 @@ class _LinearCalibrator(SoftmaxCalibrator):
             tempered[:, rows] = self._features(outputs[rows], dtype).T[seen] / temperature
         counts = np.ones(len(labels)) if weights is None else weights
         found, intercept = fit_by_cross_validation(
-            Rows(tempered, labels_among_seen, counts), self._mixes_classes
+            Rows(tempered, labels_among_seen, counts), outputs.groups, self._mixes_classes
         )
         coef = np.eye(n_classes) if self._mixes_classes else np.ones(n_classes)
         if found.ndim == 2:
@@ -288,13 +289,13 @@ Fold = tuple[Rows, Rows]  # to fit on, and to judge on
 Choice = tuple[float, np.ndarray | None, list[np.ndarray]]  # loss, penalties, each fold's fit
 
 
-def fit_by_cross_validation(rows: Rows, mixes_classes: bool) -> Map:
+def fit_by_cross_validation(rows: Rows, groups: Groups, mixes_classes: bool) -> Map:
     """First choose the penalty of each class's offset and scale, and then that of the mixing."""
     n_classes = len(rows.features)
     identity = np.ones(n_classes), np.zeros(n_classes)
     # Without a mistake, every fold would ask for ever more confidence.
     are_all_right = (rows.features.take(rows.true_entries) == rows.features.max(axis=0)).all()
-    if are_all_right or not (folds := _folds(rows)):
+    if are_all_right or not (folds := _folds(rows, groups)):
         return identity
     linear = LinearMap(rows)
     plain_loss = sum(held_out.loss_and_proba(*identity)[0] for _, held_out in folds)
@@ -336,12 +337,16 @@ def _descend(
     return best
 
 
-def _folds(rows: Rows) -> list[Fold]:
-    """Dealt by the rows' content, so that neither their order nor their copies matter.
+def _folds(rows: Rows, groups: Groups) -> list[Fold]:
+    """Dealt by the groups' content, so that neither the rows' order nor their copies matter.
 
     They are not stratified: that would reward learning the chance in the classes' counts.
     """
     keys = rows.features.sum(axis=0, dtype=np.float64) + 1j * rows.labels
+    if groups is not None:
+        lowest = np.full(groups.max() + 1, np.inf, complex)
+        np.minimum.at(lowest, groups, keys)
+        keys = lowest[groups]
     distinct, ranks = np.unique(keys, return_inverse=True)
     if len(distinct) < _N_FOLDS:
         return []

@@ -132,7 +132,7 @@ class Estimates(Answers):
         if labels is None:
             # For a stated mix, the few rows of its common classes count for most of the fit.
             worth = self.profile_.n_rows if self.class_mix_ and self.profile_ else self.n_rows_
-            return sampling_estimate(confidence, worth, self.misfit_, error)
+            return sampling_estimate(confidence, worth, self.misfit_, error, self.group_size_)
         is_known = labels.reshape(len(labels), -1)[:, 0] >= 0
         correct = (judge.predict(outputs) == labels).reshape(len(labels), -1).mean(axis=1)
         return labelled_estimate(confidence, confidence[is_known], correct[is_known])
@@ -151,7 +151,9 @@ class Estimates(Answers):
             error = self._model_error(outputs)
         move = abs(float(np.mean(confidence - stated)))
         if judge.class_mix_:
-            return confidence, error + error_of_own_mix(beliefs, move, self.n_rows_)
+            return confidence, error + error_of_own_mix(
+                beliefs, move, self.n_rows_, self.group_size_
+            )
         # Adapting may take an uneven mix for a part of the shift, and the stated one still be true.
         return confidence, error + move / 2
 

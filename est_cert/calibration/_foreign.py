@@ -28,6 +28,7 @@ from est_cert._base.features import (
 from est_cert._base.inputs import as_numbers, check_labels
 from est_cert._base.outputs import Outputs
 from est_cert._base.saving import Saved, SavedEstimator
+from est_cert.calibration._scenes import scenes_of
 from est_cert.calibration._sets import rows_needed, threshold
 
 _N_FOLDS = 5
@@ -41,8 +42,6 @@ _SHRINKAGE = 1.0  # the mean variance is added to each axis's
 _FEWEST_IN_A_CENTRE = 3  # the mean of fewer would be little else than one image's embedding
 _N_NEIGHBOURS = 3
 _MIXED = 0.4  # of the other classes, beside the commonest
-_SAME_SCENE = 0.25  # of the mean squared distance between two images of one class
-_SKETCH_WIDTH = 128  # random axes, which keep distances well enough to find near copies
 
 
 class ForeignDetector(SavedEstimator, BaseEstimator):
@@ -300,22 +299,6 @@ class Familiar(Saved):
         count = 1 if self.points is None else _N_NEIGHBOURS
         closest = np.partition(with_points, -count, axis=1)[:, -count:].mean(axis=1)
         return np.column_stack([squares + nearest.min(axis=1), -closest / np.sqrt(squares)])
-
-
-def scenes_of(view: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """(N,): a number from 0 for each image, which near copies share, as a video's frames are."""
-    sketch = np.random.default_rng(0).standard_normal((view.shape[1], _SKETCH_WIDTH), np.float32)
-    rows = (unit(np.asarray(view, np.float32)) @ sketch).astype(np.float64)
-    counts = np.bincount(labels)
-    residuals = rows - class_sums(rows, labels, len(counts))[labels] / counts[labels, None]
-    reach = _SAME_SCENE * 2 * np.vdot(residuals, residuals) / len(rows) + TINY
-    squares, firsts = np.einsum("nd,nd->n", rows, rows), np.full(len(rows), -1)
-    for block in row_blocks(len(rows), len(rows)):
-        is_near = squares[block, None] + squares - 2 * rows[block] @ rows.T <= reach
-        for row, near in enumerate(is_near, block.start):
-            if firsts[row] < 0:
-                firsts[near & (firsts < 0)] = row
-    return np.unique(firsts, return_inverse=True)[1]
 
 
 def _whitened(rows: np.ndarray, axes: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from est_cert._base.class_names import in_class_order
 from est_cert._base.events import Labels, Weights, weights_of
 from est_cert._base.features import Features, require_widths, sample_rows
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
+from est_cert._base.groups import sizes_of
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import SavedEstimator
 from est_cert._base.scored import Needs, ShiftKey
@@ -28,7 +29,7 @@ _PROFILE_ROWS = 5000
 # These have a default in the class, and are saved only by an instance that has its own.
 OPTIONAL_FIELDS = (
     *("keeps_class", "class_names_", "conformal_sets_", "zeros_", "profile_"),
-    *("balance_", "class_mix_", "operating_point_", "flag_log_odds_"),
+    *("balance_", "class_mix_", "operating_point_", "flag_log_odds_", "group_size_"),
 )
 _ABILITIES = {
     "adapts": "adapt to a batch",
@@ -56,6 +57,7 @@ class Hooks(SavedEstimator):
     multi_label: ClassVar[bool] = False
     _most_classes: ClassVar[float] = np.inf
     n_classes_: int
+    group_size_: float = 1.0
     profile_: DoubtProfile | None = None
     class_names_: list[str] | None = None
     zeros_: Zeros | None = None
@@ -276,7 +278,7 @@ class Hooks(SavedEstimator):
         return down * chance + (1 - down - up) * proba + up * outputs.is_top
 
     def _model_error(self, outputs: Outputs) -> float:
-        return self.profile_.error(outputs.doubt()) if self.profile_ else 0.0
+        return self.profile_.error(outputs.doubt(), self.group_size_) if self.profile_ else 0.0
 
     def _top_k_confidence(self, outputs: Outputs) -> np.ndarray:
         raise NotImplementedError
@@ -296,6 +298,8 @@ class Hooks(SavedEstimator):
 
     def _fitted_on(self, outputs: Outputs, labels: Labels, weights: Weights = None) -> Self:
         self.n_rows_, self.n_classes_ = len(outputs), outputs.n_classes
+        if outputs.groups is not None:
+            self.group_size_ = float(sizes_of(outputs.groups).mean())
         self.misfit_ = self._misfit(outputs, labels, weights)
         if not outputs.multi_label:
             rows = sample_rows(len(outputs), _PROFILE_ROWS)

@@ -104,7 +104,7 @@ class PerLabel(Calibrator):
         self.calibrators_ = [
             _unchanged(one, column, weights)
             if constant
-            else clone(template).fit(one, column, sample_weight=weights)
+            else clone(template).fit(one, column, sample_weight=weights, groups=outputs.groups)
             for one, column, constant in zip(outputs.labels(), labels.T, is_constant)
         ]
         self.keeps_class = all(one.keeps_class for one in self.calibrators_)

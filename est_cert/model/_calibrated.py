@@ -185,7 +185,8 @@ class CalibratedModel(Estimates):
             How much each image counts. A data set yields its own, after the labels. A method that
             can't use weights refuses them.
         groups : array of shape (N,), optional
-            Each image's patient or other unit, for an array of images. The sets then count groups.
+            Each image's patient or other unit, for an array of images. Sets, intervals and tests of
+            a shift then count groups, also in later batches.
         progress, verbose : bool or int
             Either shows a bar on standard error.
 
@@ -352,7 +353,11 @@ class CalibratedModel(Estimates):
         scored = score_for_fit(self, x, y, weights, needs, sample, progress)
         check_fit(scored, self._scorer, self.class_names)
         self.calibrator_ = calibrator.fit(
-            scored.clean, scored.labels, sample_weight=scored.weights, shifted=scored.shifted
+            scored.clean,
+            scored.labels,
+            sample_weight=scored.weights,
+            groups=groups,
+            shifted=scored.shifted,
         )
         self.conformal_sets_ = parts.fit_sets(scored, self.sets, groups)
         self.foreign_detector_ = sample.fitted_detector(scored)

@@ -260,7 +260,7 @@ class Recalibrations:
             parameters = dict(way.parameters, from_logits=held_out.clean.are_logits)
             calibrator = CALIBRATORS[way.key]().set_params(**parameters)
             self._fitted[identity] = calibrator.fit(
-                held_out.clean, held_out.labels, shifted=shifted
+                held_out.clean, held_out.labels, groups=self.groups, shifted=shifted
             )
         return self._fitted[identity]
 

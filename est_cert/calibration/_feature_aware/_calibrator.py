@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -27,6 +27,13 @@ from est_cert.calibration._temperature import fit_temperature
 _RELIABLE = 0.5
 _SURE_SHIFT = 1.2  # the score from which the second opinion has the whole say
 _USUAL_SCORE, _ERROR_PER_SCORE = 0.6, 0.3  # a score between this and 1 may be a slight shift
+
+
+class _Allowance(NamedTuple):
+    """What a batch's interval allows for, beyond chance among independent rows."""
+
+    error: float  # of the mean confidence
+    group_size: float
 
 
 class FeatureAwareCalibration(Calibrator):
@@ -112,12 +119,12 @@ class FeatureAwareCalibration(Calibrator):
         self, outputs: Outputs, labels: np.ndarray | None = None, reclassify: bool = False
     ) -> Self:
         rows = _learnt_rows(outputs, labels)
-        adapted, batch, error = self._without_labels(outputs[rows], outputs)
+        adapted, batch, allowance = self._without_labels(outputs[rows], outputs)
         if labels is None:
             return adapted
         # The labels are compared with a confidence that has not seen them.
         sample, labels = outputs[rows], labels[rows]
-        guess, measured = (adapted._judged(sample, one, error) for one in (None, labels))
+        guess, measured = (adapted._judged(sample, one, allowance) for one in (None, labels))
         taught = adapted._teach(batch, labels)
         confidence = adapted._confidence(sample)
         wanted = _compromise(float(confidence.mean()), guess, measured)
@@ -127,15 +134,15 @@ class FeatureAwareCalibration(Calibrator):
 
     def _estimate(self, outputs: Outputs, labels: np.ndarray | None) -> AccuracyEstimate:
         rows = _learnt_rows(outputs, labels)
-        adapted, batch, error = self._without_labels(outputs[rows], outputs)
+        adapted, batch, allowance = self._without_labels(outputs[rows], outputs)
         adapted.keeps_class = self.keeps_class
-        guess = adapted._judged(outputs, None, error)
+        guess = adapted._judged(outputs, None, allowance)
         if labels is None:
             return guess
-        measured = adapted._judged(outputs, labels, error)
+        measured = adapted._judged(outputs, labels, allowance)
         if self.keeps_class:  # or the labels would change the very answers that they measured
             adapted._teach(batch, labels[rows])
-        believed = adapted._judged(outputs, None, error).accuracy
+        believed = adapted._judged(outputs, None, allowance).accuracy
         return replace(measured, accuracy=_compromise(believed, guess, measured))
 
     def _teach(self, batch: Batch | None, labels: np.ndarray) -> Adaptation:
@@ -145,15 +152,18 @@ class FeatureAwareCalibration(Calibrator):
             self.adaptation_ = replace(self.adaptation_, opinion=conclude(batch, labels)[0])
         return self.adaptation_
 
-    def _without_labels(self, sample: Outputs, whole: Outputs) -> tuple[Self, Batch | None, float]:
-        """Adapted, with any shifted batch, and how far off the mean confidence may then be."""
+    def _without_labels(
+        self, sample: Outputs, whole: Outputs
+    ) -> tuple[Self, Batch | None, _Allowance]:
+        """Adapted, with any shifted batch."""
         adapted, reference, batch = copy.copy(self), self.reference_, None
         adapted.expert_ = self.expert_ and self.expert_._adapted(whole)
         adapted.keeps_class, adapted.adaptation_ = True, Adaptation()
         adapted.shift_score_, adapted.shift_direction_ = 0.0, None
         if len(sample) < MIN_BATCH:
-            return adapted, None, 1.0
-        adapted.shift_score_ = score = reference.shift_score(sample)
+            return adapted, None, _Allowance(1.0, self.group_size_)
+        effect = reference.shift_tests[0].effect_in(sample.features[0], sample.top)
+        adapted.shift_score_ = score = reference.shift_score(sample, effect)
         adapted.shift_direction_ = reference.shift_tests[0].direction(sample.features[0])
         opinion, error = None, _ERROR_PER_SCORE * max(0, score - _USUAL_SCORE)
         error += max(0, _RELIABLE - reference.reliance)  # or the features may hide a shift
@@ -161,16 +171,19 @@ class FeatureAwareCalibration(Calibrator):
             batch = Batch(sample, reference, self.temperature_)
             opinion, own_error = conclude(batch)
             error = share * own_error + (1 - share) * error
-        mix = None if share else new_class_mix(reference, sample.proba(self.temperature_))
+        size, plain = max(effect, self.group_size_), sample.proba(self.temperature_)
+        mix = None if share else new_class_mix(reference, plain, size)
         adapted.adaptation_ = Adaptation(opinion, share, class_mix=mix)
-        return adapted, batch, error
+        return adapted, batch, _Allowance(error, size)
 
-    def _judged(self, rows: Outputs, labels: np.ndarray | None, error: float) -> AccuracyEstimate:
+    def _judged(
+        self, rows: Outputs, labels: np.ndarray | None, allowance: _Allowance
+    ) -> AccuracyEstimate:
         """The accuracy of the present answers, by their confidence and by any labels."""
         confidence = self._confidence(rows := self._remapped(rows))
         if labels is None:
             misfit = 0.0 if self.is_shifted_ else self.misfit_
-            return sampling_estimate(confidence, self.n_rows_, misfit, error)
+            return sampling_estimate(confidence, self.n_rows_, misfit, *allowance)
         correct = (rows.top == labels)[labels >= 0]
         return labelled_estimate(confidence, confidence[labels >= 0], correct)
 

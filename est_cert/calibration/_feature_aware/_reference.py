@@ -39,7 +39,9 @@ class Reference(Saved):
     def fit(cls, outputs: Outputs, labels: np.ndarray, temperature: float) -> "Reference":
         rows = sample_rows(len(labels), _sample_size(n_classes := outputs.n_classes))
         outputs, labels = outputs[rows], labels[rows]
-        tests = [ShiftTest.fit(view, labels, n_classes) for view in outputs.features]
+        tests = [
+            ShiftTest.fit(view, labels, n_classes, outputs.groups) for view in outputs.features
+        ]
         views = [test.standardizer(view) for test, view in zip(tests, outputs.features)]
         targets = centred(one_hot(labels, n_classes))
 
@@ -69,9 +71,9 @@ class Reference(Saved):
     def first_opinion(self) -> FirstOpinion:
         return FirstOpinion(self)
 
-    def shift_score(self, batch: Outputs) -> float:
+    def shift_score(self, batch: Outputs, effect: float) -> float:
         tests = zip(self.shift_tests, batch.features, self.trust)
-        return max(test.score(view, batch.top) for test, view, trust in tests if trust)
+        return max(test.score(view, batch.top, effect) for test, view, trust in tests if trust)
 
 
 def _skill(guesses: np.ndarray, labels: np.ndarray) -> float:

@@ -7,14 +7,17 @@ from scipy.optimize import nnls
 from scipy.stats import chi2
 
 from est_cert._base.features import TINY, class_sums, sample_rows
+from est_cert._base.groups import Groups, design_effect, sizes_of, worth_of
 from est_cert._base.saving import Saved
 from est_cert.calibration._base import MIN_BATCH
 from est_cert.calibration._feature_aware._projection import Standardizer
+from est_cert.calibration._scenes import scenes_of
 
 _FALSE_ALARMS = 0.002  # if features were normal. Real ones have heavier tails
 _PRIOR_ROWS = 3  # a class's own spread is mixed with that of all, as if from this many images
 _ROWS_FOR_SHAPE = 512
 _FREEDOM_KEPT = 0.5  # one class varies in fewer directions than all do together
+_USUAL_COPIES = 1.5  # images in a scene. Most real sets have a few, which the limit allows for
 _SUM_TO_ONE = 100.0
 
 
@@ -23,16 +26,19 @@ class ShiftTest(Saved):
     """The mean feature's move that no class mix explains, against its size by chance."""
 
     key = "feature_aware.shift_test"
-    saved_fields = ("standardizer", "centres", "counts", "variances", "limit")
 
     standardizer: Standardizer
     centres: np.ndarray  # (K, D)
     counts: np.ndarray  # (K,)
     variances: np.ndarray  # (K,), summed over the features
     limit: float  # the ratio to chance that an unshifted batch hardly ever passes
+    n_directions: float | None = None  # in which a class's images vary. Format 2 has none
+    design_effect: float = 1.0  # of the fit's groups or near copies, by which chance is larger
 
     @classmethod
-    def fit(cls, view: np.ndarray, labels: np.ndarray, n_classes: int) -> "ShiftTest":
+    def fit(
+        cls, view: np.ndarray, labels: np.ndarray, n_classes: int, groups: Groups
+    ) -> "ShiftTest":
         standardizer = Standardizer.fit(view)
         rows, counts = standardizer(view), np.bincount(labels, minlength=n_classes)
         centres = class_sums(rows, labels, n_classes) / np.maximum(counts, 1)[:, None]
@@ -43,17 +49,29 @@ class ShiftTest(Saved):
         variances = (squares + _PRIOR_ROWS * pooled) / (freedom + _PRIOR_ROWS)
         variances[counts == 0] = 1  # the rows have unit length
         some = rows if freedom.sum() < len(rows) / 2 else residuals
-        n_directions = max(1, _FREEDOM_KEPT * directions(some))
-        limit = chi2.isf(_FALSE_ALARMS, n_directions) / n_directions
-        return cls(standardizer, centres.astype(np.float32), counts, variances, float(limit))
+        n_directions = max(1.0, float(directions(some)))
+        degrees = max(1, _FREEDOM_KEPT * n_directions)
+        limit = float(chi2.isf(_FALSE_ALARMS, degrees) / degrees)
+        if groups is None:
+            groups = _many_copies(rows, labels, n_directions)
+        effect = design_effect(residuals, groups, int(np.count_nonzero(counts)))
+        centres = centres.astype(np.float32)
+        return cls(standardizer, centres, counts, variances, limit, n_directions, effect)
 
-    def score(self, view: np.ndarray, predicted: np.ndarray) -> float:
+    def effect_in(self, view: np.ndarray, predicted: np.ndarray) -> float:
+        """A batch's design effect: that of its own near copies, and at least the fit's."""
+        if self.n_directions is None:
+            return 1.0
+        scenes = _many_copies(self.standardizer(view), predicted, self.n_directions)
+        return max(self.design_effect, len(view) / worth_of(len(view), scenes))
+
+    def score(self, view: np.ndarray, predicted: np.ndarray, effect: float) -> float:
         """Above 1, the batch has shifted."""
         rows, is_seen = self.standardizer(view), self.counts > 0
-        score, familiar = self._ratio(rows, predicted), is_seen[predicted]
+        score, familiar = self._ratio(rows, predicted, effect), is_seen[predicted]
         # A shift can hide by piling its errors into a class that the fit never saw.
         if is_seen.mean() >= 0.5 and MIN_BATCH <= familiar.sum() < len(rows):
-            return max(score, self._ratio(rows[familiar], predicted[familiar]))
+            return max(score, self._ratio(rows[familiar], predicted[familiar], effect))
         return score
 
     def direction(self, view: np.ndarray) -> np.ndarray:
@@ -67,14 +85,20 @@ class ShiftTest(Saved):
         mean, by_chance = rows.mean(axis=0), rows.var(axis=0).sum() / max(1, len(rows) - 1)
         return mean / np.sqrt(max(mean @ mean - by_chance, mean @ mean / 2) + TINY)
 
-    def _ratio(self, rows: np.ndarray, predicted: np.ndarray) -> float:
+    def _ratio(self, rows: np.ndarray, predicted: np.ndarray, effect: float) -> float:
         mean, is_seen = rows.mean(axis=0), self.counts > 0
         # A class that the fit never saw has no centre, so its share is read from the predictions.
         mix = np.bincount(predicted, minlength=len(self.counts)) / len(predicted) * ~is_seen
         mix[is_seen] = best_mix(self.centres[is_seen], mean, 1 - mix.sum())
         unexplained = mean - mix @ self.centres
-        by_chance = self.variances @ (mix / len(rows) + mix**2 / np.maximum(self.counts, 1))
+        of_fit = self.design_effect * mix**2 / np.maximum(self.counts, 1)
+        by_chance = self.variances @ (effect * mix / len(rows) + of_fit)
         return float(unexplained @ unexplained / (self.limit * by_chance + TINY))
+
+
+def _many_copies(rows: np.ndarray, classes: np.ndarray, n_directions: float) -> Groups:
+    scenes = scenes_of(rows, classes, n_directions)
+    return scenes if sizes_of(scenes).mean() > _USUAL_COPIES else None
 
 
 def best_mix(centres: np.ndarray, mean: np.ndarray, total: float = 1.0) -> np.ndarray:

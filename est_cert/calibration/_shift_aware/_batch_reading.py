@@ -60,6 +60,7 @@ class CleanReference(Saved):
     class_counts: np.ndarray  # (K,)
     mean_proba: np.ndarray  # (K,)
     responsiveness: float  # how much of a change in the class mix shows in the mean probabilities
+    design_effect: float = 1.0  # of the fit's groups, by which chance is larger
 
     @classmethod
     def fit(cls, logits: np.ndarray, labels: np.ndarray, temperature: float) -> "CleanReference":
@@ -107,7 +108,7 @@ class CleanReference(Saved):
         mix /= mix.sum()
         # Chance in this batch, and in the clean rows that each class's mean was learnt from.
         shares = mix / n_rows + mix**2 / np.maximum(self.class_counts, 1)
-        noise = np.tensordot(shares, self.covariances, 1)
+        noise = self.design_effect * np.tensordot(shares, self.covariances, 1)
         z_score = z_score_of(float(mean @ np.linalg.solve(noise, mean)) / len(mean), len(mean))
         pooled = np.tensordot(self.mean_proba, self.covariances, 1)
         squared = np.trace(np.linalg.solve(pooled, np.outer(mean, mean) - noise))

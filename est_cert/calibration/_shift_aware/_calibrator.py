@@ -8,7 +8,7 @@ distance from the clean images, in any direction, so it carries over to unseen c
 import copy
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +18,7 @@ from scipy.optimize import brentq, minimize_scalar
 from est_cert._base.arguments import check_choice
 from est_cert._base.events import Labels, Weights
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
+from est_cert._base.groups import design_effect
 from est_cert._base.inputs import as_numbers
 from est_cert._base.outputs import Outputs, softmax
 from est_cert._base.saving import Saved
@@ -192,6 +193,9 @@ class ShiftAwareCalibration(Calibrator):
         # The simulated batches are drawn from these rows, so a stated mix doesn't apply to them.
         trials = simulate(corrupted, labels, self.reference_, ExpectedBatch.fit(rows, labels))
         self.experts_ = Experts.fit(trials, len(labels))
+        # Only now, since the simulated batches' rows were drawn one by one.
+        effect = design_effect(rows.residuals, outputs.groups, outputs.n_classes)
+        self.reference_ = replace(self.reference_, design_effect=effect)
         self.interval_factor_: float | None = None  # only files of formats 1 and 2 have one
         self.image_temperature_: ImageTemperature | None = None
         if outputs.pixel_statistics is not None:
@@ -238,7 +242,9 @@ class ShiftAwareCalibration(Calibrator):
         else:
             model_error = self._model_error(outputs)
         misfit = self.misfit_ * float(adaptation.shares[0])  # the clean regime's say
-        return sampling_estimate(opinions @ adaptation.shares, self.n_rows_, misfit, model_error)
+        return sampling_estimate(
+            opinions @ adaptation.shares, self.n_rows_, misfit, model_error, self.group_size_
+        )
 
     def _graph(self, outputs: GraphOutputs) -> tuple[Tensor, Tensor]:
         if self._softening is not None:

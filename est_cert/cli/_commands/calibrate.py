@@ -156,7 +156,7 @@ def _fit_to_scores(
     values, labels, from_logits = scores.values, np.asarray(scores.labels), scores.from_logits
     groups = scores.other_columns[decision.groups] if decision.groups else None
     say_notes(scores.notes)
-    method.set_params(from_logits=from_logits).fit(values, labels)
+    method.set_params(from_logits=from_logits).fit(values, labels, groups=groups)
     decision.check(labels, method.n_classes_, scores.class_names, groups)
     method.class_names_ = scores.class_names
     method.conformal_sets_ = ConformalSets(from_logits=from_logits).fit(

@@ -85,7 +85,8 @@ class Stream:
         means, own = [float(one.mean()) for one in confidences], confidences[-1]
         # A batch is as uncertain as its window, and by chance besides.
         reach = max(pooled.high - pooled.accuracy, pooled.accuracy - pooled.low)
-        reach = math.hypot(reach, _Z_95 * math.sqrt(own @ (1 - own)) / len(own)) + 0.5 / len(own)
+        step = min(self.calibrator.group_size_ / len(own), 1)
+        reach = math.hypot(reach, _Z_95 * math.sqrt(step * np.mean(own * (1 - own)))) + step / 2
         sizes = [one.record["images"] for one in self._window]
         return {
             "accuracy": means[-1],
