@@ -59,14 +59,15 @@ def test_cross_validation_does_not_learn_the_patients_by_heart(key):
 
 
 @pytest.mark.parametrize(
-    ("fit_size", "alike", "is_told"), [(5, 0.5, True), (5, 0.95, False), (1, 0.95, False)]
+    ("fit_size", "alike", "told"),
+    [(5, 0.5, np.arange(600) // 5), (5, 0.95, None), (5, 0.95, np.arange(600)), (1, 0.95, None)],
 )
-def test_groups_or_near_copies_are_no_shift(fit_size, alike, is_told, tmp_path):
+def test_groups_or_near_copies_are_no_shift(fit_size, alike, told, tmp_path):
     for rng in map(np.random.default_rng, range(5)):
-        old, features, y, groups = shots(rng, 600, fit_size, alike)
-        FeatureAwareCalibration(from_logits=True).fit(
-            old, y, groups=groups if is_told else None, features=features
-        ).save(tmp_path / "saved")
+        old, features, y, _ = shots(rng, 600, fit_size, alike)
+        FeatureAwareCalibration(from_logits=True).fit(old, y, groups=told, features=features).save(
+            tmp_path / "saved"
+        )
         fitted = est_cert.load(tmp_path / "saved")
         new, features, _, _ = shots(rng, 200, 5, alike)
         adapted = fitted.adapted_to(new, features=features)

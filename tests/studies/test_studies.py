@@ -138,7 +138,7 @@ def test_the_tested_family_never_reaches_the_shift_aware_fit(monkeypatch):
         for name, n in (dict.fromkeys(SHIFT_AWARE.corruptions, 3) | {"clean": 1}).items()
     }
     monkeypatch.setattr(
-        "est_cert.calibration.ShiftAwareCalibration.fit", lambda *_, shifted: shifted
+        "est_cert.calibration.ShiftAwareCalibration.fit", lambda *_, groups, shifted: shifted
     )
     fits = CaseLogits(inputs | {"labels": {"calibration": y}}).recalibrations("contrast")
     seen = fits.calibrator("shift_aware", "shot_noise")

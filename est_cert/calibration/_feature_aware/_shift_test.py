@@ -52,9 +52,8 @@ class ShiftTest(Saved):
         n_directions = max(1.0, float(directions(some)))
         degrees = max(1, _FREEDOM_KEPT * n_directions)
         limit = float(chi2.isf(_FALSE_ALARMS, degrees) / degrees)
-        if groups is None:
-            groups = _many_copies(rows, labels, n_directions)
-        effect = design_effect(residuals, groups, int(np.count_nonzero(counts)))
+        copies, n_seen = _many_copies(rows, labels, n_directions), int(np.count_nonzero(counts))
+        effect = max(design_effect(residuals, units, n_seen) for units in (groups, copies))
         centres = centres.astype(np.float32)
         return cls(standardizer, centres, counts, variances, limit, n_directions, effect)
 
