@@ -37,8 +37,9 @@ class Parser(argparse.ArgumentParser):
         """The flags that are added from now on stand under this title."""
         self.section = self.add_argument_group(title, description)
 
-    def add(self, flag: str, **options: Any) -> None:
-        self.section.add_argument(flag, **options)
+    def add(self, flag: str, choices: Any = None, **options: Any) -> None:
+        # Set afterwards, since Python 3.14 would list them at once, and so load the calibrators.
+        self.section.add_argument(flag, **options).choices = choices
 
     def add_shared(self, *flags: str, **changes: Any) -> None:
         for flag in flags:
