@@ -1,11 +1,14 @@
 """Rows that belong together, such as one patient's images, and bounds on a rate among them."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from est_cert._base.features import TINY, class_sums
 
 Groups = np.ndarray | None  # each row's group, numbered from 0. None makes each row its own.
+Z_95 = 1.96
 _ALL = slice(None)
 
 
@@ -39,9 +42,14 @@ def sizes_of(groups: np.ndarray) -> np.ndarray:
     return np.bincount(groups)[groups]
 
 
+def mean_size(groups: Groups) -> float:
+    """The size of the average row's group."""
+    return 1.0 if groups is None else float(sizes_of(groups).mean())
+
+
 def worth_of(n_rows: int, groups: Groups) -> float:
     """How many independent rows these are worth, if each group's rows are alike."""
-    return float(n_rows if groups is None else n_rows / sizes_of(groups).mean())
+    return float(n_rows / mean_size(groups))
 
 
 def design_effect(residuals: np.ndarray, groups: Groups, n_classes: int) -> float:
@@ -57,6 +65,18 @@ def design_effect(residuals: np.ndarray, groups: Groups, n_classes: int) -> floa
         np.vdot(one, one) * len(one) / max(len(one) - n_classes, 1) for one in (sums, residuals)
     )
     return max(1.0, float(between / (within + TINY)))
+
+
+def accuracy_reach(
+    confidence: np.ndarray, group_size: float, error: float, n_fitted_rows: float = math.inf
+) -> float:
+    """Half of a 95% interval for these rows' accuracy, if a group's may all go wrong together.
+
+    It allows for chance in them and in the rows of any fit, and for a further 95% ``error``.
+    """
+    step = min(group_size / len(confidence), 1)  # in which an accuracy moves; half is added
+    variance = float(np.mean(confidence * (1 - confidence))) * (step + group_size / n_fitted_rows)
+    return math.hypot(Z_95 * math.sqrt(variance), error) + step / 2
 
 
 def sums_of(hits: np.ndarray, sizes: np.ndarray) -> np.ndarray:

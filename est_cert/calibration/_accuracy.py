@@ -7,9 +7,9 @@ import numpy as np
 from scipy.optimize import brentq
 
 from est_cert._base.events import Weights
+from est_cert._base.groups import Z_95, accuracy_reach
 from est_cert._base.saving import Saved
 
-Z_95 = 1.96
 USABLE_WIDTH = 0.2  # a wider interval settles few decisions
 _KOLMOGOROV_99 = 1.63
 _NEGLIGIBLE_DISTANCE = 0.01
@@ -109,12 +109,10 @@ def sampling_estimate(
 
     ``misfit`` is the accuracy less the mean confidence, on the rows of the fit. More rows don't
     shrink it, so the interval stretches to that side. ``model_error`` is a further 95% allowance,
-    for what the calibrator gets wrong under shift. The rows of a group may all go wrong together.
+    for what the calibrator gets wrong under shift.
     """
     mean, n_rows = float(confidence.mean()), len(confidence)
-    step = min(group_size / n_rows, 1)  # in which an observed accuracy moves; half is added
-    variance = float(np.mean(confidence * (1 - confidence))) * (step + group_size / n_fitted_rows)
-    reach = math.hypot(Z_95 * math.sqrt(variance), model_error) + step / 2
+    reach = accuracy_reach(confidence, group_size, model_error, n_fitted_rows)
     low, high = sorted((mean, mean + misfit))
     return AccuracyEstimate(mean, max(0.0, low - reach), min(1.0, high + reach), n_rows)
 

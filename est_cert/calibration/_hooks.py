@@ -13,7 +13,7 @@ from est_cert._base.class_names import in_class_order
 from est_cert._base.events import Labels, Weights, weights_of
 from est_cert._base.features import Features, require_widths, sample_rows
 from est_cert._base.graph_outputs import GraphOutputs, Tensor
-from est_cert._base.groups import sizes_of
+from est_cert._base.groups import mean_size
 from est_cert._base.outputs import Outputs, Scores
 from est_cert._base.saving import SavedEstimator
 from est_cert._base.scored import Needs, ShiftKey
@@ -299,7 +299,7 @@ class Hooks(SavedEstimator):
     def _fitted_on(self, outputs: Outputs, labels: Labels, weights: Weights = None) -> Self:
         self.n_rows_, self.n_classes_ = len(outputs), outputs.n_classes
         if outputs.groups is not None:
-            self.group_size_ = float(sizes_of(outputs.groups).mean())
+            self.group_size_ = mean_size(outputs.groups)
         self.misfit_ = self._misfit(outputs, labels, weights)
         if not outputs.multi_label:
             rows = sample_rows(len(outputs), _PROFILE_ROWS)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from est_cert._base.arguments import check_choice, check_count, check_fraction
 from est_cert._base.blocks import row_blocks
 from est_cert._base.events import checked, events, in_columns
-from est_cert._base.groups import check_groups, worth_of
+from est_cert._base.groups import check_groups, mean_size, worth_of
 from est_cert._base.inputs import check_probabilities, half_step
 from est_cert.metrics._reliability import BINNINGS
 
@@ -204,7 +204,7 @@ def calibration_p_value(
     expected = counts * levels
     observed, variance = _range_of(hits - expected), float(np.sum(expected * (1 - levels)))
     units = check_groups(groups, len(happened))
-    n_alike = len(happened) / worth_of(len(happened), units)
+    n_alike = mean_size(units)
     if variance >= _MIN_VARIANCE * n_alike:
         if units is not None:
             totals = np.bincount(units, happened - confidence - np.mean(happened - confidence))

@@ -171,8 +171,8 @@ class FeatureAwareCalibration(Calibrator):
             batch = Batch(sample, reference, self.temperature_)
             opinion, own_error = conclude(batch)
             error = share * own_error + (1 - share) * error
-        size, plain = max(effect, self.group_size_), sample.proba(self.temperature_)
-        mix = None if share else new_class_mix(reference, plain, size)
+        size = max(effect, self.group_size_)
+        mix = None if share else new_class_mix(reference, sample.proba(self.temperature_), size)
         adapted.adaptation_ = Adaptation(opinion, share, class_mix=mix)
         return adapted, batch, _Allowance(error, size)
 

@@ -37,24 +37,25 @@ def new_class_mix(
         return None
     # A temperature leaves each class's bias, which would be taken for a change of the mix.
     power, unbiased, odds = 1.0, np.ones(n_classes), np.ones(n_classes)
+    prior_rows = _PRIOR_ROWS * group_size
     for _ in range(_N_TURNS):
         best, problem = solve_temperature(power * logits + np.log(unbiased), reference.labels, None)
         if not problem:
             power, unbiased = power / best, unbiased ** (1 / best)
         old = softmax(logits, 1 / power)
         for _ in range(_BIAS_STEPS):
-            unbiased *= shares / _mean_with(old, unbiased, shares, group_size)
+            unbiased *= shares / _mean_with(old, unbiased, shares, prior_rows)
     proba = proba**power
     for _ in range(_MOST_STEPS):
-        odds, before = _mean_with(proba, unbiased * odds, shares, group_size) / shares, odds
+        odds, before = _mean_with(proba, unbiased * odds, shares, prior_rows) / shares, odds
         if np.abs(odds - before) @ shares < _TOLERANCE:
             break
     return float(power), (unbiased * odds).astype(np.float32)
 
 
 def _mean_with(
-    proba: np.ndarray, odds: np.ndarray, shares: np.ndarray, group_size: float
+    proba: np.ndarray, odds: np.ndarray, shares: np.ndarray, prior_rows: float
 ) -> np.ndarray:
     """The mean row, once each is multiplied by the odds and sums to 1 again."""
     totals = odds * ((1 / (proba @ odds)) @ proba)
-    return (totals / group_size + _PRIOR_ROWS * shares) / (len(proba) / group_size + _PRIOR_ROWS)
+    return (totals + prior_rows * shares) / (len(proba) + prior_rows)

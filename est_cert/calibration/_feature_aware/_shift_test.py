@@ -7,7 +7,7 @@ from scipy.optimize import nnls
 from scipy.stats import chi2
 
 from est_cert._base.features import TINY, class_sums, sample_rows
-from est_cert._base.groups import Groups, design_effect, sizes_of, worth_of
+from est_cert._base.groups import Groups, design_effect, mean_size
 from est_cert._base.saving import Saved
 from est_cert.calibration._base import MIN_BATCH
 from est_cert.calibration._feature_aware._projection import Standardizer
@@ -62,7 +62,7 @@ class ShiftTest(Saved):
         if self.n_directions is None:
             return 1.0
         scenes = _many_copies(self.standardizer(view), predicted, self.n_directions)
-        return max(self.design_effect, len(view) / worth_of(len(view), scenes))
+        return max(self.design_effect, mean_size(scenes))
 
     def score(self, view: np.ndarray, predicted: np.ndarray, effect: float) -> float:
         """Above 1, the batch has shifted."""
@@ -97,7 +97,7 @@ class ShiftTest(Saved):
 
 def _many_copies(rows: np.ndarray, classes: np.ndarray, n_directions: float) -> Groups:
     scenes = scenes_of(rows, classes, n_directions)
-    return scenes if sizes_of(scenes).mean() > _USUAL_COPIES else None
+    return scenes if mean_size(scenes) > _USUAL_COPIES else None
 
 
 def best_mix(centres: np.ndarray, mean: np.ndarray, total: float = 1.0) -> np.ndarray:

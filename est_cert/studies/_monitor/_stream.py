@@ -1,7 +1,6 @@
 """A stream's history, the window of recent batches from its present source, and its changes."""
 
 import json
-import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ import numpy as np
 from est_cert._base.archives import read_npz
 from est_cert._base.features import TINY, sample_rows, unit
 from est_cert._base.files import PathLike, atomic_path, to_json
+from est_cert._base.groups import accuracy_reach
 from est_cert._base.outputs import Outputs
 from est_cert.calibration import Calibrator
 from est_cert.studies._study import Record, in_half_precision
@@ -19,7 +19,6 @@ from est_cert.studies._study import Record, in_half_precision
 FORMAT_VERSION = 1
 MOST_BATCHES, _ROWS_KEPT = 14, 256
 _FEWEST_IMAGES, _MIX_STEPS = 10, 30
-_Z_95 = 1.96
 _SAME_NETWORK = 0.05  # one network's outputs differ between devices by less than this share
 # Of evidence, which is a sum of the batches' log shift scores, each within 1 either way.
 _TO_LEAVE, _TO_RETURN, _LEAST_STEP, _FAR = 0.25, 1.0, 0.5, 0.8
@@ -85,8 +84,7 @@ class Stream:
         means, own = [float(one.mean()) for one in confidences], confidences[-1]
         # A batch is as uncertain as its window, and by chance besides.
         reach = max(pooled.high - pooled.accuracy, pooled.accuracy - pooled.low)
-        step = min(self.calibrator.group_size_ / len(own), 1)
-        reach = math.hypot(reach, _Z_95 * math.sqrt(step * np.mean(own * (1 - own)))) + step / 2
+        reach = accuracy_reach(own, self.calibrator.group_size_, reach)
         sizes = [one.record["images"] for one in self._window]
         return {
             "accuracy": means[-1],
